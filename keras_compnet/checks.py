@@ -1,0 +1,54 @@
+"""Argument checks. Each error gives the rule, then what was received."""
+
+import difflib
+import math
+from collections.abc import Iterable
+from numbers import Integral, Real
+from typing import Any
+
+
+def count(name: str, value: Any, minimum: int = 1) -> int:
+    if isinstance(value, bool) or not isinstance(value, Integral) or int(value) < minimum:
+        raise ValueError(f"`{name}` must be an integer of at least {minimum}. Received: {name}={value!r}")
+    return int(value)
+
+
+def between(name: str, value: Any, low: float, high: float = math.inf, *, closed: bool = False) -> float:
+    """`closed` admits the lower bound itself."""
+    if not isinstance(value, Real) or not (low < float(value) < high or (closed and value == low)):
+        rule = f"{'at least' if closed else 'above'} {low}" + (f" and below {high}" if high < math.inf else "")
+        raise ValueError(f"`{name}` must be a finite number, {rule}. Received: {name}={value!r}")
+    return float(value)
+
+
+def suggestion(value: Any, options: Iterable[str]) -> str:
+    by_lower = {option.lower(): option for option in options}
+    near = [by_lower[match] for match in difflib.get_close_matches(str(value).lower(), by_lower, 3, 0.5)]
+    return f"Did you mean {' or '.join(map(repr, near))}? " if near else ""
+
+
+def one_of(name: str, value: Any, options: Iterable[str]) -> str:
+    options = list(options)
+    if value not in options:
+        raise ValueError(f"`{name}` must be one of {options}. {suggestion(value, options)}Received: {name}={value!r}")
+    return value
+
+
+def rank(layer: str, shape: tuple, axes: str, known: slice = slice(-1, None)) -> None:
+    """`axes` names the expected axes, comma-separated; those in `known` must have a static size."""
+    names = axes.split(", ")
+    if len(shape) != len(names) or None in tuple(shape)[known]:
+        raise ValueError(
+            f"{layer} takes inputs of shape ({axes}), with {', '.join(names[known])} known. "
+            f"Received: input_shape={tuple(shape)}"
+        )
+
+
+def class_names(names: Iterable[Any]) -> list[str]:
+    listed = list(names)
+    if isinstance(names, str) or not all(isinstance(name, str) for name in listed):
+        raise ValueError(f"`class_names` must be a list of strings. Received: class_names={names!r}")
+    if len(set(listed)) < len(listed):
+        repeated = sorted({str(name) for name in listed if listed.count(name) > 1})
+        raise ValueError(f"Class names must be unique. Received a duplicate name: {repeated}")
+    return [str(name) for name in listed]

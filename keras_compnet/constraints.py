@@ -1,0 +1,45 @@
+"""Projections that keep the head's weights valid after every optimizer step."""
+
+from typing import Any
+
+import keras
+from keras import ops
+
+from keras_compnet.math import Tensor, unit
+
+register = keras.saving.register_keras_serializable(package="keras_compnet")
+
+
+class _Projection(keras.constraints.Constraint):
+    """Runs the user's own constraint `first`, so that the projection has the last word."""
+
+    def __init__(self, first: Any = None) -> None:
+        self.first = keras.constraints.get(first)
+
+    def __call__(self, weight: Tensor) -> Tensor:
+        return self.project(self.first(weight) if self.first else ops.convert_to_tensor(weight))
+
+    def project(self, weight: Tensor) -> Tensor:
+        raise NotImplementedError
+
+    def get_config(self) -> dict[str, Any]:
+        return {"first": keras.constraints.serialize(self.first)}
+
+
+@register
+class UnitColumns(_Projection):
+    def project(self, weight: Tensor) -> Tensor:
+        return unit(weight, axis=0)
+
+
+@register
+class ScaledSimplex(_Projection):
+    """Positive with mean one over the last axis: a distribution times its length.
+
+    At this scale a step of Adam's usual size is a small change to a coefficient. On the plain
+    simplex it would be as large as the coefficient itself.
+    """
+
+    def project(self, weight: Tensor) -> Tensor:
+        weight = ops.maximum(weight, 1e-6)
+        return weight * (1 / ops.mean(weight, axis=-1, keepdims=True))

@@ -1,0 +1,98 @@
+"""The von Mises-Fisher density and other tensor maths, in `keras.ops`."""
+
+import math
+from typing import Any
+
+import numpy as np
+from keras import ops
+
+Tensor = Any
+Shape = tuple[Any, ...]
+
+# A sum of densities is floored here, so that its logarithm and gradient stay finite in float32.
+TINY = 1e-30
+# From this Bessel order up, three terms of Debye's expansion are exact to float32.
+_DEBYE_ORDER = 24
+
+
+def lengths(x: Tensor, axis: int = -1) -> Tensor:
+    """Euclidean norms, floored so that a zero vector has a finite gradient. Keeps the axis."""
+    return ops.sqrt(ops.maximum(ops.sum(ops.square(x), axis=axis, keepdims=True), 1e-12))
+
+
+def unit(x: Tensor, axis: int = -1) -> Tensor:
+    """Scale to unit length; a zero vector stays zero."""
+    return x * (1 / lengths(x, axis))
+
+
+def log_sphere_area(dimension: int) -> float:
+    """`log Z` at concentration zero; minus the log of the uniform density."""
+    return math.log(2) + dimension / 2 * math.log(math.pi) - math.lgamma(dimension / 2)
+
+
+def _log_bessel_growth(concentration: Tensor, order: float) -> Tensor:
+    """`log(Γ(v + 1) (2 / x)^v I_v(x))` by Debye's expansion, arranged to avoid cancellation."""
+    squared = ops.square(concentration / order)
+    root = ops.sqrt(1 + squared)
+    excess = squared / (1 + root)
+
+    def series(t: Tensor) -> Tensor:
+        first = t * (3 - 5 * t**2) / 24
+        second = t**2 * (81 - 462 * t**2 + 385 * t**4) / 1152
+        third = t**3 * (30375 - 369603 * t**2 + 765765 * t**4 - 425425 * t**6) / 414720
+        return first / order + second / order**2 + third / order**3
+
+    leading = order * (excess - ops.log1p(excess / 2)) - ops.log1p(squared) / 4
+    return leading + ops.log1p(series(1 / root)) - math.log1p(series(1.0))
+
+
+def log_normalizer(concentration: Tensor, dimension: int) -> Tensor:
+    """`log Z` of the vMF density on the unit sphere in `dimension` dimensions. Differentiable."""
+    concentration = ops.cast(concentration, "float32")
+    order = dimension / 2 - 1
+    steps = max(0, math.ceil(_DEBYE_ORDER - order))
+    growth = _log_bessel_growth(concentration, order + steps)
+    if steps:
+        # Low orders are reached by the downward recurrence, which is the stable direction.
+        ratio = ops.exp(_log_bessel_growth(concentration, order + steps + 1) - growth)
+        for higher in order + np.arange(steps, 0, -1):
+            gain = ops.square(concentration) * ratio / float(4 * higher * (higher + 1))
+            growth, ratio = growth + ops.log1p(gain), 1 / (1 + gain)
+    return growth + log_sphere_area(dimension)
+
+
+def scaled_densities(log_densities: Tensor) -> tuple[Tensor, Tensor]:
+    """Return `exp(log_densities - shift)` and `shift`, the maximum over kernels."""
+    shift = ops.stop_gradient(ops.max(log_densities, axis=-1, keepdims=True))
+    return ops.exp(log_densities - shift), shift
+
+
+def blur_matrix(length: int, width: float) -> np.ndarray:
+    """Rows of Gaussian weights that sum to one; `width` is a share of `length`."""
+    offsets = np.subtract.outer(np.arange(length), np.arange(length))
+    weights = np.exp(-0.5 * (offsets / max(width * length, 1e-3)) ** 2)
+    return (weights / weights.sum(axis=1, keepdims=True)).astype("float32")
+
+
+def nearest_cells(source: int, target: int) -> np.ndarray:
+    """For each of `target` cells along a side, the one of `source` cells that holds its centre."""
+    return ((np.arange(target) + 0.5) * source / target).astype("int32")
+
+
+def interpolation_matrix(source: int, target: int) -> np.ndarray:
+    """`(target, source)` weights of linear interpolation between cell centres."""
+    centres = np.clip((np.arange(target) + 0.5) * source / target - 0.5, 0, source - 1)
+    return np.maximum(0, 1 - np.abs(centres[:, None] - np.arange(source))).astype("float32")
+
+
+def area_matrix(source: int, target: int) -> np.ndarray:
+    """`(target, source)` weights that average the source cells under each target cell."""
+    edges = np.arange(target + 1) * source / target
+    overlap = np.minimum(edges[1:, None], np.arange(source) + 1) - np.maximum(edges[:-1, None], np.arange(source))
+    return (np.maximum(overlap, 0) * target / source).astype("float32")
+
+
+def resample(maps: Tensor, rows: Tensor, columns: Tensor) -> Tensor:
+    """Apply one matrix down and another across `(B, H, W)` maps."""
+    across = ops.matmul(maps, ops.transpose(columns))
+    return ops.swapaxes(ops.matmul(ops.swapaxes(across, 1, 2), ops.transpose(rows)), 1, 2)

@@ -1,0 +1,1 @@
+"""Images that the library draws itself. Needs NumPy and Pillow, not Keras."""

@@ -1,0 +1,56 @@
+"""Random occluder outlines as scalar fields.
+
+The pixels below a threshold form the occluder, so any cover is reached by picking a quantile.
+"""
+
+import numpy as np
+
+from keras_compnet.synthetic.textures import Size, smooth_field
+
+
+def _coordinates(size: Size) -> tuple[np.ndarray, np.ndarray]:
+    rows, columns = (np.linspace(0, 1, side, dtype=np.float32) for side in size)
+    return rows[:, None], columns[None, :]
+
+
+def box(size: Size, rng: np.random.Generator) -> np.ndarray:
+    rows, columns = _coordinates(size)
+    aspect = np.exp(rng.uniform(-0.5, 0.5))
+    return np.maximum(np.abs(rows - rng.uniform(0.2, 0.8)) * aspect, np.abs(columns - rng.uniform(0.2, 0.8)) / aspect)
+
+
+def blobs(size: Size, rng: np.random.Generator) -> np.ndarray:
+    """One to three irregular lumps."""
+    rows, columns = _coordinates(size)
+    distances = []
+    for _ in range(rng.integers(1, 4)):
+        aspect = np.exp(rng.uniform(-0.5, 0.5))
+        distances.append(np.hypot((rows - rng.random()) * aspect, (columns - rng.random()) / aspect))
+    ragged = 0.07 * smooth_field(size, (5, 5), rng) + 0.02 * smooth_field(size, (13, 13), rng)
+    return np.min(distances, axis=0) + rng.uniform(0.3, 1.2) * ragged
+
+
+def fence(size: Size, rng: np.random.Generator) -> np.ndarray:
+    """Parallel bars or a lattice."""
+    rows, columns = _coordinates(size)
+    angle, bars = rng.choice([0, np.pi / 4, np.pi / 2]) + rng.normal(0, 0.08), rng.uniform(5, 14)
+    return np.min(
+        [
+            np.abs((bars * (rows * np.sin(turn) + columns * np.cos(turn)) + rng.random()) % 1 - 0.5)
+            for turn in (angle, angle + np.pi / 2)[: rng.integers(1, 3)]
+        ],
+        axis=0,
+    )
+
+
+def foliage(size: Size, rng: np.random.Generator) -> np.ndarray:
+    """Many small patches, in loose clumps."""
+    cells = int(rng.integers(14, 32))
+    return smooth_field(size, (cells, cells), rng) + 0.5 * smooth_field(size, (4, 4), rng)
+
+
+def cut(field: np.ndarray, cover: float, region: np.ndarray | None = None) -> np.ndarray:
+    """The mask that hides the share `cover` of `region` (by default, of the whole image)."""
+    values = field.ravel() if region is None else field[region]
+    rank = min(int(cover * values.size), values.size - 1)
+    return field < np.partition(values, rank)[rank]
