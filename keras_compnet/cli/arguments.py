@@ -1,0 +1,117 @@
+"""The commands and their options. Imports only the standard library."""
+
+import argparse
+from collections.abc import Callable
+from pathlib import Path
+from typing import NoReturn
+
+from .version import __version__
+
+MAX_IMAGE_SIZE = 2048
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        self.exit(2, f"{self.prog}: error: {message} (see {self.prog} --help)\n")
+
+
+def _integer(low: int, high: int = 2**31 - 1) -> Callable[[str], int]:
+    def integer(text: str) -> int:
+        if not low <= int(text) <= high:
+            raise argparse.ArgumentTypeError(f"must be from {low} to {high}, not {text}")
+        return int(text)
+
+    return integer
+
+
+def _fraction(text: str) -> float:
+    try:
+        if 0 <= float(text) < 1:
+            return float(text)
+    except ValueError:
+        pass
+    raise argparse.ArgumentTypeError(f"must be a number of at least 0 and below 1, such as 0.05, not {text!r}")
+
+
+def _train(command: argparse.ArgumentParser) -> None:
+    add = command.add_argument
+    add("data", type=Path, metavar="DATA", help="a folder of class folders, a folder that holds train/, or a CSV file")
+    add("--out", type=Path, default="model.keras", metavar="FILE", help="the model to write (default: %(default)s)")
+    add(
+        "--backbone",
+        default="ResNet50",
+        help="a Keras Applications name, a KerasHub preset or a .keras file (default: %(default)s)",
+    )
+    add("--weights", default="imagenet", help="imagenet, none or a weights file (default: %(default)s)")
+    add("--feature-layers", nargs="+", metavar="LAYER", help="backbone layers to read (default: strides 16 and 32)")
+    add("--preprocessing", default="auto", help="the input scaling that the backbone expects (default: %(default)s)")
+    add(
+        "--image-size",
+        type=_integer(16, MAX_IMAGE_SIZE),
+        metavar="PIXELS",
+        help="side of the square that images are resized to (default: the backbone's own, or 224)",
+    )
+    add("--recipe", choices=["default", "paper"], default="default", help="the model's settings (default: %(default)s)")
+    add("--epochs", type=_integer(0), default=3, metavar="N", help="0 stops after adapting (default: %(default)s)")
+    add("--batch-size", type=_integer(1), default=32, metavar="N", help="images a step (default: %(default)s)")
+    add(
+        "--validation-split",
+        type=_fraction,
+        metavar="SHARE",
+        help="share of each class to hold out (default: 0, or 0.2 with --reject)",
+    )
+    add(
+        "--reject",
+        type=_fraction,
+        metavar="RATE",
+        help="flag unknown objects, at the cost of this share of the validation images",
+    )
+    add("--restart", action="store_true", help="ignore the checkpoint of an interrupted run")
+
+
+def _predict(command: argparse.ArgumentParser) -> None:
+    add = command.add_argument
+    add("model", type=Path, metavar="MODEL", help="a .keras file written by train")
+    add("images", type=Path, nargs="+", metavar="IMAGES", help="image files, or folders to search")
+    add("--overlays", type=Path, metavar="FOLDER", help="write each image's occlusion map there, as a PNG")
+
+
+def _evaluate(command: argparse.ArgumentParser) -> None:
+    add = command.add_argument
+    add("model", type=Path, metavar="MODEL", help="a .keras file written by train")
+    add("data", type=Path, metavar="DATA", help="a folder of class folders, a folder that holds test/, or a CSV file")
+    add("--html", type=Path, metavar="FILE", help="also write a self-contained HTML report")
+    add("--max-images", type=_integer(1), metavar="N", help="evaluate at most this many images (default: all)")
+
+
+def _demo(command: argparse.ArgumentParser) -> None:
+    add = command.add_argument
+    add("--out", type=Path, default="demo.png", metavar="FILE", help="the picture to write (default: %(default)s)")
+    add("--train-images", type=_integer(24), default=1200, metavar="N", help="(default: %(default)s)")
+    add("--test-images", type=_integer(6), default=120, metavar="N", help="(default: %(default)s)")
+    add("--image-size", type=_integer(32, 256), default=64, metavar="PIXELS", help="(default: %(default)s)")
+    add("--epochs", type=_integer(1), default=6, metavar="N", help="of the backbone (default: %(default)s)")
+
+
+def parser() -> argparse.ArgumentParser:
+    root = _Parser(prog="keras-compnet", description="Classify partly hidden objects, and find what hides them.")
+    root.add_argument("--version", action="version", version=f"%(prog)s {__version__}")
+    commands = root.add_subparsers(dest="command", required=True, metavar="COMMAND")
+    for name, declare, summary in [
+        ("train", _train, "Train a model on labelled photos. An interrupted run resumes."),
+        ("predict", _predict, "Classify images and measure how much of each is hidden."),
+        ("evaluate", _evaluate, "Measure accuracy on clean and on artificially occluded images."),
+        ("demo", _demo, "Train on drawn objects and compare with a pooled head. Downloads nothing."),
+    ]:
+        command = commands.add_parser(name, help=summary, description=summary)
+        declare(command)
+        add = command.add_argument
+        if name in ("predict", "evaluate"):
+            add("--format", choices=["table", "csv", "json"], default="table", help="(default: %(default)s)")
+        if name != "predict":
+            add("--seed", type=_integer(0), default=0, metavar="N", help="(default: %(default)s)")
+        if name != "demo":
+            add("--skip-broken", action="store_true", help="name unreadable images and go on without them")
+        add("--quiet", action="store_true", help="show no progress bars")
+        add("--traceback", action="store_true", help="show Python's traceback for an error")
+    return root

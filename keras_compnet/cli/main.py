@@ -1,0 +1,40 @@
+"""Runs one command, and turns its failures into one line and an exit status."""
+
+import contextlib
+import importlib
+import os
+import sys
+import warnings
+from collections.abc import Sequence
+
+from .arguments import parser
+
+
+def _one_line(kind: str, message: object) -> str:
+    return f"keras-compnet: {kind}: {' '.join(str(message).split())}"
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    arguments = parser().parse_args(argv)
+    os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
+    try:
+        # Keras prints its progress to stdout, which is kept for results.
+        with contextlib.redirect_stdout(sys.stderr), warnings.catch_warnings():
+            warnings.showwarning = lambda message, *_: print(_one_line("warning", message))  # type: ignore[assignment]
+            results = importlib.import_module(f".{arguments.command}", __package__).run(arguments)
+        print(results, flush=True)
+    except KeyboardInterrupt:
+        print("\nkeras-compnet: interrupted", file=sys.stderr)
+        return 130
+    except BrokenPipeError:
+        # The reader, such as `head`, has had enough. Python would complain again when it flushes at exit.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 141
+    except Exception as error:
+        if arguments.traceback:
+            raise
+        expected = isinstance(error, ValueError | OSError | ImportError)
+        message = error if expected else f"{type(error).__name__}: {error} (--traceback shows where)"
+        print(_one_line("error", message), file=sys.stderr)
+        return 1
+    return 0
