@@ -1,0 +1,18 @@
+"""Images, and `tf.data` pipelines from folders, CSV files and TensorFlow Datasets."""
+
+from keras_compnet.data.folders import find_images, from_folder
+from keras_compnet.data.images import load_images, read_image, resize_image
+from keras_compnet.data.splits import Splits
+from keras_compnet.data.tables import from_csv
+from keras_compnet.data.tfds import from_tfds
+
+__all__ = [
+    "Splits",
+    "find_images",
+    "from_csv",
+    "from_folder",
+    "from_tfds",
+    "load_images",
+    "read_image",
+    "resize_image",
+]

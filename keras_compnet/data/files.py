@@ -1,0 +1,77 @@
+"""Labelled files, from a folder or a table, to datasets."""
+
+import os
+import unicodedata
+import warnings
+from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+
+from keras_compnet import checks
+from keras_compnet.data.images import Box, crop_image, read_image, resize_image
+from keras_compnet.data.splits import Options, Sample, Splits, build_splits, progress
+
+
+class Entry(NamedTuple):
+    path: Path
+    label: str
+    box: Box | None = None
+    origin: str = ""  # where the entry was listed, to begin its error messages
+
+
+def from_entries(entries: Sequence[Entry], options: Options, skip_broken: bool) -> Splits:
+    names = options.class_names or sorted({_composed(entry.label) for entry in entries})
+    numbers = {_composed(name): number for number, name in enumerate(names)}
+    for entry in entries:
+        if _composed(entry.label) not in numbers:
+            raise ValueError(
+                f"{entry.origin}Class {entry.label!r} of {entry.path} is not one of the known classes {names}. "
+                f"{checks.suggestion(entry.label, names)}Rename or remove it."
+            )
+    samples = (
+        Sample(image, numbers[_composed(entry.label)], entry.path)
+        for entry, image in _read_all(entries, options.image_size, skip_broken)
+    )
+    return build_splits(samples, names, options)
+
+
+def _composed(name: str) -> str:
+    # macOS may store "é" as "e" and an accent; a model must know its classes on any system.
+    return unicodedata.normalize("NFC", name)
+
+
+def _read_all(entries: Sequence[Entry], size: tuple[int, int], skip_broken: bool) -> Iterator[tuple[Entry, np.ndarray]]:
+    skipped = 0
+    pool = ThreadPoolExecutor(min(8, os.cpu_count() or 1))  # Pillow releases the GIL
+    try:
+        results = zip(entries, pool.map(partial(_read, size=size), entries), strict=True)
+        for entry, result in progress(results, len(entries)):
+            if isinstance(result, np.ndarray):
+                yield entry, result
+            elif skip_broken:
+                skipped += 1
+                warnings.warn(f"Skipped. {entry.origin}{result}", stacklevel=1)
+            else:
+                raise ValueError(f"{entry.origin}{result} To leave such files out, set `skip_broken`.")
+    finally:
+        pool.shutdown(cancel_futures=True)
+    if skipped == len(entries):
+        raise ValueError(f"None of the {skipped} images could be read, such as {entries[0].path}.")
+
+
+def _read(entry: Entry, size: tuple[int, int]) -> np.ndarray | str:
+    """The pixels, or the reason why there are none."""
+    try:
+        image = read_image(entry.path)
+    except OSError as error:
+        return f"Cannot read {entry.path}: {error.strerror}."
+    except ValueError as error:
+        return str(error)
+    crop = image if entry.box is None else crop_image(image, entry.box)
+    if not crop.size:
+        return f"The box {entry.box} covers no pixel of {entry.path}, which is {image.shape[1]}x{image.shape[0]}."
+    return resize_image(crop, size)

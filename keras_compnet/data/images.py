@@ -1,0 +1,93 @@
+"""Image files to pixels. Training, prediction and the command line all read and resize here."""
+
+import struct
+from collections.abc import Iterable, Sequence
+from os import PathLike
+from typing import IO
+
+import numpy as np
+from PIL import Image, ImageOps, UnidentifiedImageError
+
+from keras_compnet import checks
+
+AnyPath = str | PathLike[str]
+Box = tuple[float, float, float, float]  # left, top, right, bottom, in pixels
+
+MAX_PIXELS = 80_000_000
+# Listed, because Pillow would otherwise hand PostScript named "photo.jpg" to Ghostscript.
+FORMATS = ("JPEG", "PNG", "WEBP", "BMP", "TIFF", "GIF", "PPM")
+DECODING_ERRORS = (OSError, ValueError, SyntaxError, EOFError, TypeError, struct.error, Image.DecompressionBombError)
+
+
+def read_image(path: AnyPath) -> np.ndarray:
+    """Return the image as upright RGB uint8 of shape `(height, width, 3)`, transparency over white.
+
+    Raises `ValueError`, naming the file, if it is broken or has more than 80 million pixels.
+    """
+    with open(path, "rb") as stream:
+        return decode_image(stream, str(path))
+
+
+def decode_image(stream: IO[bytes], name: str, *, upright: bool = True) -> np.ndarray:
+    try:
+        with Image.open(stream, formats=FORMATS) as image:
+            if image.width * image.height > MAX_PIXELS:
+                raise Image.DecompressionBombError
+            if upright:
+                ImageOps.exif_transpose(image, in_place=True)
+            return np.array(_to_rgb(image))
+    except Image.DecompressionBombError:
+        raise ValueError(f"Cannot read {name}: it is over the limit of {MAX_PIXELS:,} pixels. Scale it down.") from None
+    except UnidentifiedImageError:
+        raise ValueError(f"Cannot read {name}: it is broken, or in none of the formats {', '.join(FORMATS)}.") from None
+    except DECODING_ERRORS as error:
+        raise ValueError(f"Cannot read {name}: {str(error).rstrip('.')}.") from error
+
+
+def _to_rgb(image: Image.Image) -> Image.Image:
+    if image.mode.startswith("I;16") or (image.mode, image.format) == ("I", "PPM"):
+        # `convert` clips 16-bit grey at 255. Keep the high byte, as Pillow does for 16-bit colour.
+        values = np.asarray(image)
+        grey = np.where(values == image.info.get("transparency", -1), 255, values >> 8)
+        image = Image.fromarray(grey.astype(np.uint8))
+    elif image.mode in ("I", "F"):
+        raise ValueError("signed, 32-bit and floating-point pixels have no fixed range; save it with 8 or 16 bits")
+    if image.has_transparency_data:
+        image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
+    return image.convert("RGB")
+
+
+def check_size(image_size: Sequence[int]) -> tuple[int, int]:
+    if np.ndim(image_size) != 1 or len(image_size) != 2:
+        raise ValueError(f"`image_size` must be (height, width). Received: image_size={image_size!r}")
+    return checks.count("image_size[0]", image_size[0]), checks.count("image_size[1]", image_size[1])
+
+
+def resize_image(image: np.ndarray, image_size: Sequence[int]) -> np.ndarray:
+    """Stretch one uint8 image to `(height, width)` with Pillow's antialiased bilinear filter."""
+    height, width = check_size(image_size)
+    image = np.asarray(image)
+    if image.dtype != np.uint8 or image.ndim != 3 or image.shape[-1] != 3 or not image.size:
+        raise ValueError(
+            f"`image` must be uint8 of shape (height, width, 3). Received: dtype={image.dtype}, shape={image.shape}"
+        )
+    return np.array(Image.fromarray(image).resize((width, height), Image.Resampling.BILINEAR))
+
+
+def crop_image(image: np.ndarray, box: Box) -> np.ndarray:
+    """The part of the box that lies in the image, to the nearest pixel. It may be empty."""
+    left, top, right, bottom = (max(0, round(edge)) for edge in box)
+    return image[top:bottom, left:right]
+
+
+def load_images(paths: Iterable[AnyPath], image_size: Sequence[int]) -> np.ndarray:
+    """Read and resize files into one uint8 array of shape `(len(paths), height, width, 3)`."""
+    listed = as_list(paths)
+    images = np.empty((len(listed), *check_size(image_size), 3), np.uint8)
+    for index, path in enumerate(listed):
+        images[index] = resize_image(read_image(path), image_size)
+    return images
+
+
+def as_list(paths: AnyPath | Iterable[AnyPath]) -> list[AnyPath]:
+    return [paths] if isinstance(paths, str | PathLike) else list(paths)

@@ -1,0 +1,135 @@
+"""Decoded samples to `tf.data` pipelines, with a stratified validation split."""
+
+import tempfile
+from collections import Counter, defaultdict
+from collections.abc import Callable, Hashable, Iterable, Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import numpy as np
+from tqdm import tqdm
+
+from keras_compnet import checks
+from keras_compnet.data.images import check_size
+
+if TYPE_CHECKING:
+    import tensorflow as tf
+
+MAX_BYTES_IN_MEMORY = 2**29
+
+
+@dataclass(frozen=True)
+class Splits:
+    """Batched, prefetched datasets of `(uint8 images, int32 labels)`, each with a known length."""
+
+    train: "tf.data.Dataset"  # shuffled anew on each pass
+    validation: "tf.data.Dataset | None"  # None if `validation_split` is 0
+    all: "tf.data.Dataset"  # every image, in the order of the source
+    class_names: list[str]
+
+
+class Sample(NamedTuple):
+    image: np.ndarray
+    label: int
+    photo: Hashable  # crops of one photo stay on one side of the split
+
+
+class Options:
+    """The arguments that every source shares, checked before any file is read."""
+
+    def __init__(
+        self,
+        image_size: Sequence[int],
+        batch_size: int,
+        validation_split: float,
+        class_names: Sequence[str] | None,
+        seed: int,
+    ) -> None:
+        self.image_size = check_size(image_size)
+        self.batch_size = checks.count("batch_size", batch_size)
+        self.validation_split = checks.between("validation_split", validation_split, 0, 1, closed=True)
+        self.class_names = None if class_names is None else checks.class_names(class_names)
+        self.seed = checks.count("seed", seed, 0)
+
+
+def progress(items: Iterable[Any], total: int) -> Iterable[Any]:
+    return tqdm(items, "Reading images", total, unit="image", delay=2, leave=False, disable=None)
+
+
+def build_splits(samples: Iterable[Sample], class_names: list[str], options: Options) -> Splits:
+    import tensorflow as tf
+
+    images, labels, photos = _store(samples, options.image_size)
+    held_out = hold_out(labels, photos, options.validation_split, options.seed)
+    gather = _gatherer(images)
+    targets = np.array(labels, np.int32)
+
+    def pipeline(indices: np.ndarray, shuffle: bool = False) -> "tf.data.Dataset":
+        dataset = tf.data.Dataset.from_tensor_slices((indices, targets[indices]))
+        if shuffle:
+            dataset = dataset.shuffle(len(indices), options.seed)
+        dataset = dataset.batch(options.batch_size).map(lambda rows, batch_labels: (gather(rows), batch_labels))
+        return dataset.prefetch(2)
+
+    return Splits(
+        train=pipeline(np.flatnonzero(~held_out), shuffle=True),
+        validation=pipeline(np.flatnonzero(held_out)) if options.validation_split else None,
+        all=pipeline(np.arange(len(labels))),
+        class_names=class_names,
+    )
+
+
+def _store(samples: Iterable[Sample], size: tuple[int, int]) -> tuple[np.ndarray, list[int], list[Hashable]]:
+    """Spool the pixels to a nameless file, so that a set larger than memory is still decoded only once."""
+    labels, photos = [], []
+    with tempfile.TemporaryFile() as spool:
+        for sample in samples:
+            spool.write(sample.image.tobytes())
+            labels.append(sample.label)
+            photos.append(sample.photo)
+        spool.flush()
+        return np.memmap(spool, np.uint8, "r", shape=(len(labels), *size, 3)), labels, photos
+
+
+def _gatherer(images: np.ndarray) -> Callable[[Any], Any]:
+    import tensorflow as tf
+
+    if images.nbytes > MAX_BYTES_IN_MEMORY:
+        return lambda rows: tf.ensure_shape(
+            tf.numpy_function(lambda index: np.asarray(images[index]), [rows], tf.uint8, stateful=False),
+            (None, *images.shape[1:]),
+        )
+    with tf.device("CPU"):
+        pixels = tf.constant(images)
+    return lambda rows: tf.gather(pixels, rows)
+
+
+def hold_out(labels: Sequence[int], photos: Sequence[Hashable], share: float, seed: int) -> np.ndarray:
+    """Mark about `share` of each class, whole photos at a time. Every class keeps a training image."""
+    held_out = np.zeros(len(labels), bool)
+    if not share:
+        return held_out
+    rows_of = defaultdict(list)
+    for row, photo in enumerate(photos):
+        rows_of[photo].append(row)
+    groups = list(rows_of.values())
+    totals = Counter(labels)
+    quota = {label: max(1, round(share * total)) for label, total in totals.items()}
+    taken: Counter[int] = Counter()
+    order = np.random.default_rng(seed).permutation(len(groups))
+    # The second pass may exceed the quotas, for a class whose photos all hold too many crops.
+    for second_pass in (False, True):
+        for rows in (groups[index] for index in order):
+            counts = Counter(labels[row] for row in rows)
+            if held_out[rows[0]] or any(taken[label] + count >= totals[label] for label, count in counts.items()):
+                continue
+            fits = all(taken[label] + count <= quota[label] for label, count in counts.items())
+            if fits or (second_pass and not all(taken[label] for label in counts)):
+                held_out[rows] = True
+                taken += counts
+    if not held_out.any():
+        raise ValueError(
+            "A validation split needs a class with at least two photos. Add photos, or set it to 0. "
+            f"Received: validation_split={share}"
+        )
+    return held_out
