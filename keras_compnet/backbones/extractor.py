@@ -1,0 +1,171 @@
+"""Builds the model that maps RGB pixels to feature grids."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import keras
+
+from keras_compnet import checks
+from keras_compnet.backbones import applications, graph, hub, selection
+from keras_compnet.backbones.scaling import MODES, PixelScaling
+
+_DEFAULT_SHAPE = (224, 224, 3)
+
+
+@keras.saving.register_keras_serializable(package="keras_compnet")
+class Extractor(keras.Model):
+    """A Functional model that always runs as in inference: fixed BatchNorm statistics and no dropout."""
+
+    def call(self, inputs: Any, training: bool | None = None, mask: Any = None) -> Any:
+        return super().call(inputs, training=False, mask=mask)
+
+
+def build_extractor(
+    backbone: str | keras.Model | Callable[..., keras.Model],
+    *,
+    input_shape: Sequence[int] | None = None,
+    weights: str | None = "imagenet",
+    feature_layers: str | Sequence[str] | None = None,
+    preprocessing: str | keras.Layer | None = "auto",
+    levels: int = 2,
+    trainable: bool = False,
+) -> keras.Model:
+    """Return a model from RGB images in 0..255 to one `(B, h, w, D)` grid or a list of them, finest first.
+
+    Args:
+        backbone: A Keras Applications name or constructor, a KerasHub preset, or any `keras.Model`.
+            A model is copied, so nothing done to the extractor changes it.
+        input_shape: `(height, width, 3)`. Defaults to the model's own size, or else 224 by 224.
+        weights: `"imagenet"` (pretrained), None (random) or, for Keras Applications, a file. A model keeps its own.
+        feature_layers: Names of the layers to read, or keys of a KerasHub backbone's `pyramid_outputs`.
+        preprocessing: `"auto"`, `"caffe"`, `"tf"`, `"torch"`, None or a layer. `"auto"` leaves the pixels
+            of an unknown model as they are.
+        levels: Without `feature_layers`, how many of the last stages to read. A vision transformer has one.
+        trainable: Whether gradients update the backbone. BatchNorm statistics never change.
+
+    Example:
+        >>> extractor = build_extractor("MobileNet", weights=None, input_shape=(64, 96, 3))
+        >>> [grid.shape for grid in extractor.outputs]
+        [(None, 4, 6, 512), (None, 2, 3, 1024)]
+    """
+    levels = checks.count("levels", levels)
+    shape = None if input_shape is None else _image_shape(input_shape)
+    names = None if feature_layers is None else _layer_names(feature_layers)
+    if not (preprocessing is None or isinstance(preprocessing, keras.Layer)):
+        if not isinstance(preprocessing, str):
+            raise ValueError(
+                "`preprocessing` must be a name, None or a Keras layer; a function could not be saved. "
+                f"Received: preprocessing={preprocessing!r}"
+            )
+        checks.one_of("preprocessing", preprocessing, ["auto", *MODES])
+
+    preset = backbone if isinstance(backbone, str) and hub.is_preset(backbone) else None
+    model = hub.load(preset, shape, weights) if preset else _construct(backbone, shape, weights)
+    # The model is traced at its own size, where even its classifier fits; only the part kept is resized.
+    own_shape = _own_shape(model, shape or _DEFAULT_SHAPE)
+    shape = shape or own_shape
+    source = keras.Input(own_shape)
+    steps, output, pyramid = _trace(model, source)
+    family = applications.family_scaling(model, steps)
+
+    if names is not None:
+        targets = [selection.named(steps, name) for name in names]
+    else:
+        targets = pyramid[-levels:] or selection.automatic(steps, output, levels, drop_top=family is not None)
+    if shape != own_shape and any(len(target.shape) == 3 for target in targets):
+        raise ValueError(
+            f"This transformer's position embeddings fix its input at {own_shape}: leave `input_shape` out. "
+            f"Received: input_shape={shape}"
+        )
+
+    if preprocessing == "auto" and hub.is_backbone(model):
+        preprocessing = hub.scaling(model, preset)
+    elif preprocessing == "auto":
+        preprocessing = None if applications.scales_itself(steps) else family
+    if isinstance(preprocessing, str):
+        preprocessing = PixelScaling(*MODES[preprocessing])
+
+    images = pixels = keras.Input(shape, dtype="float32", name="images")
+    replay = graph.Replay(reserved_name=images.name)
+    if preprocessing is not None:
+        start = keras.Input(shape)
+        scaling = graph.trace(preprocessing, start)
+        [pixels] = replay(scaling, start, images, scaling[-1:], copy=True)
+    grids = replay(steps, source, pixels, targets, copy=model is backbone)
+    for index, tokens in enumerate(grids):
+        if len(tokens.shape) == 3:
+            size = selection.token_grid(tokens.shape[1], shape, getattr(model, "patch_size", None), steps)
+            grids[index] = _patches(tokens, size, replay)
+    for grid in grids:
+        if not all(grid.shape[1:]):
+            raise ValueError(
+                "Feature grids must have a known size of at least one cell: try a larger `input_shape`. "
+                f"Received: input_shape={shape}, which gives a grid of shape {grid.shape}"
+            )
+    grids.sort(key=lambda grid: -grid.shape[1] * grid.shape[2])
+
+    extractor = Extractor(images, grids if len(grids) > 1 else grids[0], name="extractor")
+    # A partly frozen backbone stays so.
+    if not trainable or not extractor.trainable_weights:
+        extractor.trainable = bool(trainable)
+    hub.freeze_unsaveable(extractor)
+    return extractor
+
+
+def _image_shape(shape: Any) -> tuple:
+    if not isinstance(shape, Sequence) or len(shape) != 3 or shape[2] != 3:
+        raise ValueError(f"`input_shape` must be (height, width, 3), for RGB images. Received: input_shape={shape!r}")
+    return checks.count("input_shape[0]", shape[0]), checks.count("input_shape[1]", shape[1]), 3
+
+
+def _layer_names(value: Any) -> list[str]:
+    names = list(value) if isinstance(value, list | tuple) else [value]
+    if not names or not all(isinstance(name, str) and name for name in names) or len(set(names)) < len(names):
+        raise ValueError(
+            f"`feature_layers` must be a layer's name or a list of distinct names. Received: feature_layers={value!r}"
+        )
+    return names
+
+
+def _construct(backbone: Any, shape: tuple | None, weights: str | None) -> keras.Model:
+    model = applications.constructor(backbone) if isinstance(backbone, str) else backbone
+    if callable(model) and not isinstance(model, keras.Layer):
+        model = model(include_top=False, weights=weights, input_shape=shape or _DEFAULT_SHAPE)
+    if not isinstance(model, keras.Model):
+        raise ValueError(
+            "`backbone` must be a Keras Applications name or constructor, a KerasHub preset or a `keras.Model`. "
+            f"Received: backbone={backbone!r}"
+        )
+    return model
+
+
+def _own_shape(model: keras.Model, otherwise: tuple) -> tuple:
+    shapes = [tuple(tensor.shape) for tensor in getattr(model, "inputs", None) or []] or [(None, *otherwise)]
+    if len(shapes) != 1 or len(shapes[0]) != 4 or shapes[0][3] not in (3, None):
+        raise ValueError(
+            "The backbone must take one batch of channels-last RGB images, (batch, height, width, 3). "
+            f"Received: a model with input shapes {shapes}"
+        )
+    return tuple(own or other for own, other in zip(shapes[0][1:], otherwise, strict=True))
+
+
+def _trace(model: keras.Model, source: Any) -> tuple[list[graph.Step], graph.Step, list[graph.Step]]:
+    """All steps, the model's last output, and the grids that the model itself offers as features."""
+    pyramid = dict(getattr(model, "pyramid_outputs", {}))
+    if pyramid:
+        model = keras.Model(model.input, [*pyramid.values(), *model.outputs])
+    steps = graph.trace(model, source)
+    last = steps.pop() if steps[-1].operation is None else None
+    tensors = keras.tree.flatten(last.args if last else steps[-1].output)
+    labels = [*pyramid, *[""] * (len(tensors) - len(pyramid))]
+    outputs = [graph.alias(label, tensor) for label, tensor in zip(labels, tensors, strict=True)]
+    offered = outputs[: len(pyramid) or None] if len(outputs) > 1 else []
+    grids = sorted((step for step in offered if len(step.shape) == 4), key=lambda step: -(step.shape[1] or 0))
+    return steps + outputs, outputs[-1], grids
+
+
+def _patches(tokens: Any, size: tuple, replay: graph.Replay) -> Any:
+    extra = tokens.shape[1] - size[0] * size[1]
+    for layer in (keras.layers.Cropping1D((extra, 0)), keras.layers.Reshape((*size, tokens.shape[2]))):
+        tokens = replay.call(layer, (tokens,), {}, copy=False)
+    return tokens

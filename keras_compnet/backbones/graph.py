@@ -1,0 +1,160 @@
+"""A model as a flat list of calls, so that nested models can be searched, cut short and copied."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+import keras
+from keras import tree
+
+
+@dataclass(eq=False)
+class Step:
+    """One call. Without an `operation` it only gives its argument another name."""
+
+    path: str
+    operation: Any
+    args: tuple
+    output: Any
+    kwargs: dict[str, Any] = field(default_factory=dict)
+
+    @property
+    def name(self) -> str:
+        return self.path.rpartition("/")[2]
+
+    @property
+    def shape(self) -> tuple:
+        """Empty unless the output is one tensor."""
+        return tuple(getattr(self.output, "shape", ()))
+
+    @property
+    def needs(self) -> set[int]:
+        return _tensor_ids((self.args, self.kwargs))
+
+
+def _tensor_ids(structure: Any) -> set[int]:
+    return {id(leaf) for leaf in tree.flatten(structure) if isinstance(leaf, keras.KerasTensor)}
+
+
+def _placeholders(tensors: Any) -> Any:
+    return tree.map_structure(lambda t: keras.Input(batch_shape=t.shape, dtype=t.dtype), tensors)
+
+
+def alias(path: str, tensors: Any) -> Step:
+    return Step(path, None, (tensors,), _placeholders(tensors))
+
+
+def _as_functional(model: keras.Model, inputs: Any) -> keras.Model | None:
+    if isinstance(model, keras.Function):
+        # A plain wrapper, because cloning would repeat a subclass's constructor and `compile`.
+        return keras.Model(model.input, model.output)
+    model(inputs)
+    if len(model.weights) != len({id(weight) for layer in model.layers for weight in layer.weights}):
+        return None
+    try:
+        start = _placeholders(inputs)
+        return keras.Model(start, model.call(start))
+    except (TypeError, ValueError, NotImplementedError):
+        # Its `call` needs real tensors, so it stays in one piece.
+        return None
+
+
+def trace(operation: Any, *args: Any, path: str = "", **kwargs: Any) -> list[Step]:
+    """Call `operation` on symbolic tensors and list every call inside it. The last step is its result."""
+    prefix = f"{path}/" if path else ""
+    if isinstance(operation, keras.Sequential):
+        steps, tensors = [], args[0]
+        for layer in operation.layers:
+            steps += trace(layer, tensors, path=prefix + layer.name)
+            tensors = steps[-1].output
+        return [*steps, alias(path, tensors)]
+
+    model = _as_functional(operation, args[0]) if isinstance(operation, keras.Model) and args else None
+    if model is None:
+        return [Step(path or operation.name, operation, args, operation(*args, **kwargs), kwargs)]
+
+    steps = [alias("", args[0])]
+
+    def record(inner: Any, *inner_args: Any, **inner_kwargs: Any) -> Any:
+        inner_steps = trace(inner, *inner_args, path=prefix + inner.name, **inner_kwargs)
+        last = inner_steps[-1]
+        if last.operation is None:
+            # `clone_model` needs a connected graph, so it continues from the nested model's own output.
+            inner_steps[-1] = Step(last.path, None, last.args, inner(*inner_args, **inner_kwargs))
+        steps.extend(inner_steps)
+        return inner_steps[-1].output
+
+    start = steps[0].output
+    if not (tree.is_nested(start) and isinstance(start, dict) and isinstance(model.input, dict)):
+        start = tree.pack_sequence_as(model.input, tree.flatten(start))
+    clone = keras.models.clone_model(model, start, clone_function=lambda layer: layer, call_function=record)
+    return [*steps, alias(path, clone.output)]
+
+
+def ancestors(steps: list[Step], targets: list[Step]) -> list[Step]:
+    """The steps that `targets` depend on, themselves included, in order."""
+    needed, kept = _tensor_ids([target.output for target in targets]), []
+    for step in reversed(steps):
+        if needed & _tensor_ids(step.output):
+            needed |= step.needs
+            kept.append(step)
+    return kept[::-1]
+
+
+def bottlenecks(steps: list[Step]) -> set[Step]:
+    """The steps that no skip connection passes by."""
+    needed: set[int] = set()
+    found = set()
+    for step in reversed(steps):
+        needed -= _tensor_ids(step.output)
+        if not needed:
+            found.add(step)
+        needed |= step.needs
+    return found
+
+
+def _rebuilt(operation: Any, name: str) -> Any:
+    try:
+        config = {**operation.get_config(), "name": name}
+        if isinstance(operation, keras.layers.Lambda):
+            # Its function is a live object of this process, not something read from a file.
+            return keras.layers.Lambda.from_config(config, safe_mode=False)
+        return type(operation).from_config(config)
+    except (TypeError, NotImplementedError) as error:
+        raise ValueError(
+            "Each layer of a backbone must be rebuildable from its config: implement `get_config` and "
+            f"`from_config`. Received: layer {operation.name!r} of class {type(operation).__name__}"
+        ) from error
+
+
+class Replay:
+    """Repeats steps on other tensors, with unique names and, if asked, on copies of the layers."""
+
+    def __init__(self, reserved_name: str) -> None:
+        self._names = {reserved_name}
+        self._operations: dict[int, Any] = {}
+
+    def __call__(self, steps: list[Step], source: Any, inputs: Any, targets: list[Step], *, copy: bool) -> list[Any]:
+        values = {id(source): inputs}
+        for step in ancestors(steps, targets):
+            args, kwargs = tree.map_structure(lambda leaf: values.get(id(leaf), leaf), (step.args, step.kwargs))
+            result = args[0] if step.operation is None else self.call(step.operation, args, kwargs, copy=copy)
+            values.update(zip(map(id, tree.flatten(step.output)), tree.flatten(result), strict=True))
+        return [values[id(target.output)] for target in targets]
+
+    def call(self, original: Any, args: tuple, kwargs: dict[str, Any], *, copy: bool) -> Any:
+        if id(original) in self._operations:
+            return self._operations[id(original)][1](*args, **kwargs)
+        name = original.name
+        while name in self._names:
+            name += "_"
+        self._names.add(name)
+        is_layer = isinstance(original, keras.Layer)
+        operation = _rebuilt(original, name) if (copy and is_layer) or name != original.name else original
+        # Holding the original keeps its id from being reused.
+        self._operations[id(original)] = original, operation
+        result = operation(*args, **kwargs)
+        if is_layer and operation is not original:
+            operation.set_weights(original.get_weights())
+            if isinstance(operation, keras.layers.Normalization):
+                operation.finalize_state()
+        return result

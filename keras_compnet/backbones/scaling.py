@@ -1,0 +1,37 @@
+"""The pixel scaling that a backbone was trained with."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import keras
+from keras import ops
+
+# Mean and deviation in 0..255, and whether the channels are reversed first.
+MODES = {
+    "caffe": ([103.939, 116.779, 123.68], [1.0] * 3, True),
+    "tf": ([127.5] * 3, [127.5] * 3, False),
+    "torch": ([123.675, 116.28, 103.53], [58.395, 57.12, 57.375], False),
+}
+
+
+@keras.saving.register_keras_serializable(package="keras_compnet")
+class PixelScaling(keras.layers.Layer):
+    """`(pixels - mean) / deviation` for each channel, in float32 under any global policy."""
+
+    def __init__(self, mean: Sequence[float], deviation: Sequence[float], bgr: bool = False, **kwargs: Any) -> None:
+        super().__init__(**{"dtype": "float32", "name": "pixel_scaling", **kwargs})
+        self.mean = tuple(map(float, mean))
+        self.deviation = tuple(map(float, deviation))
+        self.bgr = bgr
+
+    def call(self, images: Any) -> Any:
+        if self.bgr:
+            images = ops.flip(images, axis=-1)
+        mean, deviation = (ops.convert_to_tensor(v, self.compute_dtype) for v in (self.mean, self.deviation))
+        return (images - mean) / deviation
+
+    def compute_output_shape(self, input_shape: tuple) -> tuple:
+        return input_shape
+
+    def get_config(self) -> dict[str, Any]:
+        return {**super().get_config(), "mean": self.mean, "deviation": self.deviation, "bgr": self.bgr}
