@@ -1,0 +1,8 @@
+"""Score any Keras classifier under occlusion, beside baselines on the same backbone."""
+
+from keras_compnet.evaluation.baselines import pooled_baseline
+from keras_compnet.evaluation.metrics import Estimate, Localisation
+from keras_compnet.evaluation.report import Report
+from keras_compnet.evaluation.scoring import compare, evaluate
+
+__all__ = ["Estimate", "Localisation", "Report", "compare", "evaluate", "pooled_baseline"]

@@ -1,0 +1,122 @@
+"""What one would do instead of a CompNet: logistic regression on pooled features."""
+
+import math
+from collections.abc import Iterable
+from typing import TYPE_CHECKING, Any
+
+import keras
+import numpy as np
+
+from keras_compnet import checks
+from keras_compnet.batches import require_rereadable
+from keras_compnet.evaluation import samples
+from keras_compnet.occlusion.generator import KINDS, LEVELS, OcclusionGenerator
+
+if TYPE_CHECKING:
+    from keras_compnet import FeatureCache
+
+POOLING = {"average": keras.layers.GlobalAveragePooling2D, "max": keras.layers.GlobalMaxPooling2D}
+NAME = "keras_compnet_pooled_baseline"
+# A small training set is occluded several times over, or the baseline would be needlessly weak.
+FEWEST_OCCLUDED = 800
+INVERSE_PENALTY = 100.0
+
+
+def _last_features(extractor: keras.Model, images: np.ndarray, cache: "FeatureCache | None") -> np.ndarray:
+    outputs = (
+        extractor.predict_on_batch(images.astype("float32")) if cache is None else cache.features(extractor, images)
+    )
+    return np.asarray(keras.tree.flatten(outputs)[-1], "float32")
+
+
+def predict_from_cache(baseline: keras.Model, images: np.ndarray, cache: "FeatureCache") -> np.ndarray:
+    _, extractor, head = baseline.layers
+    return head.predict_on_batch(_last_features(extractor, images, cache))
+
+
+def _logistic_weights(features: np.ndarray, labels: np.ndarray) -> list[np.ndarray]:
+    # Imported here because it adds about a second to `import keras_compnet`.
+    from sklearn.linear_model import LogisticRegression
+
+    fitted = LogisticRegression(C=INVERSE_PENALTY, max_iter=1000).fit(features, labels)
+    kernel, bias = fitted.coef_.T, fitted.intercept_
+    if len(bias) == 1:  # Two classes come back as one log-odds.
+        kernel, bias = np.pad(kernel, ((0, 0), (1, 0))), np.pad(bias, (1, 0))
+    return [kernel, bias]
+
+
+def pooled_baseline(
+    model_or_extractor: keras.Model,
+    x: Any,
+    y: Any = None,
+    *,
+    pooling: str = "average",
+    occlusion_training: bool = False,
+    generator: OcclusionGenerator | None = None,
+    batch_size: int = 32,
+    cache: "FeatureCache | None" = None,
+    seed: int = 0,
+) -> keras.Model:
+    """Fits logistic regression to the pooled, unit-length features of the backbone's last output.
+
+    Args:
+        model_or_extractor: A CompNet, whose backbone is shared and left unchanged, or a functional model from RGB
+            in 0..255 to one or more `(batch, height, width, depth)` maps.
+        x, y: Training images and labels, as for `evaluate`.
+        pooling: `"average"` or `"max"`.
+        occlusion_training: Also train on occluded copies of every kind and level: one for each image, or as many
+            as make 800.
+        generator: Draws those copies. Give it other textures and cut-outs than the test uses.
+        cache: Shares backbone passes with other models.
+
+    Returns:
+        A model from images to probabilities.
+    """
+    checks.one_of("pooling", pooling, POOLING)
+    batch_size, seed = checks.count("batch_size", batch_size), checks.count("seed", seed, 0)
+    if occlusion_training:
+        require_rereadable(x)
+    extractor = getattr(model_or_extractor, "extractor", model_or_extractor)
+    outputs = getattr(extractor, "outputs", None)
+    if not outputs or len(outputs[-1].shape) != 4:
+        raise ValueError(
+            "A baseline needs a CompNet, or a functional model whose last output is (batch, height, width, depth). "
+            f"Received: model_or_extractor={model_or_extractor!r}"
+        )
+    grid = keras.Input(outputs[-1].shape[1:])
+    pooled = POOLING[pooling](data_format="channels_last", dtype="float32")(grid)
+    unit = keras.layers.UnitNormalization(dtype="float32")(pooled)
+    pool = keras.Model(grid, unit)
+
+    def encode(stream: Iterable[samples.Sample]) -> tuple[np.ndarray, np.ndarray]:
+        vectors, labels = [], []
+        for images, batch in samples.batched(stream, batch_size):
+            vectors.append(pool.predict_on_batch(_last_features(extractor, images, cache)))
+            labels += [sample.label for sample in batch]
+        return np.concatenate(vectors), np.array(labels)
+
+    features, labels = encode(samples.read(x, y, batch_size))
+    present = np.unique(labels)
+    num_classes = max(2, getattr(model_or_extractor, "num_classes", present[-1] + 1))
+    if len(present) != num_classes or present[-1] >= num_classes:
+        raise ValueError(
+            f"Training needs images of every class from 0 to {num_classes - 1}, and of no other. "
+            f"Received: labels={present.tolist()}"
+        )
+    if occlusion_training:
+        generator = generator or OcclusionGenerator()
+        # The longer key keeps these occluders apart from those that `evaluate` draws with the same seed.
+        occluded_features, occluded_labels = encode(
+            samples.occlude(sample, cell, LEVELS[cell[0]], generator, seed, repeat)
+            for repeat in range(math.ceil(FEWEST_OCCLUDED / len(labels)))
+            for sample, cell in zip(
+                samples.read(x, y, batch_size), samples.deal(KINDS, LEVELS, seed + repeat), strict=False
+            )
+        )
+        features, labels = np.concatenate([features, occluded_features]), np.concatenate([labels, occluded_labels])
+
+    dense = keras.layers.Dense(int(num_classes), activation="softmax", dtype="float32")
+    head = keras.Model(grid, dense(unit), name="pooled_head")
+    dense.set_weights(_logistic_weights(features, labels))
+    images = keras.Input(extractor.inputs[0].shape[1:])
+    return keras.Model(images, head(keras.tree.flatten(extractor(images))[-1]), name=NAME)

@@ -1,0 +1,199 @@
+"""One model's results, and their text, JSON and CSV forms."""
+
+import csv
+import io
+import json
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+
+from keras_compnet import checks
+from keras_compnet.evaluation import metrics
+from keras_compnet.evaluation.metrics import Estimate, Localisation
+from keras_compnet.evaluation.samples import CLEAN, REAL, Cell
+from keras_compnet.occlusion.generator import Cover
+
+Names = str | Iterable[str] | None
+ALL = "all"
+OUTCOME = np.dtype([("source", int), ("label", int), ("predicted", int), ("confidence", float)])
+
+
+def _correct(outcomes: np.ndarray) -> np.ndarray:
+    return outcomes["predicted"] == outcomes["label"]
+
+
+def _as_text(name: str) -> str:
+    """Spreadsheets run a cell that starts like a formula."""
+    return "'" + name if name.startswith(("=", "+", "-", "@", "\t", "\r")) else name
+
+
+@dataclass(repr=False, eq=False)
+class Report:
+    """What `evaluate` returns.
+
+    Methods that take `level` and `kind` accept a name, several names, or None for all the generated occlusions.
+    `level="clean"` picks the clean images, and `kind="real"` the really occluded ones.
+    """
+
+    class_names: list[str]
+    kinds: tuple[str, ...]
+    levels: dict[str, Cover]
+    _outcomes: dict[Cell, np.ndarray]
+    _pixels: dict[Cell, np.ndarray]
+
+    @property
+    def real_levels(self) -> list[str]:
+        return [level for level, kind in self._outcomes if kind == REAL]
+
+    def accuracy(self, level: Names = None, kind: Names = None) -> Estimate:
+        outcomes = self._select(level, kind)
+        return metrics.accuracy(_correct(outcomes), outcomes["source"])
+
+    def gain_over(self, other: "Report", level: Names = None, kind: Names = None) -> Estimate:
+        """This accuracy minus `other`'s. The interval is paired, so it is tighter than the two apart suggest."""
+        ours, theirs = self._select(level, kind), other._select(level, kind)
+        if not np.array_equal(ours[["source", "label"]], theirs[["source", "label"]]):
+            raise ValueError("A gain needs two reports on the same images. Take both from one call to `compare`.")
+        return metrics.resampled_mean(_correct(ours).astype(int) - _correct(theirs), ours["source"])
+
+    def calibration_error(self, level: Names = None, kind: Names = None) -> float:
+        """Expected calibration error of the top class, over 15 equal bins of confidence."""
+        outcomes = self._select(level, kind)
+        return metrics.calibration_error(outcomes["confidence"], _correct(outcomes))
+
+    @property
+    def confusion(self) -> np.ndarray:
+        """Counts over the generated occlusions (the clean images if there are none); rows are true classes."""
+        return self.confusion_at(None if self.kinds else CLEAN)
+
+    def confusion_at(self, level: Names = None, kind: Names = None) -> np.ndarray:
+        outcomes, size = self._select(level, kind), len(self.class_names)
+        return np.bincount(outcomes["label"] * size + outcomes["predicted"], minlength=size**2).reshape(size, size)
+
+    @property
+    def localisation(self) -> dict[str, Localisation] | None:
+        """For each kind and for `"all"`, over every level. None for a model without an occlusion map."""
+        if not self._pixels or not self.kinds:
+            return None
+        return {kind: self.localisation_at(kind=kind) for kind in self.kinds} | {ALL: self.localisation_at()}
+
+    def localisation_at(self, level: Names = None, kind: Names = None) -> Localisation:
+        cells = self._cells(level, kind)
+        if not self._pixels or any(cell[1] not in self.kinds for cell in cells):
+            raise ValueError(f"Localisation needs a CompNet and generated occlusions. Received: {level=}, {kind=}")
+        return metrics.localisation(np.sum([self._pixels[cell] for cell in cells], axis=0))
+
+    @property
+    def clean_marked(self) -> float | None:
+        """The share of clean pixels whose map is above 0.5. None for a model without an occlusion map."""
+        if not self._pixels:
+            return None
+        counts = self._pixels[CLEAN, CLEAN]
+        return float(counts[:, metrics.MAP_BINS // 2 :].sum() / counts.sum())
+
+    def _cells(self, level: Names, kind: Names) -> list[Cell]:
+        def chosen(name: str, value: str | Iterable[str], options: list[str]) -> list[str]:
+            return [checks.one_of(name, item, options) for item in ([value] if isinstance(value, str) else value)]
+
+        if level == CLEAN:
+            return [(CLEAN, CLEAN)]
+        kinds = self.kinds if kind is None else chosen("kind", kind, [*self.kinds, *[REAL][: len(self.real_levels)]])
+        cells = [cell for cell in self._outcomes if cell[1] in kinds]
+        if not cells:
+            raise ValueError(f'No such occlusions were scored; try level="clean". Received: {level=}, {kind=}')
+        if level is None:
+            return cells
+        levels = chosen("level", level, list(dict.fromkeys(name for name, _ in cells)))
+        return [cell for cell in cells if cell[0] in levels]
+
+    def _select(self, level: Names, kind: Names) -> np.ndarray:
+        return np.concatenate([self._outcomes[cell] for cell in self._cells(level, kind)])
+
+    def _rows(self) -> list[dict[str, Any]]:
+        """One for each cell and margin of the table. None stands for all."""
+        groups: list[tuple[str | None, str | None]] = [(CLEAN, CLEAN)]
+        if self.kinds:
+            groups += [(level, kind) for level in [*self.levels, None] for kind in [*self.kinds, None]]
+        if self.real_levels:
+            groups += [(level, REAL) for level in [*self.real_levels, None]]
+        rows = []
+        for level, kind in groups:
+            value, low, high = self.accuracy(level, kind)
+            found = self.localisation_at(level, kind) if self._pixels and kind not in (CLEAN, REAL) else None
+            rows.append(
+                {
+                    "level": level or ALL,
+                    "kind": kind or ALL,
+                    "images": len(self._select(level, kind)),
+                    "accuracy": value,
+                    "low": low,
+                    "high": high,
+                    "calibration_error": self.calibration_error(level, kind),
+                    "auroc": found.auroc if found else None,
+                    "iou": found.iou if found else None,
+                }
+            )
+        return rows
+
+    def to_dict(self) -> dict[str, Any]:
+        curves = {
+            kind: {name: np.asarray(value).tolist() for name, value in found._asdict().items()}
+            for kind, found in (self.localisation or {}).items()
+        }
+        return {
+            "class_names": list(self.class_names),
+            "kinds": list(self.kinds),
+            "levels": {name: list(cover) for name, cover in self.levels.items()},
+            "rows": self._rows(),
+            "confusion": self.confusion.tolist(),
+            "clean_marked": self.clean_marked,
+            "localisation": curves or None,
+        }
+
+    def to_json(self) -> str:
+        return json.dumps(self.to_dict(), allow_nan=False)
+
+    def to_csv(self) -> str:
+        rows, text = self._rows(), io.StringIO()
+        writer = csv.DictWriter(text, list(rows[0]), lineterminator="\n")
+        writer.writeheader()
+        writer.writerows({**row, "level": _as_text(row["level"])} for row in rows)
+        return text.getvalue()
+
+    def __repr__(self) -> str:
+        lines = [
+            "Accuracy in %, with 95% intervals",
+            f"clean: {self.accuracy(CLEAN)} on {len(self._select(CLEAN, None))} images",
+        ]
+        lines += [f"really occluded, {level}: {self.accuracy(level, REAL)}" for level in self.real_levels]
+        calibration = f"Expected calibration error: clean {self.calibration_error(CLEAN):.3f}"
+        if self.kinds:
+            lines += ["", *self._table()]
+            calibration += f", occluded {self.calibration_error():.3f}"
+        lines += ["", calibration]
+        if self.clean_marked is not None:
+            lines.append(f"Share of clean crops marked as hidden: {self.clean_marked:.1%}")
+        return "\n".join(lines)
+
+    def _table(self) -> list[str]:
+        found = self.localisation
+        header = ["", *(f"{name} ({low:.0%}-{high:.0%})" for name, (low, high) in self.levels.items()), ALL]
+        table = [header + (["AUROC", "IoU"] if found else [])]
+        for kind in [*self.kinds, None]:
+            name = kind or ALL
+            row = [name, *(str(self.accuracy(level, kind)) for level in [*self.levels, None])]
+            table.append(row + ([f"{found[name].auroc:.3f}", f"{found[name].iou:.3f}"] if found else []))
+        widths = [max(map(len, column)) for column in zip(*table, strict=True)]
+        return ["  ".join(map(str.ljust, row, widths)).rstrip() for row in table]
+
+
+def pooled(reports: Sequence[Report]) -> Report:
+    """Joins runs on one test set with several seeds. An image's copies in all runs are resampled together."""
+    first = reports[0]
+    return replace(
+        first,
+        _outcomes={cell: np.concatenate([run._outcomes[cell] for run in reports]) for cell in first._outcomes},
+        _pixels={cell: np.sum([run._pixels[cell] for run in reports], axis=0) for cell in first._pixels},
+    )

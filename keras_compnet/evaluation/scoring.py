@@ -1,0 +1,207 @@
+"""Runs classifiers over a stream of clean and occluded images."""
+
+import itertools
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import TYPE_CHECKING, Any
+
+import keras
+import numpy as np
+from scipy.special import softmax
+from tqdm.auto import tqdm
+
+from keras_compnet import checks
+from keras_compnet.evaluation import baselines, metrics, samples
+from keras_compnet.evaluation.report import ALL, OUTCOME, Report
+from keras_compnet.evaluation.samples import CLEAN, REAL, Cell, Sample
+from keras_compnet.occlusion.generator import KINDS, LEVELS, Levels, OcclusionGenerator, checked_kinds, checked_levels
+
+if TYPE_CHECKING:
+    from keras_compnet import FeatureCache
+
+
+def _probabilities(outputs: Any) -> np.ndarray:
+    shapes = [np.shape(output) for output in keras.tree.flatten(outputs)]
+    if len(shapes) != 1 or len(shapes[0]) != 2:
+        raise ValueError(f"A classifier must have one output, of shape (batch, classes). Received: shapes={shapes}")
+    scores = np.asarray(keras.tree.flatten(outputs)[0], float)
+    if not np.isfinite(scores).all():
+        raise ValueError("The model's outputs must be finite; check its weights and scaling. Received: NaN or infinity")
+    if scores.shape[1] == 1:
+        if scores.min() < 0 or scores.max() > 1:
+            raise ValueError(f"A single output must be a probability; add a sigmoid. Received: {scores.ravel()[:4]}")
+        return np.hstack([1 - scores, scores])
+    # The tolerance admits a softmax computed in bfloat16.
+    normalised = scores.min() >= 0 and np.allclose(scores.sum(axis=1), 1, atol=0.02)
+    return scores if normalised else softmax(scores, axis=1)
+
+
+class _Tally:
+    """One model's predictions so far. Maps are reduced to histograms as they come."""
+
+    def __init__(self, model: keras.Model, cells: list[Cell], class_names: Sequence[str] | None) -> None:
+        if not hasattr(model, "predict_on_batch"):
+            raise ValueError(f"`model` must be a Keras model. Received: model={model!r}")
+        self.model = model
+        names = getattr(model, "class_names", None) if class_names is None else class_names
+        self.class_names = None if names is None else checks.class_names(names)
+        self.outcomes: dict[Cell, list[tuple]] = {cell: [] for cell in cells}
+        self.pixels: dict[Cell, np.ndarray] = {}
+
+    def add(self, images: np.ndarray, batch: list[Sample], cache: "FeatureCache | None") -> None:
+        if hasattr(self.model, "explain"):
+            explanation = self.model.explain(images, batch_size=len(images), cache=cache)
+            probabilities = _probabilities(explanation.probabilities)
+            for sample, occlusion in zip(batch, explanation.occlusion, strict=True):
+                self._add_map(sample, occlusion)
+        elif cache is not None and self.model.name == baselines.NAME:
+            probabilities = _probabilities(baselines.predict_from_cache(self.model, images, cache))
+        else:
+            probabilities = _probabilities(self.model.predict_on_batch(images.astype("float32")))
+        size = probabilities.shape[1]
+        self.class_names = self.class_names or [str(index) for index in range(size)]
+        if len(self.class_names) != size:
+            raise ValueError(f"The model has {size} classes. Received: class_names={self.class_names}")
+        for sample, row in zip(batch, probabilities, strict=True):
+            if sample.label >= size:
+                raise ValueError(f"Labels must be below the model's {size} classes. Received: label={sample.label}")
+            self.outcomes[sample.cell].append((sample.source, sample.label, row.argmax(), row.max()))
+
+    def _add_map(self, sample: Sample, occlusion: np.ndarray) -> None:
+        if sample.cell[1] == REAL:
+            return
+        hidden = np.zeros(occlusion.shape, bool) if sample.hidden is None else sample.hidden
+        if sample.hidden is not None and sample.object_mask is not None:
+            # Off the object there is nothing to hide, so neither answer is wrong there.
+            on_object = np.asarray(sample.object_mask) != 0
+            occlusion, hidden = occlusion[on_object], hidden[on_object]
+        self.pixels[sample.cell] = self.pixels.get(sample.cell, 0) + metrics.pixel_counts(occlusion, hidden)
+
+
+def compare(
+    models: Mapping[str, keras.Model],
+    x: Any,
+    y: Any = None,
+    *,
+    kinds: Iterable[str] = KINDS,
+    levels: Levels = LEVELS,
+    generator: OcclusionGenerator | None = None,
+    object_masks: Any = None,
+    occluded: Mapping[str, Any] | None = None,
+    class_names: Sequence[str] | None = None,
+    max_images: int | None = None,
+    copies: int | None = None,
+    batch_size: int = 32,
+    cache: "FeatureCache | None" = None,
+    seed: int = 0,
+    verbose: str | int = "auto",
+) -> dict[str, Report]:
+    """Scores several models on the same images, drawing each occluder once. See `evaluate` for the arguments."""
+    if not isinstance(models, Mapping) or not models:
+        raise ValueError(f"`models` must be a dict of name to model. Received: models={models!r}")
+    if not isinstance(occluded, Mapping | None):
+        raise ValueError(
+            f"`occluded` must be a dict of level name to (images, labels) or dataset. Received: {type(occluded)}"
+        )
+    real = {str(level): data for level, data in (occluded or {}).items()}
+    kind_names, covers = checked_kinds(kinds), checked_levels(levels)
+    if not kind_names or not covers:
+        kind_names, covers = (), {}
+    if reserved := {CLEAN, ALL, ""} & {*covers, *real}:
+        raise ValueError(f"A level cannot be named {CLEAN!r}, {ALL!r} or nothing. Received: {sorted(reserved)}")
+    batch_size, seed = checks.count("batch_size", batch_size), checks.count("seed", seed, 0)
+    generated = list(itertools.product(covers, kind_names))
+    per_image = len(generated) if copies is None else min(checks.count("copies", copies), len(generated))
+    cells = [(CLEAN, CLEAN), *generated, *((level, REAL) for level in real)]
+    tallies = {name: _Tally(model, cells, class_names) for name, model in models.items()}
+
+    sources: Iterable[Sample] = samples.read(x, y, batch_size, object_masks)
+    count = len(x) if isinstance(x, np.ndarray) else None
+    if max_images is not None:
+        sources = samples.subset(sources, checks.count("max_images", max_images), seed)
+        count = len(sources)
+    occluder = generator or OcclusionGenerator()
+
+    def stream() -> Iterator[Sample]:
+        # Real images go first, so that a mistake in them shows before the long part.
+        numbers = itertools.count(-1, -1)
+        for level, data in real.items():
+            images, labels = data if isinstance(data, tuple | list) and len(data) == 2 else (data, None)
+            for sample in samples.read(images, labels, batch_size):
+                yield sample._replace(source=next(numbers), cell=(level, REAL))
+        dealer = samples.deal(kind_names, covers, seed)
+        silent = None if verbose == "auto" else not verbose
+        for sample in tqdm(sources, "Evaluating", total=count, unit="image", disable=silent):
+            yield sample
+            for cell in itertools.islice(dealer, per_image):
+                yield samples.occlude(sample, cell, covers[cell[0]], occluder, seed)
+
+    for images, batch in samples.batched(stream(), batch_size):
+        for tally in tallies.values():
+            tally.add(images, batch, cache)
+
+    reports = {}
+    for name, tally in tallies.items():
+        if not all(tally.outcomes.values()):
+            raise ValueError(
+                f"Each of the {len(generated)} pairs of kind and level needs an image; use more images or copies. "
+                f"Received: copies={copies}, images={len(tally.outcomes[CLEAN, CLEAN])}"
+            )
+        outcomes = {cell: np.array(rows, OUTCOME) for cell, rows in tally.outcomes.items()}
+        reports[name] = Report(tally.class_names or [], kind_names, covers, outcomes, tally.pixels)
+    return reports
+
+
+def evaluate(
+    model: keras.Model,
+    x: Any,
+    y: Any = None,
+    *,
+    kinds: Iterable[str] = KINDS,
+    levels: Levels = LEVELS,
+    generator: OcclusionGenerator | None = None,
+    object_masks: Any = None,
+    occluded: Mapping[str, Any] | None = None,
+    class_names: Sequence[str] | None = None,
+    max_images: int | None = None,
+    copies: int | None = None,
+    batch_size: int = 32,
+    cache: "FeatureCache | None" = None,
+    seed: int = 0,
+    verbose: str | int = "auto",
+) -> Report:
+    """Scores a classifier on clean images and on occluded copies of them, one batch at a time.
+
+    Args:
+        model: Any Keras model from RGB in 0..255 to probabilities or logits. A CompNet's map is scored too.
+        x, y: Arrays of images and labels, or a batched `tf.data.Dataset` or `PyDataset` of both.
+        kinds: Names from `KINDS`; `()` generates nothing.
+        levels: Names from `LEVELS`, or a dict of name to `(low, high)`.
+        generator: An `OcclusionGenerator` with your textures and cut-outs.
+        object_masks: One `(height, width)` mask for each image, in order. Cover and localisation are then
+            measured on the object.
+        occluded: Really occluded images: a dict of level name to `(images, labels)` or dataset.
+        class_names: For a model that has none.
+        max_images: Score a random subset of `x` of this size.
+        copies: Occluded copies of each image, spread evenly over the table. By default, one for every cell.
+        batch_size: Images in each call of the model.
+        cache: A `FeatureCache` that CompNets and pooled baselines share.
+        seed: Picks the subset and the occluders.
+        verbose: Whether to show progress; `"auto"` shows it on a terminal.
+    """
+    return compare(
+        {"model": model},
+        x,
+        y,
+        kinds=kinds,
+        levels=levels,
+        generator=generator,
+        object_masks=object_masks,
+        occluded=occluded,
+        class_names=class_names,
+        max_images=max_images,
+        copies=copies,
+        batch_size=batch_size,
+        cache=cache,
+        seed=seed,
+        verbose=verbose,
+    )["model"]
