@@ -107,6 +107,8 @@ def build_extractor(
     extractor = Extractor(images, grids if len(grids) > 1 else grids[0], name="extractor")
     # A partly frozen backbone stays so.
     if not trainable or not extractor.trainable_weights:
+        # On TensorFlow, assigning the value that it already has would not reach the layers.
+        extractor.trainable = False
         extractor.trainable = bool(trainable)
     hub.freeze_unsaveable(extractor)
     return extractor
@@ -152,8 +154,10 @@ def _own_shape(model: keras.Model, otherwise: tuple) -> tuple:
 def _trace(model: keras.Model, source: Any) -> tuple[list[graph.Step], graph.Step, list[graph.Step]]:
     """All steps, the model's last output, and the grids that the model itself offers as features."""
     pyramid = dict(getattr(model, "pyramid_outputs", {}))
+    if pyramid and not graph.can_be_split(model):
+        pyramid = {}
     if pyramid:
-        model = keras.Model(model.input, [*pyramid.values(), *model.outputs])
+        model = keras.Model(model.inputs[0], [*pyramid.values(), *model.outputs])
     steps = graph.trace(model, source)
     last = steps.pop() if steps[-1].operation is None else None
     tensors = keras.tree.flatten(last.args if last else steps[-1].output)

@@ -43,10 +43,25 @@ def alias(path: str, tensors: Any) -> Step:
     return Step(path, None, (tensors,), _placeholders(tensors))
 
 
+def can_be_split(model: keras.Model) -> bool:
+    """A class with its own config, such as KerasHub's ViT, may hold layers that cannot be saved alone."""
+    try:
+        for layer in model.layers:
+            _rebuilt(layer, layer.name)
+    except ValueError:
+        return False
+    return True
+
+
 def _as_functional(model: keras.Model, inputs: Any) -> keras.Model | None:
     if isinstance(model, keras.Function):
+        if not type(model).call.__module__.startswith("keras."):
+            # Its own `call` may do more than its graph shows.
+            return None
+        if not type(model).get_config.__module__.startswith("keras.") and not can_be_split(model):
+            return None
         # A plain wrapper, because cloning would repeat a subclass's constructor and `compile`.
-        return keras.Model(model.input, model.output)
+        return keras.Model(model.inputs, model.output)
     model(inputs)
     if len(model.weights) != len({id(weight) for layer in model.layers for weight in layer.weights}):
         return None
@@ -83,9 +98,7 @@ def trace(operation: Any, *args: Any, path: str = "", **kwargs: Any) -> list[Ste
         steps.extend(inner_steps)
         return inner_steps[-1].output
 
-    start = steps[0].output
-    if not (tree.is_nested(start) and isinstance(start, dict) and isinstance(model.input, dict)):
-        start = tree.pack_sequence_as(model.input, tree.flatten(start))
+    start = tree.pack_sequence_as(model.input, tree.flatten(steps[0].output))
     clone = keras.models.clone_model(model, start, clone_function=lambda layer: layer, call_function=record)
     return [*steps, alias(path, clone.output)]
 
