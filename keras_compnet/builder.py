@@ -1,0 +1,55 @@
+from collections.abc import Sequence
+from typing import Any
+
+from keras_compnet import checks, recipes
+from keras_compnet.backbones import build_extractor
+from keras_compnet.model import CompNet
+
+
+def build_compnet(
+    backbone: Any,
+    *,
+    num_classes: int | None = None,
+    class_names: Sequence[str] | None = None,
+    input_shape: Sequence[int] | None = None,
+    weights: str | None = "imagenet",
+    feature_layers: str | Sequence[str] | None = None,
+    preprocessing: Any = "auto",
+    trainable_backbone: bool = False,
+    recipe: str = "default",
+    seed: int = 0,
+    **settings: Any,
+) -> CompNet:
+    """Put a compositional head on a backbone.
+
+    Args:
+        backbone: A Keras Applications name or constructor, any `keras.Model`, or a KerasHub preset.
+        num_classes, class_names: Either is enough.
+        input_shape: `(height, width, 3)`. By default the backbone's own, or 224 by 224.
+        weights: For a backbone given by name or constructor: `"imagenet"`, a file, or `None`.
+        feature_layers: Layer names. By default, strides 16 and 32; for the paper recipe, the last layer.
+        preprocessing: How 0..255 pixels are scaled: `"auto"`, `"caffe"`, `"tf"`, `"torch"`, `None` or a layer.
+        trainable_backbone: Fine-tune it, at `backbone_rate` times the learning rate.
+        recipe: `"default"` or `"paper"`.
+        seed: Seeds `adapt`.
+        **settings: Changes to the recipe, such as `num_kernels` or `prior`; see docs/api.md.
+    """
+    if class_names is not None:
+        names = checks.class_names(class_names)
+    elif num_classes is not None:
+        names = [str(label) for label in range(checks.count("num_classes", num_classes, 2))]
+    else:
+        raise ValueError("Pass `num_classes` or `class_names`.")
+    if num_classes not in (None, checks.count("num_classes", len(names), 2)):
+        raise ValueError(f"`num_classes` must match the {len(names)} class names. Received: num_classes={num_classes}")
+    resolved = recipes.resolve(recipe, len(names), settings)
+    extractor = build_extractor(
+        backbone,
+        input_shape=input_shape,
+        weights=weights,
+        feature_layers=feature_layers,
+        preprocessing=preprocessing,
+        levels=1 if recipe == "paper" else 2,
+        trainable=trainable_backbone,
+    )
+    return CompNet(extractor, names, resolved, recipe, checks.count("seed", seed, 0), name="compnet")

@@ -1,0 +1,133 @@
+"""Stores a frozen backbone's features, so that each image passes through it once."""
+
+import hashlib
+import json
+import os
+import tempfile
+from collections.abc import Callable, Iterable
+from pathlib import Path
+from typing import Any
+
+import keras
+import numpy as np
+
+from keras_compnet.batches import Batch, to_numpy
+
+_NAME_KEYS = {"name", "keras_history", "shared_object_id", "input_layers", "output_layers", "trainable"}
+
+
+def run_extractor(extractor: keras.Model, images: np.ndarray) -> list[np.ndarray]:
+    outputs = keras.tree.flatten(extractor.predict_on_batch(images.astype("float32")))
+    return [np.asarray(output, "float32") for output in outputs]
+
+
+def _without_names(config: Any) -> Any:
+    if isinstance(config, dict):
+        return {key: _without_names(value) for key, value in config.items() if key not in _NAME_KEYS}
+    return [_without_names(item) for item in config] if isinstance(config, list | tuple) else config
+
+
+def _fingerprint(extractor: keras.Model) -> bytes:
+    """Covers layers, options and weights. Names differ between equal models, so they are left out."""
+    config = _without_names(keras.saving.serialize_keras_object(extractor))
+    shapes = [output.shape for output in extractor.outputs]
+    digest = hashlib.sha256(json.dumps([config, shapes], sort_keys=True, default=str).encode())
+    for weight in extractor.weights:
+        digest.update(np.ascontiguousarray(to_numpy(weight.value)).data)
+    return digest.digest()
+
+
+class FeatureCache:
+    """Backbone features in memory or, given a `directory`, on disk.
+
+    An entry is found by a hash of the backbone (layers, scaling and weights) and of the image's
+    pixels, so it cannot go stale. Entries are never evicted; delete the directory to free the space.
+    """
+
+    def __init__(self, directory: str | os.PathLike | None = None) -> None:
+        self.directory = None if directory is None else Path(directory)
+        self._entries: dict[str, list[np.ndarray]] = {}
+        if self.directory:
+            self.directory.mkdir(parents=True, exist_ok=True)
+
+    def features(self, extractor: keras.Model, images: np.ndarray) -> list[np.ndarray]:
+        """The extractor's outputs for `images`, computing only what is not stored."""
+        return self._load(self._store(extractor, _fingerprint(extractor), images))
+
+    def _path(self, key: str) -> Path:
+        return Path(self.directory or "", f"{key}.npz")
+
+    def _store(self, extractor: keras.Model, fingerprint: bytes, images: np.ndarray) -> list[str]:
+        prefix = fingerprint + f"{images.dtype}{images.shape[1:]}".encode()
+        keys = [hashlib.sha256(prefix + image.tobytes()).hexdigest() for image in images]
+        stored = (lambda key: self._path(key).exists()) if self.directory else self._entries.__contains__
+        missing = [row for row, key in enumerate(keys) if not stored(key)]
+        for start in range(0, len(missing), 32):
+            rows = missing[start : start + 32]
+            for row, *levels in zip(rows, *run_extractor(extractor, images[rows]), strict=True):
+                if self.directory:
+                    with tempfile.NamedTemporaryFile(dir=self.directory, suffix=".part", delete=False) as file:
+                        np.savez(file, *levels)
+                    os.replace(file.name, self._path(keys[row]))
+                else:
+                    self._entries[keys[row]] = levels
+        return keys
+
+    def _load(self, keys: Iterable[str]) -> list[np.ndarray]:
+        def entry(key: str) -> list[np.ndarray]:
+            if not self.directory:
+                return self._entries[key]
+            with np.load(self._path(key)) as archive:
+                return list(archive.values())
+
+        return [np.stack(level) for level in zip(*map(entry, keys), strict=True)]
+
+
+def as_cache(cache: Any) -> FeatureCache | None:
+    if cache is None or cache is False:
+        return None
+    return cache if isinstance(cache, FeatureCache) else FeatureCache(None if cache is True else cache)
+
+
+def feature_function(extractor: keras.Model, cache: FeatureCache | None) -> Callable[[np.ndarray], list[np.ndarray]]:
+    """Images to features, for as long as the extractor's weights stay as they are."""
+    if cache is None:
+        return lambda images: run_extractor(extractor, images)
+    fingerprint = _fingerprint(extractor)
+    return lambda images: cache._load(cache._store(extractor, fingerprint, images))
+
+
+class CachedBatches(keras.utils.PyDataset):
+    """One pass over some data, replayed as features."""
+
+    def __init__(
+        self, cache: FeatureCache, extractor: keras.Model, source: Iterable[Batch], seed: int | None = None
+    ) -> None:
+        """Examples are reshuffled for each epoch, unless `seed` is `None`."""
+        super().__init__()
+        fingerprint = _fingerprint(extractor)
+        stored = [
+            batch._replace(images=np.array(cache._store(extractor, fingerprint, batch.images))) for batch in source
+        ]
+        self.cache, self.batch_size = cache, len(stored[0].images)
+        self.examples = Batch._make(
+            None if part[0] is None else np.concatenate(part) for part in zip(*stored, strict=True)
+        )
+        self.order = np.arange(len(self.examples.images))
+        self.rng = None if seed is None else np.random.default_rng(seed)
+        self.on_epoch_end()
+
+    def __len__(self) -> int:
+        return -(-len(self.order) // self.batch_size)
+
+    def __getitem__(self, index: int) -> tuple:
+        rows = self.order[index * self.batch_size : (index + 1) * self.batch_size]
+        keys, labels, weights, hidden = (None if part is None else part[rows] for part in self.examples)
+        inputs: dict[str, Any] = {"features": tuple(self.cache._load(np.asarray(keys)))}
+        if hidden is not None:
+            inputs["hidden"] = hidden
+        return keras.utils.pack_x_y_sample_weight(inputs, labels, weights)
+
+    def on_epoch_end(self) -> None:
+        if self.rng is not None:
+            self.order = self.rng.permutation(self.order)

@@ -1,0 +1,119 @@
+"""Chooses concentration, prior, smoothing, temperature and the map's scale on held-out images."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+from keras import ops
+from scipy import optimize, special
+from sklearn.linear_model import LogisticRegression
+
+from keras_compnet.batches import to_numpy
+from keras_compnet.initialization.features import Level
+from keras_compnet.initialization.fit import Fit
+from keras_compnet.layers.joint_head import JointHead
+
+# The first of each is the starting point. Concentrations are for the finest layer, prior log odds for each layer.
+_CONCENTRATIONS = (20.0, 14.0, 28.0)
+_SMOOTHINGS = (1.0, 2.0)
+_PRIOR_LOG_ODDS = (1.5, 0.5, 1.0, 2.0, 2.5)
+_COARSE_CONCENTRATION = 0.75
+_CHUNK = 32
+
+
+class Choice(NamedTuple):
+    loss: float
+    concentration: float
+    smoothing: float
+    prior_log_odds: float
+    temperature: float
+
+
+@dataclass
+class HeldOut:
+    """Clean images and occluded copies of them, none of which the fit has seen."""
+
+    clean: Sequence[Level]
+    occluded: Sequence[Level]
+    labels: np.ndarray  # the clean images', then the occluded ones'
+
+
+def fit_temperature(scores: np.ndarray, labels: np.ndarray) -> tuple[float, float]:
+    """The cross-entropy at the best temperature, and that temperature."""
+    scores = scores.astype("float64") - scores.max(axis=1, keepdims=True)
+    # Platt's correction keeps the temperature finite when every image is classified correctly.
+    doubt = 1 / (len(labels) + 2)
+    wanted = (1 - doubt) * scores[np.arange(len(labels)), labels] + doubt * scores.mean(axis=1)
+
+    def loss(log_temperature: float) -> float:
+        temperature = np.exp(log_temperature)
+        return float(np.mean(special.logsumexp(temperature * scores, axis=1) - temperature * wanted))
+
+    best = optimize.minimize_scalar(loss, bounds=(-3, 6), method="bounded")
+    return float(best.fun), float(np.exp(best.x))
+
+
+def _likelihoods(head: JointHead, levels: Sequence[Level]) -> Iterator[tuple[list, list]]:
+    for start in range(0, len(levels[0]), _CHUNK):
+        chunk = [level[start : start + _CHUNK] for level in levels]
+        found = head.likelihoods([ops.convert_to_tensor(level.vectors) for level in chunk])
+        yield found, [ops.convert_to_tensor(level.norms) for level in chunk]
+
+
+def _set_concentration(head: JointHead, concentration: float) -> None:
+    for level, part in enumerate(head.parts):
+        calibrated = concentration * (_COARSE_CONCENTRATION if level else 1)
+        part.kernels.set_concentration(head.settings.concentration or calibrated)
+
+
+def _try(head: JointHead, held: HeldOut, concentration: float, smoothing: float, priors: Sequence[float]) -> Choice:
+    _set_concentration(head, concentration)
+    current = float(to_numpy(head.reasoning.prior_log_odds.value))
+    scores: list[list[np.ndarray]] = [[] for _ in priors]
+    for levels in (held.clean, held.occluded):
+        for found, norms in _likelihoods(head, levels):
+            objects, occluders, importance = head.combine(found, norms)
+            for rows, prior in zip(scores, priors, strict=True):
+                rows.append(
+                    to_numpy(head.reasoning.reason(objects, occluders + (prior - current), importance)["scores"])
+                )
+    fits = [fit_temperature(np.concatenate(rows), held.labels) for rows in scores]
+    return min(Choice(loss, concentration, smoothing, prior, t) for (loss, t), prior in zip(fits, priors, strict=True))
+
+
+def _calibrate_map(head: JointHead, occluded: Sequence[Level]) -> None:
+    chunks = [
+        to_numpy(head.map_terms(found, norms, head.reasoning.reason(*head.combine(found, norms))))
+        for found, norms in _likelihoods(head, occluded)
+    ]
+    terms, hidden = np.concatenate(chunks).reshape(-1, chunks[0].shape[-1]), occluded[0].hidden.ravel()
+    # Each cell appears as hidden and as visible, weighted by how much of it is each.
+    regression = LogisticRegression(solver="newton-cholesky").fit(
+        np.tile(terms.astype("float64"), (2, 1)), np.repeat([1, 0], len(terms)), np.concatenate([hidden, 1 - hidden])
+    )
+    head.map_weights.assign(regression.coef_[0])
+    head.map_bias.assign(regression.intercept_[0])
+
+
+def calibrate(head: JointHead, fit: Fit, held: HeldOut, search: bool) -> None:
+    """Set whatever the head's settings leave open. Without `search`, keep the starting points."""
+    settings, reach = head.settings, None if search else 1
+    concentrations = [settings.concentration] if settings.concentration else _CONCENTRATIONS[:reach]
+    smoothings = _SMOOTHINGS[:reach] if settings.smoothing is None else [settings.smoothing]
+    priors = [len(head.parts) * odds for odds in _PRIOR_LOG_ODDS[:reach]]
+    priors = priors if settings.prior is None else [float(special.logit(settings.prior))]
+
+    fit.assign(head.parts, smoothings[0])
+    best = min(_try(head, held, concentration, smoothings[0], priors) for concentration in concentrations)
+    for smoothing in smoothings[1:]:
+        fit.assign(head.parts, smoothing)
+        best = min(best, _try(head, held, best.concentration, smoothing, priors))
+    if best.smoothing != smoothings[-1]:
+        fit.assign(head.parts, best.smoothing)
+    _set_concentration(head, best.concentration)
+    head.reasoning.prior_log_odds.assign(best.prior_log_odds)
+    head.temperature.assign(settings.temperature or best.temperature)
+    head.smoothing.assign(best.smoothing)
+    if settings.calibrate_map:
+        _calibrate_map(head, held.occluded)

@@ -1,0 +1,95 @@
+"""Backbone features as the closed-form fit holds them."""
+
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from scipy import linalg
+
+from keras_compnet.initialization.clustering import draw
+from keras_compnet.math import area_matrix
+
+Extract = Callable[[np.ndarray], Sequence[np.ndarray]]
+_CHUNK = 32
+
+
+def _split_length(vectors: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    norms = np.maximum(np.sqrt(np.einsum("...d,...d->...", vectors, vectors)), 1e-6)
+    return vectors / norms[..., None], norms
+
+
+@dataclass
+class Level:
+    """One feature layer of several images."""
+
+    vectors: np.ndarray  # (N, H, W, D), unit length
+    norms: np.ndarray  # (N, H, W), before scaling
+    hidden: np.ndarray  # (N, H, W), the share of each cell known to be occluded
+
+    def __getitem__(self, rows: Any) -> "Level":
+        return Level(self.vectors[rows], self.norms[rows], self.hidden[rows])
+
+    def __len__(self) -> int:
+        return len(self.norms)
+
+    def weights(self, by_norm: bool) -> np.ndarray:
+        """How much each cell counts in the fit."""
+        visible = 1 - self.hidden
+        return visible * self.norms / self.norms.mean(axis=(1, 2), keepdims=True) if by_norm else visible
+
+    def whitened(self, centre: np.ndarray, projection: np.ndarray) -> "Level":
+        vectors = np.empty((*self.norms.shape, projection.shape[1]), "float32")
+        for start in range(0, len(self), _CHUNK):
+            centred = (self.vectors[start : start + _CHUNK] - centre).reshape(-1, len(centre))
+            vectors[start : start + _CHUNK] = _split_length(centred @ projection)[0].reshape(-1, *vectors.shape[1:])
+        return Level(vectors, self.norms, self.hidden)
+
+
+def as_level(features: np.ndarray, hidden: np.ndarray | None = None) -> Level:
+    """`hidden` is a mask at any resolution."""
+    vectors, norms = _split_length(features.astype("float32", copy=False))
+    if not np.isfinite(norms).all():
+        raise ValueError("The backbone gave NaN or infinite features. Check its weights and its `preprocessing`.")
+    if hidden is None:
+        return Level(vectors, norms, np.zeros_like(norms))
+    rows, columns = (area_matrix(hidden.shape[axis], norms.shape[axis]) for axis in (1, 2))
+    return Level(vectors, norms, np.clip(rows @ hidden.astype("float32") @ columns.T, 0, 1))
+
+
+def extract_levels(extract: Extract, images: Sequence, masks: Sequence | None, batch_size: int) -> list[Level]:
+    """Run the backbone over `images`. A mask may be `None` for a single image."""
+    levels: list[Level] = []
+    for start in range(0, len(images), batch_size):
+        rows = slice(start, start + batch_size)
+        batch = np.stack(images[rows])
+        hidden = None
+        if masks is not None and any(mask is not None for mask in masks[rows]):
+            hidden = np.stack([np.zeros(batch.shape[1:3]) if mask is None else mask for mask in masks[rows]])
+        found = [as_level(features, hidden) for features in extract(batch)]
+        levels = levels or [_allocate(level, len(images)) for level in found]
+        for whole, part in zip(levels, found, strict=True):
+            whole.vectors[rows], whole.norms[rows], whole.hidden[rows] = part.vectors, part.norms, part.hidden
+    return levels
+
+
+def _allocate(like: Level, count: int) -> Level:
+    shape = (count, *like.vectors.shape[1:])
+    return Level(np.empty(shape, "float32"), np.empty(shape[:3], "float32"), np.empty(shape[:3], "float32"))
+
+
+def select(levels: Iterable[Level], rows: Any) -> list[Level]:
+    return [level[rows] for level in levels]
+
+
+def fit_whitening(clean: Level, occluded: Level, units: int, rng: np.random.Generator) -> tuple[np.ndarray, np.ndarray]:
+    """A centre and projection that damp the directions in which objects and occluders vary most."""
+    count = min(8000, 4 * clean.norms.size)
+    objects = draw(clean.vectors, 1 - clean.hidden, count, rng)
+    centre = objects.mean(axis=0)
+    spread = np.concatenate([objects, draw(occluded.vectors, occluded.hidden**4, count, rng)]) - centre
+    covariance = (spread.T @ spread / len(spread)).astype("float64")
+    size = len(covariance)
+    variances, axes = linalg.eigh(covariance, subset_by_index=(size - units, size - 1))
+    scales = (np.maximum(variances, 0) + 0.1 * np.trace(covariance) / size + 1e-12) ** -0.25
+    return centre, (axes * scales).astype("float32")

@@ -1,0 +1,50 @@
+from typing import Any
+
+import keras
+
+from keras_compnet.layers.occlusion_reasoning import OcclusionReasoning
+from keras_compnet.layers.part_model import PartModel
+from keras_compnet.math import Shape, Tensor
+
+
+@keras.saving.register_keras_serializable(package="keras_compnet")
+class CompositionalHead(PartModel):
+    """`VMFKernel`, `CompositionalMixture`, `OccluderModel` and `OcclusionReasoning`, stacked and fused.
+
+    Maps `(B, H, W, D)` features to `(B, C)` scores. The four are its attributes `kernels`, `mixtures`,
+    `occluders` and `reasoning`. It takes every keyword argument of `VMFKernel`, `CompositionalMixture`
+    and `OcclusionReasoning`, and the last one's call arguments.
+
+    >>> CompositionalHead(4, num_kernels=8)(keras.ops.ones((2, 3, 5, 16))).shape == (2, 4)
+    True
+    """
+
+    def __init__(
+        self,
+        num_classes: int,
+        num_kernels: int = 512,
+        num_mixtures: int = 4,
+        num_occluders: int = 1,
+        *,
+        prior: float = 0.6,
+        occluder_choice: str = "position",
+        return_maps: bool = False,
+        **kwargs: Any,
+    ) -> None:
+        super().__init__(num_classes, num_kernels, num_mixtures, num_occluders, **kwargs)
+        self.reasoning = OcclusionReasoning(
+            prior=prior, occluder_choice=occluder_choice, return_maps=return_maps, name="reasoning"
+        )
+
+    def build(self, input_shape: Shape) -> None:
+        super().build(input_shape)
+        self.input_spec = keras.InputSpec(shape=(None, *input_shape[1:]))
+        self.reasoning.build([layer.compute_output_shape(input_shape) for layer in (self.mixtures, self.occluders)])
+
+    def call(self, inputs: Tensor, importance: Tensor = None, hidden: Tensor = None) -> Any:
+        objects, occluders, _ = self.likelihoods(inputs)
+        return self.reasoning([objects, occluders], importance=importance, hidden=hidden)
+
+    def get_config(self) -> dict[str, Any]:
+        options = self.reasoning.get_config()
+        return super().get_config() | {name: options[name] for name in ("prior", "occluder_choice", "return_maps")}

@@ -1,0 +1,112 @@
+import math
+from typing import Any
+
+import keras
+from keras import ops
+
+from keras_compnet import checks
+from keras_compnet.layers.base import CoefficientLayer
+from keras_compnet.math import TINY, Shape, Tensor, scaled_densities
+
+# Sparse coefficients leave this share to all kernels evenly, so that no part is impossible.
+SPARSE_REMAINDER = 0.1
+MAX_COEFFICIENTS = 2**28
+
+
+def check_size(positions: int, classes: int, mixtures: int, kernels: int) -> None:
+    size = positions * classes * mixtures * kernels
+    if size > MAX_COEFFICIENTS:
+        raise ValueError(
+            f"The mixture coefficients would take {size * 4 / 2**30:.1f} GiB ({positions} positions x {classes} "
+            f"classes x {mixtures} mixtures x {kernels} kernels), and training needs about five times that. The "
+            f"limit is {MAX_COEFFICIENTS * 4 // 2**30} GiB. Set `kernels_per_class` (16, say), lower `num_mixtures` "
+            "or `num_kernels`, or use a smaller image or a coarser feature layer."
+        )
+
+
+@keras.saving.register_keras_serializable(package="keras_compnet")
+class CompositionalMixture(CoefficientLayer):
+    """Which parts each viewpoint of each class expects where: `E = log Σ_k α[p, y, m, k] p(f_p | k)`.
+
+    Maps `(B, H, W, K)` log densities to `(B, H, W, C, M)` log-likelihoods.
+
+    Args:
+        num_classes, num_mixtures: `C` and `M`.
+        kernels_per_class: If set, each class has coefficients for this many kernels only, listed in
+            `support`, and gives a tenth of its mass to all kernels evenly. For many classes.
+        coefficient_initializer, coefficient_regularizer, coefficient_constraint: For
+            `scaled_coefficients`, which is `α` scaled to mean one. It is projected back after the
+            initializer and constraint. `coefficients` is `α` itself, `(H, W, C, M, K)`.
+
+    >>> CompositionalMixture(4, 2)(keras.ops.ones((2, 3, 5, 8))).shape == (2, 3, 5, 4, 2)
+    True
+    """
+
+    def __init__(
+        self,
+        num_classes: int,
+        num_mixtures: int = 4,
+        *,
+        kernels_per_class: int | None = None,
+        coefficient_initializer: Any = None,
+        coefficient_regularizer: Any = None,
+        coefficient_constraint: Any = None,
+        **kwargs: Any,
+    ) -> None:
+        super().__init__(coefficient_initializer, coefficient_regularizer, coefficient_constraint, **kwargs)
+        self.num_classes = checks.count("num_classes", num_classes)
+        self.num_mixtures = checks.count("num_mixtures", num_mixtures)
+        self.kernels_per_class = (
+            None if kernels_per_class is None else checks.count("kernels_per_class", kernels_per_class)
+        )
+
+    def build(self, input_shape: Shape) -> None:
+        checks.rank("CompositionalMixture", input_shape, "batch, height, width, kernels", slice(1, None))
+        _, height, width, kernels = input_shape
+        self.grid = (height, width)
+        self.input_spec = keras.InputSpec(shape=(None, height, width, kernels))
+        used = min(self.kernels_per_class or kernels, kernels)
+        check_size(height * width, self.num_classes, self.num_mixtures, used)
+        self.add_coefficients((height, width, self.num_classes, self.num_mixtures, used))
+        if self.kernels_per_class:
+
+            def consecutive(shape: Shape, dtype: Any = None) -> Tensor:
+                return ops.cast(ops.reshape(ops.arange(math.prod(shape)) % kernels, shape), dtype)
+
+            # Indices are kept as floats because TensorFlow cannot place int32 variables on a GPU.
+            self.support = self.add_state("support", (self.num_classes, used), consecutive)
+
+    def mix(self, densities: Tensor, shift: Tensor) -> Tensor:
+        """`E` from scaled densities `(P, B, K)` and their shift `(P, B, 1)`.
+
+        With positions first, the sum over kernels is one batched matrix product on weights as stored.
+        """
+        positions, used = math.prod(self.grid), self.scaled_coefficients.shape[-1]
+        columns = self.num_classes * self.num_mixtures
+        if self.kernels_per_class:
+            chosen = ops.take(ops.swapaxes(densities, 1, 2), ops.cast(ops.ravel(self.support), "int32"), axis=1)
+            mixed = ops.matmul(
+                ops.reshape(self.scaled_coefficients, (positions * self.num_classes, self.num_mixtures, used)),
+                ops.reshape(chosen, (positions * self.num_classes, used, -1)),
+            )
+            mixed = (1 - SPARSE_REMAINDER) * ops.swapaxes(ops.reshape(mixed, (positions, columns, -1)), 1, 2)
+            mixed = mixed + SPARSE_REMAINDER * used * ops.mean(densities, axis=-1, keepdims=True)
+        else:
+            coefficients = ops.reshape(self.scaled_coefficients, (positions, columns, used))
+            mixed = ops.einsum("pbk,pjk->pbj", densities, coefficients)
+        likelihoods = ops.log(mixed + TINY) + (shift - math.log(used))
+        return ops.reshape(ops.swapaxes(likelihoods, 0, 1), (-1, *self.grid, self.num_classes, self.num_mixtures))
+
+    def call(self, inputs: Tensor) -> Tensor:
+        flat = ops.reshape(inputs, (-1, math.prod(self.grid), inputs.shape[-1]))
+        return self.mix(*scaled_densities(ops.swapaxes(flat, 0, 1)))
+
+    def compute_output_shape(self, input_shape: Shape) -> Shape:
+        return (*input_shape[:-1], self.num_classes, self.num_mixtures)
+
+    def get_config(self) -> dict[str, Any]:
+        return super().get_config() | {
+            "num_classes": self.num_classes,
+            "num_mixtures": self.num_mixtures,
+            "kernels_per_class": self.kernels_per_class,
+        }

@@ -1,0 +1,156 @@
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from keras import ops
+
+from keras_compnet import math
+from keras_compnet.layers.base import Float32Layer
+from keras_compnet.layers.occlusion_reasoning import OcclusionReasoning
+from keras_compnet.layers.part_model import PartModel
+from keras_compnet.layers.whitening import Whitening
+from keras_compnet.math import Shape, Tensor
+from keras_compnet.recipes import Settings
+
+WHITENED_CHANNELS = 256
+MAP_BLUR = 0.05
+
+
+def _enlarge(values: Tensor, grid: Shape) -> Tensor:
+    for axis, size in enumerate(grid, 1):
+        if values.shape[axis] != size:
+            values = ops.take(values, math.nearest_cells(values.shape[axis], size), axis=axis)
+    return values
+
+
+def _resize(maps: Tensor, grid: Shape, matrix: Any = math.interpolation_matrix) -> Tensor:
+    if tuple(maps.shape[1:]) == tuple(grid):
+        return maps
+    return math.resample(maps, matrix(maps.shape[1], grid[0]), matrix(maps.shape[2], grid[1]))
+
+
+class JointHead(Float32Layer):
+    """Everything in a `CompNet` after the backbone.
+
+    Each feature layer has its own parts. Their log-likelihoods add on the finest grid, so that all
+    layers share one viewpoint, and one occlusion variable at each position.
+    """
+
+    def __init__(self, num_classes: int, settings: Settings, shapes: Sequence[Shape], **kwargs: Any) -> None:
+        super().__init__(**kwargs)
+        self.num_classes, self.settings = num_classes, settings
+        self.shapes = tuple(tuple(shape) for shape in shapes)
+        self.grid = self.shapes[0][1:3]
+        self.whitenings = [
+            Whitening(min(shape[-1], WHITENED_CHANNELS), name=f"whitening_{level}")
+            for level, shape in enumerate(self.shapes)
+            if settings.whiten
+        ]
+        self.parts = [
+            PartModel(
+                num_classes,
+                settings.num_kernels or 0,
+                settings.num_mixtures,
+                settings.num_occluders,
+                concentration=settings.concentration or 20.0,
+                trainable_concentration=settings.trainable_concentration,
+                kernels_per_class=settings.kernels_per_class,
+                kernel_initializer="ones",
+                coefficient_initializer="ones",
+                name=f"parts_{level}",
+            )
+            for level in range(len(self.shapes))
+        ]
+        self.reasoning = OcclusionReasoning(
+            prior=settings.prior or 0.5, occluder_choice=settings.occluder_choice, name="reasoning"
+        )
+        self.build(self.shapes)
+
+    def build(self, input_shape: Sequence[Shape]) -> None:
+        for level, shape in enumerate(input_shape):
+            if self.whitenings:
+                self.whitenings[level].build(shape)
+                shape = self.whitenings[level].compute_output_shape(shape)
+            self.parts[level].build(shape)
+        first = self.parts[0]
+        self.reasoning.build(
+            [layer.compute_output_shape(input_shape[0]) for layer in (first.mixtures, first.occluders)]
+        )
+        self.temperature = self.add_state("temperature", (), self.settings.temperature or 1.0)
+        self.smoothing = self.add_state("smoothing", (), "ones")
+        self.map_weights = self.add_state("map_weights", (2 * len(self.parts),), "zeros")
+        self.map_bias = self.add_state("map_bias", (), "zeros")
+        self.adapted = self.add_state("adapted", (), "zeros")
+        # Unknown scores are never positive, so this starting value rejects nothing.
+        self.rejection_threshold = self.add_state("rejection_threshold", (), "ones")
+
+    def prepare(self, features: Sequence[Tensor]) -> tuple[list[Tensor], list[Tensor]]:
+        """The vectors that the kernels see, and the norms of the raw features, for each layer."""
+        features = [ops.cast(level, "float32") for level in features]
+        norms = [math.lengths(level)[..., 0] for level in features]
+        if self.whitenings:
+            features = [whitening(level) for whitening, level in zip(self.whitenings, features, strict=True)]
+        return list(features), norms
+
+    def likelihoods(self, vectors: Sequence[Tensor]) -> list[tuple[Tensor, Tensor, Tensor]]:
+        """Relative to the uniform density, which removes a constant in the hundreds from scores and losses."""
+        return [
+            part.likelihoods(level, math.log_sphere_area(part.kernels.dimension))
+            for part, level in zip(self.parts, vectors, strict=True)
+        ]
+
+    def combine(self, levels: Sequence[tuple[Tensor, ...]], norms: Sequence[Tensor]) -> tuple[Tensor, Tensor, Tensor]:
+        """Joint `E` and `O`, and each position's importance."""
+        objects, occluders = (sum(_enlarge(level[which], self.grid) for level in levels) for which in (0, 1))
+        return objects, occluders, _resize(norms[-1], self.grid) if self.settings.weight_by_norm else None
+
+    def cells(self, hidden: Tensor) -> Tensor:
+        """The hidden share of each cell, from a mask of pixels."""
+        return None if hidden is None else _resize(ops.cast(hidden, "float32"), self.grid, math.area_matrix)
+
+    def map_terms(self, levels: Sequence[tuple[Tensor, ...]], norms: Sequence[Tensor], result: dict) -> Tensor:
+        """`(B, H, W, 2 layers)`: each layer's `O − E` for the winner and its log norm, blurred."""
+        terms = []
+        for (objects, occluders, _), norm in zip(levels, norms, strict=True):
+            height, width = norm.shape[1:]
+            objects = ops.matmul(
+                ops.reshape(objects, (-1, height * width, result["winner"].shape[1])), result["winner"]
+            )
+            occluders = ops.reshape(occluders, (-1, height * width, occluders.shape[-1]))
+            if self.settings.occluder_choice == "image":
+                occluders = ops.matmul(occluders, result["winning_occluder"])
+            odds = ops.reshape(ops.max(occluders, axis=-1, keepdims=True) - objects, (-1, height, width))
+            rows, columns = (
+                np.dot(math.blur_matrix(size, MAP_BLUR), math.interpolation_matrix(own, size))
+                for own, size in zip((height, width), self.grid, strict=True)
+            )
+            terms += [math.resample(term, rows, columns) for term in (odds, ops.log(norm))]
+        return ops.stack(terms, axis=-1)
+
+    def call(self, inputs: Sequence[Tensor], hidden: Tensor = None) -> dict[str, Tensor]:
+        vectors, norms = self.prepare(inputs)
+        levels, hidden = self.likelihoods(vectors), self.cells(hidden)
+        result = self.reasoning.reason(*self.combine(levels, norms), hidden)
+        occlusion = result["occlusion"]
+        if self.settings.calibrate_map:
+            occlusion = ops.sigmoid(
+                ops.sum(self.map_terms(levels, norms, result) * self.map_weights, -1) + self.map_bias
+            )
+            occlusion = occlusion if hidden is None else 1 - (1 - hidden) * (1 - occlusion)
+        distances = []
+        for *_, closest in levels:
+            seen = (
+                ops.ones_like(closest) if hidden is None else 1 - _resize(hidden, closest.shape[1:], math.area_matrix)
+            )
+            distances.append(ops.sum(seen * (1 - closest), (1, 2)) / ops.maximum(ops.sum(seen, (1, 2)), 1e-6))
+        return {
+            "logits": self.temperature * result["scores"],
+            "mixtures": result["mixtures"],
+            "occlusion": occlusion,
+            "evidence": result["evidence"],
+            "unknown_score": -ops.sum(result["evidence"], axis=(1, 2)),
+            "visible_likelihood": result["visible_likelihood"],
+            "kernel_distance": sum(distances),
+            "parts": ops.argmax(self.parts[0].kernels.similarities(vectors[0]), axis=-1),
+            "part_similarity": levels[0][2],
+        }

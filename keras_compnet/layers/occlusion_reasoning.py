@@ -1,0 +1,116 @@
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import keras
+from keras import ops
+
+from keras_compnet import checks
+from keras_compnet.layers.base import Float32Layer
+from keras_compnet.math import Shape, Tensor
+
+
+@keras.saving.register_keras_serializable(package="keras_compnet")
+class OcclusionReasoning(Float32Layer):
+    """Lets object and occluder compete at each position: `s_y = max_m mean_p max(E + log(1 − π), O + log π)`.
+
+    Maps `[E, O]`, of shapes `(B, H, W, C, M)` and `(B, H, W, N)`, to `(B, C)` scores. The call also
+    takes two optional `(B, H, W)` maps: `importance`, which weights the mean over positions, and
+    `hidden`, which is 1 where a position is known to be occluded.
+
+    Args:
+        prior: `π`.
+        occluder_choice: Pick the occluder `n` at each `"position"`, or once for the `"image"`.
+        return_maps: Return a dict of `scores`; `occlusion`, `(B, H, W)`, the posterior probability
+            under the winning class and mixture; `mixtures`, `(B, C)`, each class's best; and
+            `visible_likelihood`, `(B, C)`, the input of `MixtureLoss`.
+
+    >>> OcclusionReasoning()([keras.ops.ones((2, 3, 5, 4, 2)), keras.ops.ones((2, 3, 5, 1))]).shape == (2, 4)
+    True
+    """
+
+    def __init__(
+        self, *, prior: float = 0.6, occluder_choice: str = "position", return_maps: bool = False, **kwargs: Any
+    ) -> None:
+        super().__init__(**kwargs)
+        self.initial_prior = checks.between("prior", prior, 0, 1)
+        self.occluder_choice = checks.one_of("occluder_choice", occluder_choice, ["position", "image"])
+        self.return_maps = return_maps
+
+    def build(self, input_shape: Sequence[Shape]) -> None:
+        if len(input_shape) != 2:
+            raise ValueError(f"OcclusionReasoning takes a list [objects, occluders]. Received shapes: {input_shape}")
+        objects, occluders = input_shape
+        checks.rank("OcclusionReasoning", objects, "batch, height, width, classes, mixtures", slice(1, None))
+        checks.rank("OcclusionReasoning", occluders, "batch, height, width, occluders", slice(1, None))
+        if tuple(objects[1:3]) != tuple(occluders[1:3]):
+            raise ValueError(f"Both inputs must be on the same grid. Received shapes: {input_shape}")
+        self.prior_log_odds = self.add_state(
+            "prior_log_odds", (), math.log(self.initial_prior / (1 - self.initial_prior))
+        )
+
+    @property
+    def prior(self) -> Tensor:
+        return ops.sigmoid(self.prior_log_odds)
+
+    def reason(
+        self, objects: Tensor, occluders: Tensor, importance: Tensor = None, hidden: Tensor = None
+    ) -> dict[str, Tensor]:
+        """Everything that the competition yields. A compiled graph drops what goes unused."""
+        _, height, width, classes, mixtures = objects.shape
+        positions = height * width
+        objects = ops.reshape(objects, (-1, positions, classes * mixtures))
+        occluders = ops.reshape(occluders, (-1, positions, occluders.shape[-1]))
+        if self.occluder_choice == "position":
+            occluders = ops.max(occluders, axis=-1, keepdims=True)
+        rivals = occluders + self.prior_log_odds
+        share = ops.ones_like(ops.swapaxes(rivals[..., :1], 1, 2))
+        visible = share if hidden is None else 1 - ops.reshape(hidden, (-1, 1, positions))
+        if importance is not None:
+            share = ops.reshape(importance, (-1, 1, positions)) + 1e-12
+        share = share / ops.sum(share, axis=-1, keepdims=True)
+
+        # max(E, R) = R + relu(E - R), and the second term is the evidence for the object.
+        evidence = ops.concatenate(
+            [ops.matmul(share * visible, ops.relu(objects - rivals[..., n, None])) for n in range(rivals.shape[-1])],
+            axis=1,
+        )
+        by_occluder = evidence + ops.swapaxes(ops.matmul(share, rivals), 1, 2)
+        by_mixture = ops.reshape(ops.max(by_occluder, axis=1), (-1, classes, mixtures))
+        scores = ops.max(by_mixture, axis=-1) - ops.softplus(self.prior_log_odds)
+
+        best_mixtures = ops.argmax(by_mixture, axis=-1)
+        is_best = ops.one_hot(best_mixtures, mixtures, dtype="float32")
+        is_winner = ops.one_hot(ops.argmax(scores, axis=-1), classes, dtype="float32")[..., None] * is_best
+        is_winner = ops.reshape(is_winner, (-1, classes * mixtures, 1))
+        if rivals.shape[-1] > 1:
+            chosen = ops.one_hot(ops.argmax(by_occluder, axis=1), rivals.shape[-1], dtype="float32")
+            rival = ops.matmul(rivals, ops.swapaxes(chosen, 1, 2))
+            winning_occluder = ops.matmul(ops.swapaxes(chosen, 1, 2), is_winner)
+        else:
+            rival, winning_occluder = rivals, ops.ones_like(is_winner[:, :1])
+        seen = ops.matmul(visible, objects * ops.cast(objects >= rival, "float32")) / positions
+        margin = ops.matmul(objects, is_winner) - ops.matmul(rivals, winning_occluder)
+        margin, share, visible = (ops.reshape(x, (-1, height, width)) for x in (margin, share, visible))
+        return {
+            "scores": scores,
+            "occlusion": 1 - visible * ops.sigmoid(margin),
+            "mixtures": best_mixtures,
+            "visible_likelihood": ops.sum(ops.reshape(seen, (-1, classes, mixtures)) * is_best, axis=-1),
+            "evidence": share * visible * ops.relu(margin),
+            "winner": is_winner,
+            "winning_occluder": winning_occluder,
+        }
+
+    def call(self, inputs: Sequence[Tensor], importance: Tensor = None, hidden: Tensor = None) -> Any:
+        result = self.reason(inputs[0], inputs[1], importance, hidden)
+        if not self.return_maps:
+            return result["scores"]
+        return {name: result[name] for name in ("scores", "occlusion", "mixtures", "visible_likelihood")}
+
+    def get_config(self) -> dict[str, Any]:
+        return super().get_config() | {
+            "prior": self.initial_prior,
+            "occluder_choice": self.occluder_choice,
+            "return_maps": self.return_maps,
+        }

@@ -1,0 +1,66 @@
+import math
+from typing import Any
+
+from keras import ops
+
+from keras_compnet import checks
+from keras_compnet.layers.base import Float32Layer
+from keras_compnet.layers.compositional_mixture import CompositionalMixture
+from keras_compnet.layers.occluder_model import OccluderModel
+from keras_compnet.layers.vmf_kernel import VMFKernel
+from keras_compnet.math import Shape, Tensor
+
+_KERNEL_OPTIONS = (
+    "concentration",
+    "trainable_concentration",
+    "kernel_initializer",
+    "kernel_regularizer",
+    "kernel_constraint",
+    "similarity_regularizer",
+)
+_MIXTURE_OPTIONS = ("kernels_per_class", "coefficient_initializer", "coefficient_regularizer", "coefficient_constraint")
+
+
+class PartModel(Float32Layer):
+    """Kernels, mixtures and occluders of one feature layer, sharing one exponential."""
+
+    def __init__(
+        self, num_classes: int, num_kernels: int, num_mixtures: int, num_occluders: int, **kwargs: Any
+    ) -> None:
+        kernel_options, mixture_options = (
+            {name: kwargs.pop(name) for name in names if name in kwargs}
+            for names in (_KERNEL_OPTIONS, _MIXTURE_OPTIONS)
+        )
+        super().__init__(**kwargs)
+        self.num_classes, self.num_kernels = num_classes, num_kernels
+        self.num_mixtures, self.num_occluders = num_mixtures, num_occluders
+        self.kernels = VMFKernel(num_kernels, name="kernels", **kernel_options)
+        self.mixtures = CompositionalMixture(num_classes, num_mixtures, name="mixtures", **mixture_options)
+        self.occluders = OccluderModel(num_occluders, name="occluders")
+
+    def build(self, input_shape: Shape) -> None:
+        checks.rank(type(self).__name__, input_shape, "batch, height, width, channels", slice(1, None))
+        self.kernels.build(input_shape)
+        density_shape = self.kernels.compute_output_shape(input_shape)
+        self.mixtures.build(density_shape)
+        self.occluders.build(density_shape)
+
+    def likelihoods(self, features: Tensor, offset: float = 0.0) -> tuple[Tensor, Tensor, Tensor]:
+        """`E + offset`, `O + offset` and the `(B, H, W)` cosine of each position's closest kernel."""
+        grid = self.mixtures.grid
+        by_position = ops.swapaxes(ops.reshape(features, (-1, math.prod(grid), features.shape[-1])), 0, 1)
+        densities, shift, closest = self.kernels.densities(by_position)
+        occluders = ops.swapaxes(self.occluders.mix(densities, shift + offset), 0, 1)
+        return (
+            self.mixtures.mix(densities, shift + offset),
+            ops.reshape(occluders, (-1, *grid, self.num_occluders)),
+            ops.reshape(ops.transpose(closest), (-1, *grid)),
+        )
+
+    def call(self, inputs: Tensor) -> Any:
+        return self.likelihoods(inputs)
+
+    def get_config(self) -> dict[str, Any]:
+        options = self.kernels.get_config() | self.mixtures.get_config() | {"num_occluders": self.num_occluders}
+        names = ("num_classes", "num_kernels", "num_mixtures", "num_occluders", *_KERNEL_OPTIONS, *_MIXTURE_OPTIONS)
+        return super().get_config() | {name: options[name] for name in names}

@@ -1,0 +1,124 @@
+import math
+from typing import Any
+
+import keras
+from keras import ops
+
+from keras_compnet import checks
+from keras_compnet.constraints import UnitColumns
+from keras_compnet.layers.base import Float32Layer
+from keras_compnet.math import Shape, Tensor, log_normalizer, scaled_densities, unit
+
+
+@keras.saving.register_keras_serializable(package="keras_compnet")
+class VMFKernel(Float32Layer):
+    """A dictionary of parts: `log p(f | k) = σ_k μ_k·f − log Z(σ_k)`, with `f` scaled to unit length.
+
+    Maps `(B, H, W, D)` features to `(B, H, W, K)` log densities.
+
+    Args:
+        num_kernels: `K`.
+        concentration: `σ`, or its starting value.
+        trainable_concentration: Learn one `σ` for each kernel.
+        kernel_initializer, kernel_regularizer, kernel_constraint: For `directions`, the `(D, K)`
+            matrix of `μ`. Columns are rescaled to unit length after the initializer and constraint.
+        similarity_regularizer: Applied to each position's largest cosine; see `VMFRegularizer`.
+
+    >>> VMFKernel(8)(keras.ops.ones((2, 3, 5, 16))).shape == (2, 3, 5, 8)
+    True
+    """
+
+    def __init__(
+        self,
+        num_kernels: int,
+        *,
+        concentration: float = 30.0,
+        trainable_concentration: bool = False,
+        kernel_initializer: Any = "random_normal",
+        kernel_regularizer: Any = None,
+        kernel_constraint: Any = None,
+        similarity_regularizer: Any = None,
+        **kwargs: Any,
+    ) -> None:
+        super().__init__(**kwargs)
+        self.num_kernels = checks.count("num_kernels", num_kernels)
+        self.initial_concentration = checks.between("concentration", concentration, 0)
+        self.trainable_concentration = trainable_concentration
+        self.kernel_initializer = keras.initializers.get(kernel_initializer)
+        self.kernel_regularizer = keras.regularizers.get(kernel_regularizer)
+        self.kernel_constraint = keras.constraints.get(kernel_constraint)
+        self.similarity_regularizer = keras.regularizers.get(similarity_regularizer)
+
+    def build(self, input_shape: Shape) -> None:
+        checks.rank("VMFKernel", input_shape, "batch, height, width, channels")
+        self.dimension = checks.count("channels", input_shape[-1], 2)
+        self.input_spec = keras.InputSpec(ndim=4, axes={-1: self.dimension})
+        self.directions = self.add_projected(
+            "directions",
+            (self.dimension, self.num_kernels),
+            self.kernel_initializer,
+            UnitColumns(self.kernel_constraint),
+            regularizer=self.kernel_regularizer,
+            trainable=True,
+        )
+        self.log_concentration = self.add_state(
+            "log_concentration",
+            (self.num_kernels if self.trainable_concentration else 1,),
+            math.log(self.initial_concentration),
+            trainable=self.trainable_concentration,
+        )
+
+    @property
+    def concentration(self) -> Tensor:
+        """`σ`: shape `(K,)` if trainable, otherwise `(1,)`."""
+        return ops.exp(self.log_concentration)
+
+    def set_concentration(self, value: float) -> None:
+        self.log_concentration.assign(ops.full(self.log_concentration.shape, math.log(value)))
+
+    def similarities(self, features: Tensor) -> Tensor:
+        """Cosines between features of any rank and the kernels."""
+        return self._project(features, 1.0)
+
+    def _project(self, features: Tensor, scale: Tensor) -> Tensor:
+        # Normalising here keeps gradients tangent to the sphere, so none is wasted on length.
+        return ops.matmul(unit(ops.cast(features, "float32")), unit(self.directions, axis=0) * scale)
+
+    def _regularize(self, closest: Tensor) -> None:
+        if self.similarity_regularizer is not None:
+            self.add_loss(self.similarity_regularizer(closest))
+
+    def densities(self, features: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """Densities over their largest, the log of that largest, and the largest cosine."""
+        concentration = self.concentration
+        log_z = log_normalizer(concentration, self.dimension)
+        logits = self._project(features, concentration)
+        if self.trainable_concentration:
+            closest = ops.max(logits / concentration, axis=-1)
+            scaled, shift = scaled_densities(logits - log_z)
+        else:
+            # One σ means one log Z, which can join the shift and spare a pass over all kernels.
+            peak = ops.max(logits, axis=-1, keepdims=True)
+            closest, shift = (peak / concentration)[..., 0], ops.stop_gradient(peak)
+            scaled, shift = ops.exp(logits - shift), shift - log_z
+        self._regularize(closest)
+        return scaled, shift, closest
+
+    def call(self, inputs: Tensor) -> Tensor:
+        cosines = self.similarities(inputs)
+        self._regularize(ops.max(cosines, axis=-1))
+        return cosines * self.concentration - log_normalizer(self.concentration, self.dimension)
+
+    def compute_output_shape(self, input_shape: Shape) -> Shape:
+        return (*input_shape[:-1], self.num_kernels)
+
+    def get_config(self) -> dict[str, Any]:
+        return super().get_config() | {
+            "num_kernels": self.num_kernels,
+            "concentration": self.initial_concentration,
+            "trainable_concentration": self.trainable_concentration,
+            "kernel_initializer": keras.initializers.serialize(self.kernel_initializer),
+            "kernel_regularizer": keras.regularizers.serialize(self.kernel_regularizer),
+            "kernel_constraint": keras.constraints.serialize(self.kernel_constraint),
+            "similarity_regularizer": keras.regularizers.serialize(self.similarity_regularizer),
+        }

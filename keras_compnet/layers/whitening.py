@@ -1,0 +1,24 @@
+from typing import Any
+
+from keras import ops
+
+from keras_compnet.layers.base import Float32Layer
+from keras_compnet.math import Shape, Tensor, unit
+
+
+class Whitening(Float32Layer):
+    """Centres unit features and projects them on rescaled principal axes. `adapt` sets both."""
+
+    def __init__(self, units: int, **kwargs: Any) -> None:
+        super().__init__(**kwargs)
+        self.units = units
+
+    def build(self, input_shape: Shape) -> None:
+        self.centre = self.add_state("centre", (input_shape[-1],), "zeros")
+        self.projection = self.add_state("projection", (input_shape[-1], self.units), "identity")
+
+    def call(self, inputs: Tensor) -> Tensor:
+        return ops.matmul(unit(inputs) - self.centre, self.projection)
+
+    def compute_output_shape(self, input_shape: Shape) -> Shape:
+        return (*input_shape[:-1], self.units)

@@ -1,0 +1,49 @@
+"""The loss terms that need labels. Labels may be integers or one-hot."""
+
+from typing import Any
+
+import keras
+from keras import ops
+
+from keras_compnet import checks
+from keras_compnet.math import Tensor
+
+__all__ = ["ClassLoss", "MixtureLoss"]
+
+
+def _one_hot(labels: Tensor, predictions: Tensor) -> Tensor:
+    classes = predictions.shape[-1]
+    if len(labels.shape) == 2 and labels.shape[-1] == classes > 1:
+        return labels
+    return ops.one_hot(ops.cast(ops.reshape(labels, (-1,)), "int32"), classes, dtype=predictions.dtype)
+
+
+@keras.saving.register_keras_serializable(package="keras_compnet")
+class ClassLoss(keras.losses.Loss):
+    """Cross-entropy of probabilities or, given a `temperature` `T`, of `softmax(T scores)`."""
+
+    def __init__(self, temperature: float | None = None, name: str = "class_loss", **kwargs: Any) -> None:
+        super().__init__(name=name, **kwargs)
+        self.temperature = None if temperature is None else checks.between("temperature", temperature, 0)
+
+    def call(self, y_true: Tensor, y_pred: Tensor) -> Tensor:
+        if self.temperature is None:
+            return ops.categorical_crossentropy(_one_hot(y_true, y_pred), y_pred)
+        return ops.categorical_crossentropy(_one_hot(y_true, y_pred), self.temperature * y_pred, from_logits=True)
+
+    def get_config(self) -> dict[str, Any]:
+        return super().get_config() | {"temperature": self.temperature}
+
+
+@keras.saving.register_keras_serializable(package="keras_compnet")
+class MixtureLoss(keras.losses.Loss):
+    """Minus the log-likelihood of the true class's best mixture over the positions not occluded.
+
+    `y_pred` is the `visible_likelihood` that a head gives with `return_maps=True`.
+    """
+
+    def __init__(self, name: str = "mixture_loss", **kwargs: Any) -> None:
+        super().__init__(name=name, **kwargs)
+
+    def call(self, y_true: Tensor, y_pred: Tensor) -> Tensor:
+        return -ops.sum(_one_hot(y_true, y_pred) * y_pred, axis=-1)

@@ -1,0 +1,52 @@
+import keras
+import numpy as np
+import pytest
+
+from keras_compnet import build_compnet
+
+
+def draw_stripes(count=48, classes=3, seed=0, size=(32, 32)):
+    """Noisy stripes whose direction and colour tell the class, so that random features separate them."""
+    rng = np.random.default_rng(seed)
+    labels = np.arange(count) % classes
+    rows, columns = np.mgrid[: size[0], : size[1]]
+    angles = (np.pi * labels / classes)[:, None, None]
+    waves = np.sin(rows * np.sin(angles) + columns * np.cos(angles) + rng.uniform(0, 1, (count, 1, 1)))
+    colours = 0.6 + 0.4 * np.cos(2 * np.pi * (labels[:, None] / classes + np.arange(3) / 3))
+    images = (140 + 90 * waves[..., None]) * colours[:, None, None] + rng.normal(0, 8, (count, *size, 3))
+    return images.clip(0, 255).astype("uint8"), labels
+
+
+def make_backbone(size=(32, 32)):
+    def convolution(filters, size, strides, name):
+        seeded = keras.initializers.HeNormal(filters)
+        return keras.layers.Conv2D(
+            filters, size, strides, "same", activation="relu", kernel_initializer=seeded, name=name
+        )
+
+    images = keras.Input((*size, 3))
+    scaled = keras.layers.Rescaling(1 / 127.5, -1)(images)
+    fine = convolution(16, 5, 4, "fine")(scaled)
+    return keras.Model(images, convolution(24, 3, 2, "coarse")(fine))
+
+
+def make_model(**options):
+    options = {"class_names": ["a", "b", "c"], "num_kernels": 32, "feature_layers": ["fine", "coarse"]} | options
+    return build_compnet(options.pop("backbone", None) or make_backbone(), preprocessing=None, **options)
+
+
+@pytest.fixture(scope="session")
+def drawn():
+    return draw_stripes()
+
+
+@pytest.fixture(scope="session")
+def tiny_backbone():
+    return make_backbone
+
+
+@pytest.fixture(scope="session")
+def adapted_model(drawn):
+    model = make_model()
+    model.adapt(*drawn, verbose=0)
+    return model
