@@ -24,22 +24,22 @@ class Entry(NamedTuple):
 
 
 def from_entries(entries: Sequence[Entry], options: Options, skip_broken: bool) -> Splits:
-    names = options.class_names or sorted({_composed(entry.label) for entry in entries})
-    numbers = {_composed(name): number for number, name in enumerate(names)}
+    names = options.class_names or sorted({composed(entry.label) for entry in entries})
+    numbers = {composed(name): number for number, name in enumerate(names)}
     for entry in entries:
-        if _composed(entry.label) not in numbers:
+        if composed(entry.label) not in numbers:
             raise ValueError(
                 f"{entry.origin}Class {entry.label!r} of {entry.path} is not one of the known classes {names}. "
                 f"{checks.suggestion(entry.label, names)}Rename or remove it."
             )
     samples = (
-        Sample(image, numbers[_composed(entry.label)], entry.path)
+        Sample(image, numbers[composed(entry.label)], entry.path)
         for entry, image in _read_all(entries, options.image_size, skip_broken)
     )
     return build_splits(samples, names, options)
 
 
-def _composed(name: str) -> str:
+def composed(name: str) -> str:
     # macOS may store "é" as "e" and an accent; a model must know its classes on any system.
     return unicodedata.normalize("NFC", name)
 

@@ -3,10 +3,11 @@
 import csv
 import io
 import re
+import unicodedata
 from collections.abc import Sequence
 from pathlib import Path
 
-from keras_compnet.data.files import Entry, from_entries
+from keras_compnet.data.files import Entry, composed, from_entries
 from keras_compnet.data.images import AnyPath, Box
 from keras_compnet.data.splits import Options, Splits
 
@@ -105,8 +106,11 @@ def _entry(cells: dict[str, str], folder: Path, delimiter: str, origin: str) -> 
     for name in ("path", "label"):
         if not cells[name]:
             raise ValueError(f"{origin}The {name} is empty. Fill it in or remove the row.")
-        if "\n" in cells[name]:
-            raise ValueError(f"{origin}The {name} runs over several lines. Check its quotes.")
+        if re.search(r"[\x00-\x1f]", cells[name]):
+            raise ValueError(
+                f"{origin}The {name} holds a line break or another control character. Remove it, or close the quote. "
+                f"Received: {name}={cells[name][:80]!r}"
+            )
     box = _box(cells, delimiter, origin) if any(cells.get(edge) for edge in EDGES) else None
     return Entry(folder / cells["path"].replace("\\", "/"), cells["label"], box, origin)
 
@@ -132,10 +136,13 @@ def _number(name: str, text: str, delimiter: str, origin: str) -> float:
 
 
 def _check_spelling(entries: list[Entry]) -> None:
+    """A slip in a typed label would otherwise become a class of its own."""
     spellings: dict[str, str] = {}
     for entry in entries:
-        if (first := spellings.setdefault(entry.label.casefold(), entry.label)) != entry.label:
+        label = composed(entry.label)
+        first = spellings.setdefault(unicodedata.normalize("NFKC", label).casefold().rstrip("."), label)
+        if first != label:
             raise ValueError(
-                f"{entry.origin}The labels {first!r} and {entry.label!r} differ only in case. "
+                f"{entry.origin}The labels {first!r} and {label!r} look like one class. "
                 "Use one spelling, or list both in `class_names`."
             )
