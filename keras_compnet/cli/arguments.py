@@ -33,6 +33,12 @@ def _fraction(text: str) -> float:
     raise argparse.ArgumentTypeError(f"must be a number of at least 0 and below 1, such as 0.05, not {text!r}")
 
 
+def _rate(text: str) -> float:
+    if not _fraction(text):
+        raise argparse.ArgumentTypeError("must be above 0; leave the option out to reject nothing")
+    return float(text)
+
+
 def _train(command: argparse.ArgumentParser) -> None:
     add = command.add_argument
     add("data", type=Path, metavar="DATA", help="a folder of class folders, a folder that holds train/, or a CSV file")
@@ -44,7 +50,12 @@ def _train(command: argparse.ArgumentParser) -> None:
     )
     add("--weights", default="imagenet", help="imagenet, none or a weights file (default: %(default)s)")
     add("--feature-layers", nargs="+", metavar="LAYER", help="backbone layers to read (default: strides 16 and 32)")
-    add("--preprocessing", default="auto", help="the input scaling that the backbone expects (default: %(default)s)")
+    add(
+        "--preprocessing",
+        choices=["auto", "caffe", "tf", "torch", "none"],
+        default="auto",
+        help="the input scaling that the backbone expects (default: %(default)s)",
+    )
     add(
         "--image-size",
         type=_integer(16, MAX_IMAGE_SIZE),
@@ -62,7 +73,7 @@ def _train(command: argparse.ArgumentParser) -> None:
     )
     add(
         "--reject",
-        type=_fraction,
+        type=_rate,
         metavar="RATE",
         help="flag unknown objects, at the cost of this share of the validation images",
     )

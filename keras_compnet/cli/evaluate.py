@@ -1,0 +1,30 @@
+"""`keras-compnet evaluate`."""
+
+from argparse import Namespace
+
+from keras_compnet.evaluation import evaluate
+
+from . import inputs
+from .outputs import check_writable, replacing
+
+
+def run(arguments: Namespace) -> str:
+    source = inputs.locate_data(arguments.data, "test")
+    model = inputs.load_compnet(arguments.model)
+    if arguments.html:
+        check_writable("--html", arguments.html, ".html", ".htm")
+    images = inputs.load_data(
+        source, image_size=model.image_shape[:2], class_names=model.class_names, skip_broken=arguments.skip_broken
+    ).all
+    print(f"Evaluating on {source}")
+    report = evaluate(
+        model, images, max_images=arguments.max_images, seed=arguments.seed, verbose=0 if arguments.quiet else "auto"
+    )
+    if arguments.html:
+        from .html_report import page
+
+        with replacing(arguments.html) as partial:
+            text = page(f"{arguments.model.name} on {source}", model, report, images, arguments.seed)
+            partial.write_text(text, encoding="utf-8", errors="backslashreplace")
+        print(f"Saved {arguments.html}")
+    return {"table": report.__str__, "csv": report.to_csv, "json": report.to_json}[arguments.format]().rstrip("\n")

@@ -1,0 +1,134 @@
+"""`keras-compnet train`."""
+
+import math
+from argparse import Namespace
+from pathlib import Path
+
+import keras
+
+from keras_compnet import CompNet, FeatureCache, build_compnet
+from keras_compnet.backbones import applications, hub
+from keras_compnet.data import Splits
+
+from . import inputs
+from .checkpoints import Checkpoints, fingerprint
+from .outputs import check_writable, replacing
+
+# These do not change the fitted weights (the data is compared by its pixels). Any other option prevents a resume.
+_INCIDENTAL = {"data", "out", "reject", "restart", "skip_broken", "quiet", "traceback"}
+
+
+def run(arguments: Namespace) -> str:
+    if arguments.validation_split is None:
+        arguments.validation_split = 0.2 if arguments.reject else 0.0
+    if arguments.reject and not arguments.validation_split:
+        raise ValueError("--reject is calibrated on held-out images, so --validation-split must be above 0.")
+    if arguments.out.resolve() == Path(arguments.backbone).resolve():
+        raise ValueError(f"--out would replace the backbone. Choose another name. Received: {arguments.out}")
+    source = inputs.locate_data(arguments.data, "train")
+    check_writable("--out", arguments.out, ".keras")
+    keras.utils.set_random_seed(arguments.seed)
+
+    backbone = arguments.backbone
+    if backbone.endswith(".keras"):
+        backbone = inputs.load_keras_file(Path(backbone))
+    elif not hub.is_preset(backbone):
+        applications.constructor(backbone)  # A misspelt name is reported before the images are read.
+    image_size = _image_size(arguments.image_size, backbone)
+    splits = inputs.load_data(
+        source,
+        image_size=image_size,
+        batch_size=arguments.batch_size,
+        validation_split=arguments.validation_split,
+        seed=arguments.seed,
+        skip_broken=arguments.skip_broken,
+    )
+    if len(splits.class_names) < 2:
+        raise ValueError(f"Training needs at least two classes, but {source} has only {splits.class_names}.")
+    if arguments.reject and splits.validation is not None:
+        _check_rejection_rate(arguments.reject, sum(len(labels) for _, labels in splits.validation))
+    print(f"{len(splits.class_names)} classes in {source}: {splits.class_names}")
+
+    settings = {name: value for name, value in vars(arguments).items() if name not in _INCIDENTAL}
+    checkpoints = Checkpoints(
+        arguments.out, fingerprint(settings, splits, map(Path, [arguments.backbone, arguments.weights]))
+    )
+    if restored := None if arguments.restart else checkpoints.restore():
+        model, epoch = restored
+        print(f"Resuming after epoch {epoch} of {arguments.epochs}, from {checkpoints.root}")
+    else:
+        model, epoch = _build(arguments, backbone, image_size, splits.class_names), 0
+        checkpoints.start()
+    summary = _fit(model, epoch, splits, checkpoints, arguments)
+    with replacing(arguments.out, scratch=checkpoints.folder) as partial:
+        model.save(partial)
+    checkpoints.remove()
+    return "\n".join([*summary, f"Saved {arguments.out}"])
+
+
+def _check_rejection_rate(rate: float, held_out: int) -> None:
+    """`calibrate_rejection` would say so too, but only after the training."""
+    if (held_out + 1) * rate < 1 - 1e-9:
+        raise ValueError(
+            f"--reject {rate} needs about {1 / rate:.0f} validation images, but there are {held_out}. "
+            "Add photos, or raise --reject or --validation-split."
+        )
+
+
+def _image_size(side: int | None, backbone: str | keras.Model) -> tuple[int, ...]:
+    if side:
+        return side, side
+    shape = getattr(backbone, "input_shape", ())
+    return shape[1:3] if len(shape) == 4 and None not in shape[1:3] else (224, 224)
+
+
+def _build(arguments: Namespace, backbone: str | keras.Model, image_size: tuple, class_names: list[str]) -> CompNet:
+    model = build_compnet(
+        backbone,
+        class_names=class_names,
+        input_shape=(*image_size, 3),
+        weights=None if arguments.weights.lower() == "none" else arguments.weights,
+        feature_layers=arguments.feature_layers,
+        preprocessing=None if arguments.preprocessing == "none" else arguments.preprocessing,
+        recipe=arguments.recipe,
+        seed=arguments.seed,
+    )
+    model.compile()
+    return model
+
+
+def _fit(model: CompNet, done: int, splits: Splits, checkpoints: Checkpoints, arguments: Namespace) -> list[str]:
+    """Takes the model from `done` epochs to the end, and returns the lines of the summary."""
+    cache = FeatureCache(checkpoints.folder / "features")
+    verbose = 0 if arguments.quiet else "auto"
+
+    def checkpoint(epoch: int, logs: dict) -> None:
+        if not math.isfinite(logs["loss"]):
+            raise ValueError(f"The loss is {logs['loss']} in epoch {epoch + 1}. Check --weights and --preprocessing.")
+        checkpoints.save(model, epoch + 1)
+
+    if not model.adapted:
+        model.adapt(splits.train, batch_size=arguments.batch_size, cache=cache, verbose=verbose)
+        checkpoints.save(model, 0)
+    if done < arguments.epochs:
+        model.fit(
+            splits.train,
+            validation_data=splits.validation,
+            epochs=arguments.epochs,
+            initial_epoch=done,
+            callbacks=[keras.callbacks.LambdaCallback(on_epoch_end=checkpoint)],
+            cache=cache,
+            verbose=verbose,
+        )
+    summary = []
+    if splits.validation is not None:
+        right = [
+            hit
+            for images, labels in splits.validation.as_numpy_iterator()
+            for hit in model.explain(images, cache=cache).labels == labels
+        ]
+        summary.append(f"Validation accuracy: {sum(right) / len(right):.1%} of {len(right)} images")
+    if arguments.reject:
+        model.calibrate_rejection(splits.validation, false_rejection_rate=arguments.reject)
+        summary.append(f"Rejection threshold: {model.rejection_threshold:.4f}")
+    return summary

@@ -1,0 +1,46 @@
+"""What the command does before it needs Keras."""
+
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from keras_compnet import cli
+from keras_compnet.cli.main import main
+
+
+def test_help_imports_nothing_heavy(tmp_path):
+    (tmp_path / "keras_compnet_cli").symlink_to(Path(cli.__file__).parent)
+    script = """
+import sys
+from keras_compnet_cli.main import main
+try:
+    main(["train", "--help"])
+finally:
+    assert not {"keras", "keras_compnet", "numpy", "tensorflow"} & set(sys.modules)
+"""
+    done = subprocess.run([sys.executable, "-c", script], cwd=tmp_path, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    assert "--backbone" in done.stdout
+
+
+@pytest.mark.parametrize(
+    ("argv", "cause"),
+    [
+        ("", "COMMAND"),
+        ("train data --epochs -1", "--epochs"),
+        ("train data --image-size 100000", "2048"),
+        ("train data --reject 5", "below 1"),
+        ("train data --reject 0", "above 0"),
+        ("train data --validation-split nan", "below 1"),
+        ("predict model.keras", "IMAGES"),
+        ("evaluate model.keras data --format xml", "json"),
+    ],
+)
+def test_usage_errors_are_one_line(capsys, argv, cause):
+    with pytest.raises(SystemExit) as stop:
+        main(argv.split())
+    out, err = capsys.readouterr()
+    assert (stop.value.code, out, len(err.splitlines())) == (2, "", 1)
+    assert cause in err
