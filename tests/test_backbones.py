@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 from keras import applications, layers, ops
 
+from keras_compnet import build_compnet
 from keras_compnet.backbones import build_extractor
 
 
@@ -88,8 +89,6 @@ FAMILIES = [
 @pytest.mark.slow
 @pytest.mark.parametrize(("name", "module", "size", "expected"), FAMILIES, ids=[row[0] for row in FAMILIES])
 def test_family_matches_its_own_preprocessing_and_trains(name, module, size, expected):
-    from keras_compnet import build_compnet
-
     backbone = getattr(applications, name)(weights=None, include_top=False, input_shape=(size, size, 3))
     model = build_compnet(backbone, num_classes=2, num_kernels=4, num_mixtures=1, num_occluders=1)
     extractor, images = model.extractor, pixels(size, size, 4)
@@ -97,7 +96,9 @@ def test_family_matches_its_own_preprocessing_and_trains(name, module, size, exp
     assert found == (expected or [found[0], backbone.layers[-1].name])
     assert [height for height, _, _ in shapes(extractor)] == {32: [2, 1], 71: [5, 3], 75: [3, 1]}[size]
     scaled = getattr(applications, module).preprocess_input(images.copy())
-    assert_same(grids(extractor, images), read(backbone, found, scaled))
+    # ConvNeXt's finer grid lies inside a nested model, where Keras cannot read it.
+    first = int(module == "convnext")
+    assert_same(grids(extractor, images)[first:], read(backbone, found[first:], scaled))
 
     labels = np.array([0, 1, 0, 1])
     model.adapt(images, labels, occluder_images=images[:, ::-1], verbose=0)
@@ -212,6 +213,13 @@ def test_training_changes_neither_statistics_nor_the_users_model():
         assert np.array_equal(ops.convert_to_numpy(variable), old) == variable.name.startswith("moving")
         np.testing.assert_array_equal(original, old)
     assert all(layer.trainable for layer in model.layers)
+
+
+def test_only_the_extractor_runs_as_in_inference():
+    extractor, after = build_extractor(small(), levels=1, trainable=True), layers.BatchNormalization()
+    keras.Sequential([keras.Input((32, 32, 3)), extractor, after])(pixels(), training=True)
+    assert not ops.any(extractor.get_layer("norm").moving_mean)
+    assert ops.any(after.moving_mean)
 
 
 def test_trainable_keeps_a_partial_freeze_and_lifts_a_whole_one():

@@ -9,7 +9,9 @@ import pytest
 from keras.applications.imagenet_utils import preprocess_input
 from test_backbones import assert_same, grids, pixels, shapes
 
+from keras_compnet import build_compnet
 from keras_compnet.backbones import build_extractor
+from keras_compnet.data import find_images, load_images
 
 keras_hub = pytest.importorskip("keras_hub")
 
@@ -89,9 +91,6 @@ def test_preset_and_tuned_transformers_load_in_a_new_process(tmp_path):
 
 @pytest.mark.skipif("COMPNET_PHOTOS" not in os.environ, reason="COMPNET_PHOTOS is not set")
 def test_short_fit_on_photos():
-    from keras_compnet import build_compnet
-    from keras_compnet.data import find_images, load_images
-
     names = ["bicycle", "bus", "car"]
 
     def photos(split, count):

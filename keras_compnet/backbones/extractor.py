@@ -16,8 +16,12 @@ _DEFAULT_SHAPE = (224, 224, 3)
 class Extractor(keras.Model):
     """A Functional model that always runs as in inference: fixed BatchNorm statistics and no dropout."""
 
-    def call(self, inputs: Any, training: bool | None = None, mask: Any = None) -> Any:
-        return super().call(inputs, training=False, mask=mask)
+    # Overriding `call` would be too late: by then Keras has told the inner layers whether it is training.
+    def __call__(self, inputs: Any, training: bool | None = None, **kwargs: Any) -> Any:
+        return super().__call__(inputs, training=False, **kwargs)
+
+    def stateless_call(self, *args: Any, **kwargs: Any) -> Any:
+        return super().stateless_call(*args, **{**kwargs, "training": False})
 
 
 def build_extractor(
