@@ -1,0 +1,158 @@
+"""A KerasTuner search over the settings of a CompNet on a frozen backbone."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from numbers import Real
+from typing import Any
+
+import keras
+import keras_tuner
+import numpy as np
+
+from keras_compnet import CompNet, FeatureCache, build_compnet, recipes
+from keras_compnet.backbones import applications, build_extractor, hub
+from keras_compnet.batches import batches
+from keras_compnet.caching import as_cache
+from keras_compnet.callbacks import OcclusionMonitor
+
+__all__ = ["OCCLUDED_ACCURACY", "CompNetHyperModel"]
+
+OCCLUDED_ACCURACY = keras_tuner.Objective("val_occluded_accuracy", "max")
+
+# None is the recipe's own choice, so the untuned model is always in the space.
+_SPACE: dict[str, list] = {
+    "num_kernels": [None, 256, 1024],
+    "num_mixtures": [None, 1, 3],
+    "concentration": [None, 10.0, 20.0, 40.0],
+    "prior": [None, 0.3, 0.5, 0.7],
+    "vmf_weight": [None, 0.3],
+    "mixture_weight": [None, 0.0, 1.0],
+}
+
+
+class CompNetHyperModel(keras_tuner.HyperModel):
+    """Builds and fits CompNets that share one set of backbone weights and one `FeatureCache`.
+
+    Each epoch's logs gain `val_occluded_accuracy`, the objective `OCCLUDED_ACCURACY`.
+
+    Args:
+        backbone: As for `build_compnet`. It is loaded once.
+        space: Values to try for `feature_layers` or any setting of `build_compnet`, by name. Each list
+            replaces the default for that name. None in a list leaves the choice to the recipe.
+        cache: Defaults to one in memory.
+        **fixed: Arguments for `build_compnet`. A setting given here is not searched.
+    """
+
+    def __init__(
+        self,
+        backbone: Any,
+        *,
+        space: Mapping[str, Sequence] | None = None,
+        cache: FeatureCache | None = None,
+        **fixed: Any,
+    ) -> None:
+        super().__init__()
+        if fixed.get("trainable_backbone"):
+            raise ValueError(
+                "Trials share a frozen backbone. Search first, then fine-tune with the best settings. "
+                "Received: trainable_backbone=True"
+            )
+        chosen = {name: _checked_values(name, values, fixed) for name, values in (space or {}).items()}
+        self.space = {name: list(values) for name, values in _SPACE.items() if name not in fixed} | chosen
+        self.cache = as_cache(True if cache is None else cache)
+        self._backbone, self._fixed = _loaded(backbone, fixed)
+        self._monitor: tuple[Any, OcclusionMonitor] | None = None
+
+        def layer_names(feature_layers: Any) -> list[str]:
+            options = {name: self._fixed[name] for name in ("input_shape", "preprocessing") if name in self._fixed}
+            return list(build_extractor(self._backbone, feature_layers=feature_layers, **options).output_names)
+
+        # A wrong name fails here, and not in whichever trial first draws it.
+        for feature_layers in chosen.get("feature_layers", []):
+            layer_names(feature_layers)
+        if "feature_layers" not in {*fixed, *chosen} and len(names := layer_names(None)) > 1:
+            self.space["feature_layers"] = [None, *names]
+
+    def settings(self, hp: keras_tuner.HyperParameters) -> dict[str, Any]:
+        """The searched arguments that `hp` stands for, as `build_compnet` takes them."""
+        return {name: _choose(hp, name, values) for name, values in self.space.items()}
+
+    def build(self, hp: keras_tuner.HyperParameters) -> CompNet:
+        model = build_compnet(self._backbone, **self._fixed, **self.settings(hp))
+        model.compile()
+        return model
+
+    def fit(
+        self, hp: keras_tuner.HyperParameters, model: CompNet, *args: Any, **kwargs: Any
+    ) -> keras.callbacks.History:
+        """Takes the arguments of `tuner.search`. An `OcclusionMonitor` among the callbacks replaces the default."""
+        if kwargs.get("epochs", 1) < 1:
+            raise keras_tuner.errors.FatalValueError(
+                f"A trial is scored and saved after each epoch, so it needs one. Received: epochs={kwargs['epochs']}"
+            )
+        cache = kwargs["cache"] = as_cache(kwargs.get("cache", self.cache))
+        given = kwargs.pop("callbacks", None) or []
+        monitors = [callback for callback in given if isinstance(callback, OcclusionMonitor)]
+        others = [callback for callback in given if callback not in monitors]
+        monitors = monitors or [self._default_monitor(kwargs.get("validation_data"), kwargs.get("validation_steps"))]
+        for monitor in monitors:
+            monitor.cache = cache
+        # First, so that the tuner's checkpoint and any early stopping find the objective in the logs.
+        return model.fit(*args, callbacks=[*monitors, *others], **kwargs)
+
+    def _default_monitor(self, validation_data: Any, steps: int | None) -> OcclusionMonitor:
+        """The same one for every trial, so that all are scored on the same occluded images."""
+        if validation_data is None:
+            raise keras_tuner.errors.FatalValueError(
+                "Trials are scored on occluded copies of validation images: pass `validation_data` to `search`, "
+                "or an `OcclusionMonitor` among its callbacks. Received: validation_data=None"
+            )
+        if self._monitor is None or self._monitor[0] is not validation_data:
+            x, y = validation_data[:2] if isinstance(validation_data, tuple | list) else (validation_data, None)
+            self._monitor = validation_data, OcclusionMonitor(batches(x, y, steps=steps))
+        return self._monitor[1]
+
+
+def _checked_values(name: str, values: Any, fixed: dict[str, Any]) -> list:
+    if name in fixed:
+        raise ValueError(f"`{name}` must be either fixed or in `space`, not both. Received: {name}={fixed[name]!r}")
+    if not isinstance(values, list | tuple | range | np.ndarray) or not len(values):
+        raise ValueError(f"`space` must give a non-empty list of values for each name. Received: {name}={values!r}")
+    listed = [value.item() if isinstance(value, np.generic) else value for value in values]
+    if name != "feature_layers":
+        for value in listed:
+            recipes.resolve("default", 2, {name: value})
+    return listed
+
+
+def _choose(hp: keras_tuner.HyperParameters, name: str, values: list) -> Any:
+    # A Choice holds numbers of one type, or strings.
+    if isinstance(values[0], Real) and len(set(map(type, values))) == 1:
+        return hp.Choice(name, values)
+    by_label = {_label(value): value for value in values}
+    picked = hp.Choice(name, list(by_label))
+    # It is no label where the tuner was given its own hyperparameter of this name.
+    return by_label.get(picked, picked)
+
+
+def _label(value: Any) -> str:
+    if value is None:
+        return "recipe"
+    return "+".join(value) if isinstance(value, list | tuple) else str(value)
+
+
+def _loaded(backbone: Any, arguments: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
+    """The backbone as a model, which each trial copies, and the arguments that go with that model."""
+    arguments = dict(arguments)
+    weights, shape = arguments.pop("weights", "imagenet"), arguments.get("input_shape")
+    if isinstance(backbone, str) and hub.is_preset(backbone):
+        model = hub.load(backbone, shape, weights)
+        # The preset publishes its scaling; the loaded model does not know it.
+        if arguments.get("preprocessing", "auto") == "auto":
+            arguments["preprocessing"] = hub.scaling(model, backbone)
+        return model, arguments
+    model = applications.constructor(backbone) if isinstance(backbone, str) else backbone
+    if callable(model) and not isinstance(model, keras.Layer):
+        model = model(include_top=False, weights=weights, input_shape=shape or (224, 224, 3))
+    return model, arguments
