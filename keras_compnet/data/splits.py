@@ -7,7 +7,6 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
-from tqdm import tqdm
 
 from keras_compnet import checks
 from keras_compnet.data.images import check_size
@@ -53,6 +52,8 @@ class Options:
 
 
 def progress(items: Iterable[Any], total: int) -> Iterable[Any]:
+    from tqdm import tqdm
+
     return tqdm(items, "Reading images", total, unit="image", delay=2, leave=False, disable=None)
 
 
