@@ -1,19 +1,17 @@
 """What one would do instead of a CompNet: logistic regression on pooled features."""
 
 import math
-from collections.abc import Iterable
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable, Iterable
+from typing import Any
 
 import keras
 import numpy as np
 
 from keras_compnet import checks
 from keras_compnet.batches import require_rereadable
+from keras_compnet.caching import FeatureCache, as_cache, feature_function
 from keras_compnet.evaluation import samples
 from keras_compnet.occlusion.generator import KINDS, LEVELS, OcclusionGenerator
-
-if TYPE_CHECKING:
-    from keras_compnet import FeatureCache
 
 POOLING = {"average": keras.layers.GlobalAveragePooling2D, "max": keras.layers.GlobalMaxPooling2D}
 NAME = "keras_compnet_pooled_baseline"
@@ -22,16 +20,10 @@ FEWEST_OCCLUDED = 800
 INVERSE_PENALTY = 100.0
 
 
-def _last_features(extractor: keras.Model, images: np.ndarray, cache: "FeatureCache | None") -> np.ndarray:
-    outputs = (
-        extractor.predict_on_batch(images.astype("float32")) if cache is None else cache.features(extractor, images)
-    )
-    return np.asarray(keras.tree.flatten(outputs)[-1], "float32")
-
-
-def predict_from_cache(baseline: keras.Model, images: np.ndarray, cache: "FeatureCache") -> np.ndarray:
+def cached_predictor(baseline: keras.Model, cache: FeatureCache) -> Callable[[np.ndarray], np.ndarray]:
     _, extractor, head = baseline.layers
-    return head.predict_on_batch(_last_features(extractor, images, cache))
+    extract = feature_function(extractor, cache)
+    return lambda images: head.predict_on_batch(extract(images)[-1])
 
 
 def _logistic_weights(features: np.ndarray, labels: np.ndarray) -> list[np.ndarray]:
@@ -54,7 +46,7 @@ def pooled_baseline(
     occlusion_training: bool = False,
     generator: OcclusionGenerator | None = None,
     batch_size: int = 32,
-    cache: "FeatureCache | None" = None,
+    cache: FeatureCache | None = None,
     seed: int = 0,
 ) -> keras.Model:
     """Fits logistic regression to the pooled, unit-length features of the backbone's last output.
@@ -86,12 +78,12 @@ def pooled_baseline(
     grid = keras.Input(outputs[-1].shape[1:])
     pooled = POOLING[pooling](data_format="channels_last", dtype="float32")(grid)
     unit = keras.layers.UnitNormalization(dtype="float32")(pooled)
-    pool = keras.Model(grid, unit)
+    pool, extract = keras.Model(grid, unit), feature_function(extractor, as_cache(cache))
 
     def encode(stream: Iterable[samples.Sample]) -> tuple[np.ndarray, np.ndarray]:
         vectors, labels = [], []
         for images, batch in samples.batched(stream, batch_size):
-            vectors.append(pool.predict_on_batch(_last_features(extractor, images, cache)))
+            vectors.append(pool.predict_on_batch(extract(images)[-1]))
             labels += [sample.label for sample in batch]
         return np.concatenate(vectors), np.array(labels)
 

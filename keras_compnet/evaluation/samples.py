@@ -42,7 +42,7 @@ def read(x: Any, y: Any, batch_size: int, object_masks: Any = None) -> Iterator[
                 f"Received: max={images.max()}"
             )
         for image, label in zip(images, _checked_labels(labels), strict=True):
-            mask = None if object_masks is None or count >= len(object_masks) else object_masks[count]
+            mask: Any = None if object_masks is None or count >= len(object_masks) else object_masks[count]
             if object_masks is not None and np.shape(mask) != image.shape[:2]:
                 raise ValueError(
                     f"`object_masks` must hold one mask of shape {image.shape[:2]} for each image. "

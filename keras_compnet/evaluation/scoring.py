@@ -2,7 +2,7 @@
 
 import itertools
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import keras
 import numpy as np
@@ -10,13 +10,14 @@ from scipy.special import softmax
 from tqdm.auto import tqdm
 
 from keras_compnet import checks
+from keras_compnet.caching import FeatureCache, as_cache
 from keras_compnet.evaluation import baselines, metrics, samples
 from keras_compnet.evaluation.report import ALL, OUTCOME, Report
 from keras_compnet.evaluation.samples import CLEAN, REAL, Cell, Sample
 from keras_compnet.occlusion.generator import KINDS, LEVELS, Levels, OcclusionGenerator, checked_kinds, checked_levels
 
-if TYPE_CHECKING:
-    from keras_compnet import FeatureCache
+# With a cache, each call of `explain` hashes the backbone's weights, so it is given several batches at once.
+CACHED_BATCHES = 8
 
 
 def _probabilities(outputs: Any) -> np.ndarray:
@@ -38,25 +39,29 @@ def _probabilities(outputs: Any) -> np.ndarray:
 class _Tally:
     """One model's predictions so far. Maps are reduced to histograms as they come."""
 
-    def __init__(self, model: keras.Model, cells: list[Cell], class_names: Sequence[str] | None) -> None:
+    def __init__(
+        self, model: keras.Model, cells: list[Cell], class_names: Sequence[str] | None, cache: FeatureCache | None
+    ) -> None:
         if not hasattr(model, "predict_on_batch"):
             raise ValueError(f"`model` must be a Keras model. Received: model={model!r}")
-        self.model = model
+        self.model, self.cache = model, cache
+        self.predict = lambda images: model.predict_on_batch(images.astype("float32"))
+        if cache is not None and model.name == baselines.NAME:
+            self.predict = baselines.cached_predictor(model, cache)
         names = getattr(model, "class_names", None) if class_names is None else class_names
         self.class_names = None if names is None else checks.class_names(names)
         self.outcomes: dict[Cell, list[tuple]] = {cell: [] for cell in cells}
         self.pixels: dict[Cell, np.ndarray] = {}
 
-    def add(self, images: np.ndarray, batch: list[Sample], cache: "FeatureCache | None") -> None:
+    def add(self, images: np.ndarray, batch: list[Sample], batch_size: int) -> None:
         if hasattr(self.model, "explain"):
-            explanation = self.model.explain(images, batch_size=len(images), cache=cache)
+            explanation = self.model.explain(images, batch_size=batch_size, cache=self.cache)
             probabilities = _probabilities(explanation.probabilities)
             for sample, occlusion in zip(batch, explanation.occlusion, strict=True):
                 self._add_map(sample, occlusion)
-        elif cache is not None and self.model.name == baselines.NAME:
-            probabilities = _probabilities(baselines.predict_from_cache(self.model, images, cache))
         else:
-            probabilities = _probabilities(self.model.predict_on_batch(images.astype("float32")))
+            parts = np.split(images, range(batch_size, len(images), batch_size))
+            probabilities = np.concatenate([_probabilities(self.predict(part)) for part in parts])
         size = probabilities.shape[1]
         self.class_names = self.class_names or [str(index) for index in range(size)]
         if len(self.class_names) != size:
@@ -91,7 +96,7 @@ def compare(
     max_images: int | None = None,
     copies: int | None = None,
     batch_size: int = 32,
-    cache: "FeatureCache | None" = None,
+    cache: FeatureCache | None = None,
     seed: int = 0,
     verbose: str | int = "auto",
 ) -> dict[str, Report]:
@@ -112,7 +117,8 @@ def compare(
     generated = list(itertools.product(covers, kind_names))
     per_image = len(generated) if copies is None else min(checks.count("copies", copies), len(generated))
     cells = [(CLEAN, CLEAN), *generated, *((level, REAL) for level in real)]
-    tallies = {name: _Tally(model, cells, class_names) for name, model in models.items()}
+    cache = as_cache(cache)
+    tallies = {name: _Tally(model, cells, class_names, cache) for name, model in models.items()}
 
     sources: Iterable[Sample] = samples.read(x, y, batch_size, object_masks)
     count = len(x) if isinstance(x, np.ndarray) else None
@@ -135,9 +141,9 @@ def compare(
             for cell in itertools.islice(dealer, per_image):
                 yield samples.occlude(sample, cell, covers[cell[0]], occluder, seed)
 
-    for images, batch in samples.batched(stream(), batch_size):
+    for images, batch in samples.batched(stream(), batch_size if cache is None else CACHED_BATCHES * batch_size):
         for tally in tallies.values():
-            tally.add(images, batch, cache)
+            tally.add(images, batch, batch_size)
 
     reports = {}
     for name, tally in tallies.items():
@@ -165,7 +171,7 @@ def evaluate(
     max_images: int | None = None,
     copies: int | None = None,
     batch_size: int = 32,
-    cache: "FeatureCache | None" = None,
+    cache: FeatureCache | None = None,
     seed: int = 0,
     verbose: str | int = "auto",
 ) -> Report:

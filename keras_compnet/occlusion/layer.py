@@ -3,7 +3,6 @@
 import os
 import sys
 from collections.abc import Iterable
-from numbers import Real
 from typing import Any
 
 import keras
@@ -54,7 +53,7 @@ class RandomOcclusion(keras.layers.Layer):
         **kwargs: Any,
     ) -> None:
         super().__init__(**{**kwargs, "autocast": False})
-        if not isinstance(probability, Real) or not 0 <= float(probability) <= 1:
+        if not isinstance(probability, int | float | np.number) or not 0 <= float(probability) <= 1:
             raise ValueError(f"`probability` must be from 0 to 1. Received: probability={probability!r}")
         self.probability = float(probability)
         self.kinds, self.levels = checked_kinds(kinds), checked_levels(levels)
