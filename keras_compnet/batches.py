@@ -18,6 +18,12 @@ class Batch(NamedTuple):
     labels: np.ndarray | None = None
     sample_weight: np.ndarray | None = None
     hidden: np.ndarray | None = None
+    sizes: np.ndarray | None = None  # each crop's height and width, if the images are padded
+
+    @property
+    def inputs(self) -> dict[str, np.ndarray]:
+        parts = {"images": self.images, "hidden": self.hidden, "sizes": self.sizes}
+        return {name: part for name, part in parts.items() if part is not None}
 
 
 def to_numpy(value: Any) -> Any:
@@ -45,28 +51,16 @@ def is_rereadable(x: Any) -> bool:
     return not isinstance(x, Iterator) and not type(x).__name__.startswith("Distributed")
 
 
-def with_hidden(x: Any, hidden: Any) -> Any:
-    """Join images and their known masks into the dict that the model takes."""
-    if hidden is None:
-        return x
-    if not is_array(x) or isinstance(x, Mapping):
-        raise ValueError(
-            '`hidden` goes with an array of images. A dataset gives {"images": ..., "hidden": ...} as its inputs '
-            f"instead. Received: x of type {type(x).__name__}"
-        )
-    return {"images": x, "hidden": hidden}
-
-
 def _as_batch(x: Any, y: Any = None, sample_weight: Any = None) -> Batch:
-    hidden = None
+    hidden = sizes = None
     if isinstance(x, Mapping):
-        if "images" not in x or set(x) - {"images", "hidden"}:
+        if "images" not in x or set(x) - {"images", "hidden", "sizes"}:
             raise ValueError(
-                'Inputs given as a dict have the key "images" and optionally "hidden"; labels go beside them, as '
-                f"(inputs, labels). Received keys: {sorted(x)}"
+                'Inputs given as a dict have the key "images" and optionally "hidden" and "sizes"; labels go beside '
+                f"them, as (inputs, labels). Received keys: {sorted(x)}"
             )
-        x, hidden = x["images"], x.get("hidden")
-    batch = Batch(to_numpy(x), to_numpy(y), to_numpy(sample_weight), to_numpy(hidden))
+        x, hidden, sizes = x["images"], x.get("hidden"), x.get("sizes")
+    batch = Batch._make(map(to_numpy, (x, y, sample_weight, hidden, sizes)))
     if batch.images.ndim != 4 or batch.images.dtype.kind not in "uif":
         raise ValueError(
             "Images must be numbers in a batch of rank 4, (count, height, width, channels). Use `image[None]` for "
@@ -84,6 +78,12 @@ def _as_batch(x: Any, y: Any = None, sample_weight: Any = None) -> Batch:
             )
         if not ((batch.hidden >= 0) & (batch.hidden <= 1)).all():
             raise ValueError("`hidden` must be boolean or lie in 0..1. Divide a 0..255 mask by 255.")
+    if batch.sizes is not None:
+        sizes, frame = batch.sizes, batch.images.shape[1:3]
+        if sizes.shape != (len(batch.images), 2) or not ((sizes >= 1) & (sizes <= frame) & (sizes % 1 == 0)).all():
+            raise ValueError(
+                f"`sizes` must hold each crop's whole height and width, at most {frame}. Received: {sizes.tolist()[:4]}"
+            )
     return batch
 
 
@@ -117,7 +117,10 @@ def batches(
     x: Any, y: Any = None, batch_size: int = 32, steps: int | None = None
 ) -> Iterator[tuple[np.ndarray, np.ndarray | None]]:
     """`read`, for callers that want only images and labels."""
-    return ((batch.images, batch.labels) for batch in read(x, y, batch_size, steps))
+    for batch in read(x, y, batch_size, steps):
+        if batch.sizes is not None or batch.hidden is not None:
+            raise ValueError('This takes plain images, not padded crops ("sizes") or known masks ("hidden").')
+        yield batch.images, batch.labels
 
 
 def require_rereadable(x: Any) -> None:

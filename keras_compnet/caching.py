@@ -4,20 +4,21 @@ import hashlib
 import json
 import os
 import tempfile
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
 import keras
 import numpy as np
 
+from keras_compnet import devices, framing
 from keras_compnet.batches import Batch, to_numpy
 
 _NAME_KEYS = {"name", "keras_history", "shared_object_id", "input_layers", "output_layers", "trainable"}
 
 
 def run_extractor(extractor: keras.Model, images: np.ndarray) -> list[np.ndarray]:
-    outputs = keras.tree.flatten(extractor.predict_on_batch(images.astype("float32")))
+    outputs = keras.tree.flatten(devices.predict_once(extractor, images.astype("float32")))
     return [np.asarray(output, "float32") for output in outputs]
 
 
@@ -97,6 +98,27 @@ def feature_function(extractor: keras.Model, cache: FeatureCache | None) -> Call
     return lambda images: cache._load(cache._store(extractor, fingerprint, images))
 
 
+def crop_features(extractor: keras.Model, cache: FeatureCache | None) -> Callable[[Sequence], list[np.ndarray]]:
+    """`feature_function` for a list of crops, any of which may be smaller than the extractor's input."""
+    extract, frame = feature_function(extractor, cache), tuple(extractor.inputs[0].shape[1:3])
+
+    def aligned(crops: Sequence[np.ndarray]) -> list[np.ndarray]:
+        sizes = framing.sizes_of(crops)
+        if (sizes == frame).all():
+            return extract(np.stack(crops))
+        extents = framing.extents_of(sizes, frame)
+        return [to_numpy(framing.align(grid, extents)) for grid in extract(framing.pad(crops, frame))]
+
+    return aligned
+
+
+def pixels_of(batch: Batch) -> np.ndarray:
+    """The images as the backbone must see them."""
+    if batch.sizes is None:
+        return batch.images
+    return to_numpy(framing.blank_padding(batch.images, batch.sizes)).astype(batch.images.dtype)
+
+
 class CachedBatches(keras.utils.PyDataset):
     """One pass over some data, replayed as features."""
 
@@ -107,7 +129,7 @@ class CachedBatches(keras.utils.PyDataset):
         super().__init__()
         fingerprint = _fingerprint(extractor)
         stored = [
-            batch._replace(images=np.array(cache._store(extractor, fingerprint, batch.images))) for batch in source
+            batch._replace(images=np.array(cache._store(extractor, fingerprint, pixels_of(batch)))) for batch in source
         ]
         self.cache, self.batch_size = cache, len(stored[0].images)
         self.examples = Batch._make(
@@ -122,10 +144,9 @@ class CachedBatches(keras.utils.PyDataset):
 
     def __getitem__(self, index: int) -> tuple:
         rows = self.order[index * self.batch_size : (index + 1) * self.batch_size]
-        keys, labels, weights, hidden = (None if part is None else part[rows] for part in self.examples)
+        keys, labels, weights, hidden, sizes = (None if part is None else part[rows] for part in self.examples)
         inputs: dict[str, Any] = {"features": tuple(self.cache._load(np.asarray(keys)))}
-        if hidden is not None:
-            inputs["hidden"] = hidden
+        inputs |= {name: part for name, part in (("hidden", hidden), ("sizes", sizes)) if part is not None}
         return keras.utils.pack_x_y_sample_weight(inputs, labels, weights)
 
     def on_epoch_end(self) -> None:

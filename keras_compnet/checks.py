@@ -6,6 +6,8 @@ from collections.abc import Iterable
 from numbers import Integral, Real
 from typing import Any
 
+import numpy as np
+
 
 def count(name: str, value: Any, minimum: int = 1) -> int:
     if isinstance(value, bool) or not isinstance(value, Integral) or int(value) < minimum:
@@ -42,6 +44,15 @@ def rank(layer: str, shape: tuple, axes: str, known: slice = slice(-1, None)) ->
             f"{layer} takes inputs of shape ({axes}), with {', '.join(names[known])} known. "
             f"Received: input_shape={tuple(shape)}"
         )
+
+
+def finite_scores(scores: np.ndarray) -> np.ndarray:
+    if not np.isfinite(scores).all():
+        raise ValueError(
+            "The model gave NaN scores: its training diverged, its backbone overflows or a pixel is NaN. Check the "
+            "images, the learning rate and `preprocessing`."
+        )
+    return scores
 
 
 def class_names(names: Iterable[Any]) -> list[str]:

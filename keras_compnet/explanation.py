@@ -1,11 +1,17 @@
-"""What `CompNet.explain` returns."""
+"""What `CompNet.explain` returns, and how it is computed."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 
+import keras
 import numpy as np
 from scipy import special
 
-from keras_compnet.math import interpolation_matrix
+from keras_compnet import checks, devices, framing
+from keras_compnet.batches import Batch
+from keras_compnet.caching import FeatureCache, feature_function, pixels_of
+from keras_compnet.layers.joint_head import JointHead
+from keras_compnet.math import Tensor, interpolation_matrix
 
 
 @dataclass(frozen=True)
@@ -24,9 +30,53 @@ class Explanation:
     rejected: np.ndarray  # (N,), whether that score is above the model's `rejection_threshold`
 
 
-def explanation_of(
-    outputs: dict[str, np.ndarray], image_shape: tuple[int, ...], threshold: float | None
-) -> Explanation:
+class _HeadModel(keras.Model):
+    """Gives the head's outputs a compiled predict function on any backend."""
+
+    def __init__(self, head: JointHead, frame: tuple[int, ...]) -> None:
+        super().__init__(dtype="float32", name="explainer")
+        self.head, self.frame = head, frame
+        self.built = True
+
+    def call(self, inputs: dict[str, Tensor]) -> dict[str, Tensor]:
+        extents = framing.extents_of(inputs["sizes"], self.frame) if "sizes" in inputs else None
+        return self.head(list(inputs["features"]), hidden=inputs.get("hidden"), extents=extents)
+
+
+class Explainer:
+    """Keeps its compiled functions between calls."""
+
+    def __init__(self, extractor: keras.Model, head: JointHead) -> None:
+        self.extractor, self.frame = extractor, tuple(extractor.inputs[0].shape[1:3])
+        self.head = _HeadModel(head, self.frame)
+
+    def __call__(
+        self, source: Iterable[Batch], cache: FeatureCache | None, search: bool, threshold: float | None
+    ) -> Explanation:
+        extract = feature_function(self.extractor, cache)
+
+        def run(batch: Batch) -> dict[str, np.ndarray]:
+            inputs = {name: part.astype("float32") for name, part in batch.inputs.items() if name != "images"}
+            return devices.predict_once(self.head, inputs | {"features": tuple(extract(pixels_of(batch)))})
+
+        outputs = [run(batch) for batch in source]
+        joined = {name: np.concatenate([output[name] for output in outputs]) for name in outputs[0]}
+        checks.finite_scores(joined["logits"])
+        return _explanation(joined, self.frame, threshold)
+
+
+def rejection_threshold(scores: np.ndarray, rate: float) -> float:
+    """The split-conformal quantile, whose false rejection rate holds for new images and not only for these."""
+    rank = int(np.ceil((len(scores) + 1) * (1 - rate) - 1e-9))
+    if rank > len(scores):
+        raise ValueError(
+            f"A false rejection rate of {rate} needs at least {int(np.ceil(1 / rate - 1e-9)) - 1} validation "
+            f"images. Add some or raise the rate. Received: {len(scores)} images"
+        )
+    return float(np.sort(scores)[rank - 1])
+
+
+def _explanation(outputs: dict[str, np.ndarray], image_shape: tuple[int, ...], threshold: float | None) -> Explanation:
     labels, cells = outputs["logits"].argmax(axis=1), outputs["occlusion"]
     rows, columns = (interpolation_matrix(cells.shape[axis + 1], image_shape[axis]) for axis in (0, 1))
     occlusion = rows @ cells @ columns.T

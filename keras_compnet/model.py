@@ -4,8 +4,8 @@ import dataclasses
 import functools
 import inspect
 import threading
-from collections import deque
-from collections.abc import Iterator, Mapping, Sequence
+import warnings
+from collections.abc import Mapping, Sequence
 from types import SimpleNamespace
 from typing import Any
 
@@ -13,10 +13,14 @@ import keras
 import numpy as np
 from keras import ops
 
-from keras_compnet import batches, checks, training
-from keras_compnet.caching import CachedBatches, FeatureCache, as_cache, feature_function
-from keras_compnet.explanation import Explanation, explanation_of
+from keras_compnet import batches, checks, devices, framing, naming, training
+from keras_compnet.backbones.extractor import copy_extractor
+from keras_compnet.caching import CachedBatches, FeatureCache, as_cache, crop_features
+from keras_compnet.explanation import Explainer, Explanation, rejection_threshold
+from keras_compnet.exporting import serving_model
+from keras_compnet.initialization import editing
 from keras_compnet.initialization.joint import adapt_head
+from keras_compnet.intake import Intake
 from keras_compnet.layers.joint_head import JointHead
 from keras_compnet.layers.part_model import PartModel
 from keras_compnet.losses import ClassLoss, MixtureLoss
@@ -37,8 +41,8 @@ _last_pass = threading.local()
 class CompNet(keras.Model):
     """A backbone with a compositional head. Make one with `build_compnet`.
 
-    Takes RGB images in 0..255, or `{"images": ..., "hidden": ...}` with masks of known occlusion, and
-    returns class probabilities.
+    Takes RGB images in 0..255 and returns class probabilities. The images may come in a dict, as
+    `"images"`, beside `"hidden"` (masks of known occlusion) and `"sizes"` (of padded crops).
     """
 
     def __init__(
@@ -56,6 +60,7 @@ class CompNet(keras.Model):
         self._untracked = SimpleNamespace(class_names=checks.class_names(class_names), explainer=None)
         self.num_classes = len(class_names)
         self.image_shape = tuple(extractor.inputs[0].shape[1:])
+        self._intake = Intake(self.image_shape, self.num_classes, settings.keep_aspect)
         self.head = self._new_head()
         self._terms = [keras.metrics.Mean(name=name, dtype="float32") for name in _TERMS]
         # The extractor scales pixels before it lowers their precision.
@@ -90,27 +95,31 @@ class CompNet(keras.Model):
         if not self.adapted:
             raise RuntimeError("This model has seen no training images yet. Call `fit` or `adapt` first.")
 
-    def _check(self, x: Any, y: Any = None, *, labelled: bool, steps: int | None = None) -> None:
-        """Read through data that can be read again, so that bad input stops before it does harm."""
-        if batches.is_rereadable(x):
-            steps = steps or (1 if batches.is_endless(x) else None)
-            deque(self._read(x, y, 256, steps, labelled=labelled), maxlen=0)
-
-    def _read(self, *source: Any, labelled: bool) -> Iterator[batches.Batch]:
-        return training.checked(batches.read(*source), self.image_shape, self.num_classes if labelled else None)
+    def _checked(
+        self, x: Any, y: Any = None, size: int | None = None, steps: int | None = None, *, labelled: bool
+    ) -> Any:
+        self._require_adapted()
+        x = self._intake.inputs(x)
+        self._intake.check(x, y, size, steps, labelled=labelled, replicas=devices.replicas(self))
+        return x
 
     def _details(self, inputs: Any) -> dict[str, Tensor]:
         inputs = inputs if isinstance(inputs, Mapping) else {"images": inputs}
+        sizes = inputs.get("sizes")
         if "features" in inputs:
             features = inputs["features"]
-        else:
+        elif sizes is None:
             features = self.extractor(ops.cast(inputs["images"], "float32"))
-        return self.head(keras.tree.flatten(features), hidden=inputs.get("hidden"))
+        else:
+            features = self.extractor(framing.blank_padding(inputs["images"], sizes))
+        extents = None if sizes is None else framing.extents_of(sizes, self.image_shape)
+        return self.head(keras.tree.flatten(features), hidden=inputs.get("hidden"), extents=extents)
 
     def __call__(self, inputs: Any, *args: Any, **kwargs: Any) -> Any:
         if isinstance(inputs, np.ndarray):
             self._require_adapted()
-            self._check(inputs, labelled=False)
+            inputs = self._intake.inputs(inputs)
+            self._intake.check(inputs, labelled=False, replicas=1)
         return super().__call__(inputs, *args, **kwargs)
 
     def call(self, inputs: Any) -> Tensor:
@@ -174,17 +183,17 @@ class CompNet(keras.Model):
         `occluder_images` (no objects in them) join the drawn occluders. `steps` limits the batches
         read from a dataset. If anything fails, the model is left as it was.
         """
-        source = batches.with_hidden(x, hidden), y, batch_size, steps
+        source = self._intake.inputs(x, hidden), y, batch_size, steps
         self._adapt(source, occluder_images, as_cache(cache), verbose)
 
     def _adapt(self, source: tuple, occluder_images: Any, cache: FeatureCache | None, verbose: Any) -> None:
         batches.require_rereadable(source[0])
-        head, read = self._new_head(), functools.partial(batches.read, *source)
-        extract = feature_function(self.extractor, cache)
-        adapt_head(
-            head, extract, read, self.class_names, self.image_shape, occluder_images, source[2], self.seed, verbose
-        )
-        self.head.set_weights(head.get_weights())
+        read = functools.partial(self._intake.read, *source, labelled=True)
+        with devices.undistributed() as was_distributed:
+            extract = crop_features(copy_extractor(self.extractor) if was_distributed else self.extractor, cache)
+            head, names, size = self._new_head(), self.class_names, source[2]
+            adapt_head(head, extract, read, names, self.image_shape, occluder_images, size, self.seed, verbose)
+        self.head.set_weights(devices.from_first_process(head.get_weights()))
 
     def fit(self, *args: Any, hidden: Any = None, cache: Any = None, **kwargs: Any) -> keras.callbacks.History:
         """As in Keras, after `adapt` on the training data if the model has not had it.
@@ -199,64 +208,71 @@ class CompNet(keras.Model):
             raise ValueError("Call `compile()` before `fit()`. It needs no arguments.")
         if cache and self.extractor.trainable_weights:
             raise ValueError("`cache` needs a frozen backbone, since training one changes its features. Leave it out.")
-        x, y, weights = batches.with_hidden(options["x"], hidden), options["y"], options["sample_weight"]
-        x, y, weights = (np.asarray(part) if isinstance(part, list) else part for part in (x, y, weights))
+        x, y, weights = self._intake.inputs(options["x"], hidden), options["y"], options["sample_weight"]
+        y, weights = (np.asarray(part) if isinstance(part, list) else part for part in (y, weights))
         validation, steps, size = options["validation_data"], options["steps_per_epoch"], options["batch_size"] or 32
         if options["validation_split"] and validation is None:
             (x, y, weights), validation = training.split_off_validation((x, y, weights), options["validation_split"])
-            validation = keras.utils.pack_x_y_sample_weight(*validation)
+        check = functools.partial(self._intake.check, labelled=True, replicas=devices.replicas(self))
+        read = functools.partial(self._intake.read, labelled=True)
         if validation is not None:
             val_x, val_y, val_weights = keras.utils.unpack_x_y_sample_weight(validation)
-            self._check(val_x, val_y, labelled=True, steps=options["validation_steps"])
+            val_x, val_size = self._intake.inputs(val_x), options["validation_batch_size"] or size
+            validation = keras.utils.pack_x_y_sample_weight(val_x, val_y, val_weights)
+            check(val_x, val_y, val_size, options["validation_steps"])
 
         source = x, y, size, None if batches.has_length(x) else steps, weights
         if not self.adapted:
             training.restore_backups(self, options["callbacks"])
-        if self.adapted:
-            self._check(x, y, labelled=True, steps=steps)
-        else:
+        # `adapt` makes the same checks, apart from the split among devices.
+        if self.adapted or devices.replicas(self) > 1:
+            check(x, y, size, steps)
+        if not self.adapted:
             self._adapt(source, None, cache, options["verbose"])
         if cache:
             seed = self.seed if options["shuffle"] else None
-            x, y, weights = CachedBatches(cache, self.extractor, self._read(*source, labelled=True), seed), None, None
+            x, y, weights = CachedBatches(cache, self.extractor, read(*source), seed), None, None
             if validation is not None:
-                val_size = options["validation_batch_size"] or size
-                read = self._read(val_x, val_y, val_size, options["validation_steps"], val_weights, labelled=True)
-                validation = CachedBatches(cache, self.extractor, read)
+                stream = read(val_x, val_y, val_size, options["validation_steps"], val_weights)
+                validation = CachedBatches(cache, self.extractor, stream)
         options.update(x=x, y=y, sample_weight=weights, validation_data=validation, validation_split=0.0)
+        # Keras cannot shuffle a tf.data pipeline, and warns about its own default.
+        options["shuffle"] = options["shuffle"] and not hasattr(x, "cardinality")
         return super().fit(**options)
 
-    def evaluate(self, x: Any = None, y: Any = None, *args: Any, **kwargs: Any) -> Any:
+    def evaluate(self, x: Any = None, y: Any = None, batch_size: int | None = None, *args: Any, **kwargs: Any) -> Any:
         # `fit` passes this flag for validation data, which it has checked already.
         if "_use_cached_eval_dataset" not in kwargs:
-            self._require_adapted()
-            self._check(x, y, labelled=True, steps=kwargs.get("steps"))
-        return super().evaluate(x, y, *args, **kwargs)
+            x = self._checked(x, y, batch_size, kwargs.get("steps"), labelled=True)
+        return super().evaluate(x, y, batch_size, *args, **kwargs)
 
-    def predict(self, x: Any, *args: Any, **kwargs: Any) -> np.ndarray:
-        self._require_adapted()
-        self._check(x, labelled=False, steps=kwargs.get("steps"))
-        return super().predict(np.asarray(x) if isinstance(x, list) else x, *args, **kwargs)
+    def predict(self, x: Any, batch_size: int | None = None, *args: Any, **kwargs: Any) -> np.ndarray:
+        x = self._checked(x, None, batch_size, kwargs.get("steps"), labelled=False)
+        return checks.finite_scores(super().predict(x, batch_size, *args, **kwargs))
 
     def predict_on_batch(self, x: Any) -> np.ndarray:
-        self._require_adapted()
-        self._check(x, labelled=False)
-        return super().predict_on_batch(x)
+        return checks.finite_scores(super().predict_on_batch(self._checked(x, labelled=False)))
 
-    def explain(self, x: Any, *, hidden: Any = None, batch_size: int = 32, cache: Any = None) -> Explanation:
-        """Classify arrays or a dataset, and show where each image is hidden and where its evidence lies."""
+    def train_on_batch(self, x: Any, y: Any = None, *args: Any, **kwargs: Any) -> Any:
+        return super().train_on_batch(self._checked(x, y, labelled=True), y, *args, **kwargs)
+
+    def test_on_batch(self, x: Any, y: Any = None, *args: Any, **kwargs: Any) -> Any:
+        return super().test_on_batch(self._checked(x, y, labelled=True), y, *args, **kwargs)
+
+    def explain(
+        self, x: Any, *, hidden: Any = None, search: bool = False, batch_size: int = 32, cache: Any = None
+    ) -> Explanation:
+        """Classify arrays or a dataset, and show where each image is hidden and where its evidence lies.
+
+        `search` also tries shifted and scaled views of each image, for crops that are not tight.
+        """
         self._require_adapted()
-        extract = feature_function(self.extractor, as_cache(cache))
-        if self._untracked.explainer is None:
-            self._untracked.explainer = _Explainer(self.head)
-        outputs = []
-        for batch in self._read(batches.with_hidden(x, hidden), None, batch_size, labelled=False):
-            masks = () if batch.hidden is None else (batch.hidden.astype("float32"),)
-            outputs.append(self._untracked.explainer.predict_on_batch((tuple(extract(batch.images)), *masks)))
-        joined = {name: np.concatenate([output[name] for output in outputs]) for name in outputs[0]}
-        if not np.isfinite(joined["logits"]).all():
-            raise ValueError("The model gave NaN scores: its training diverged, or its backbone overflows.")
-        return explanation_of(joined, self.image_shape, self.rejection_threshold)
+        with devices.undistributed() as was_distributed:
+            model = self._copy() if was_distributed else self
+            if model._untracked.explainer is None:
+                model._untracked.explainer = Explainer(model.extractor, model.head)
+            source = self._intake.read(self._intake.inputs(x, hidden), None, batch_size, labelled=False)
+            return model._untracked.explainer(source, as_cache(cache), search, self.rejection_threshold)
 
     def calibrate_rejection(self, x: Any, y: Any = None, *, false_rejection_rate: float = 0.05) -> None:
         """Set `rejection_threshold` on validation images of known classes. Labels are not needed.
@@ -264,19 +280,68 @@ class CompNet(keras.Model):
         Images like these are then rejected at most at `false_rejection_rate`, on average.
         """
         rate = checks.between("false_rejection_rate", false_rejection_rate, 0, 1)
-        scores = np.sort(
-            np.concatenate(
-                [self.explain(b.images, hidden=b.hidden).unknown_score for b in self._read(x, labelled=False)]
-            )
+        # Batch by batch, since the maps of a whole set may not fit in memory.
+        source = self._intake.read(self._intake.inputs(x), labelled=False)
+        scores = np.concatenate([self.explain(batch.inputs).unknown_score for batch in source])
+        self.head.rejection_threshold.assign(rejection_threshold(scores, rate))
+
+    def add_classes(
+        self,
+        x: Any,
+        y: Any = None,
+        *,
+        class_names: Sequence[str] | None = None,
+        occluder_images: Any = None,
+        hidden: Any = None,
+        batch_size: int = 32,
+        cache: Any = None,
+        verbose: Any = "auto",
+    ) -> "CompNet":
+        """A new, uncompiled model that also knows the classes in these images. The old images are not needed.
+
+        Labels are new names, or continue the numbering, or count `class_names` from zero.
+        """
+        self._require_adapted()
+        batches.require_rereadable(x)
+        source = functools.partial(self._intake.read, self._intake.inputs(x, hidden), y, batch_size, labelled=False)
+        names, read = naming.new_classes(source, self.class_names, class_names)
+        kernels = self.head.parts[0].num_kernels + len(names) * editing.kernels_for_each_class(self.head)
+        model = self._like([*self.class_names, *names], num_kernels=kernels)
+        extract, shape = crop_features(self.extractor, as_cache(cache)), self.image_shape
+        editing.append_classes(
+            self.head, model.head, extract, read, names, shape, occluder_images, batch_size, self.seed, verbose
         )
-        # The split-conformal quantile, which holds for new images and not only for these.
-        rank = int(np.ceil((len(scores) + 1) * (1 - rate) - 1e-9))
-        if rank > len(scores):
-            raise ValueError(
-                f"A false rejection rate of {rate} needs at least {int(np.ceil(1 / rate - 1e-9)) - 1} validation "
-                f"images. Add some or raise the rate. Received: {len(scores)} images"
-            )
-        self.head.rejection_threshold.assign(scores[rank - 1])
+        self._warn_of_lost_threshold()
+        return model
+
+    def remove_classes(self, classes: str | int | Sequence[str | int]) -> "CompNet":
+        """A new, uncompiled model without these names or labels. The rest are renumbered in their order."""
+        self._require_adapted()
+        labels = naming.remaining_labels(self.class_names, classes)
+        model = self._like([self.class_names[label] for label in labels])
+        editing.keep_classes(self.head, model.head, labels)
+        self._warn_of_lost_threshold()
+        return model
+
+    def _warn_of_lost_threshold(self) -> None:
+        if self.rejection_threshold is not None:
+            warnings.warn("The new model rejects nothing until you call `calibrate_rejection` on it.", stacklevel=3)
+
+    def _like(self, class_names: Sequence[str], **changes: Any) -> "CompNet":
+        settings, extractor = dataclasses.replace(self.settings, **changes), copy_extractor(self.extractor)
+        return CompNet(
+            extractor, class_names, settings, self.recipe, self.seed, name=self.name, dtype=self.dtype_policy
+        )
+
+    def _copy(self) -> "CompNet":
+        model = self._like(self.class_names)
+        model.head.set_weights(self.head.get_weights())
+        return model
+
+    def export(self, filepath: Any, *args: Any, occlusion_map: bool = False, **kwargs: Any) -> None:
+        """As in Keras, from float32 RGB in 0..255. `occlusion_map` gives outputs `probabilities` and `occlusion`."""
+        self._require_adapted()
+        serving_model(self.extractor, self.head, occlusion_map).export(filepath, *args, **kwargs)
 
     def get_config(self) -> dict[str, Any]:
         return {
@@ -298,15 +363,3 @@ class CompNet(keras.Model):
             raise ValueError(f"This model has format {version}, newer than {FORMAT_VERSION}. Upgrade keras_compnet.")
         extractor = keras.saving.deserialize_keras_object(config.pop("extractor"))
         return cls(extractor, settings=Settings(**config.pop("settings")), **config)
-
-
-class _Explainer(keras.Model):
-    """Gives the head's outputs a compiled predict function on any backend."""
-
-    def __init__(self, head: JointHead) -> None:
-        super().__init__(dtype="float32", name="explainer")
-        self.head = head
-        self.built = True
-
-    def call(self, inputs: tuple) -> dict[str, Tensor]:
-        return self.head(list(inputs[0]), hidden=inputs[1] if len(inputs) > 1 else None)

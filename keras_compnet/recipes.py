@@ -29,6 +29,7 @@ class Settings:
     class_kernels: bool = True
     weight_by_norm: bool = True
     calibrate_map: bool = True
+    keep_aspect: bool = False
     weight_decay: float = 1e-5
     vmf_weight: float = 3.0
     mixture_weight: float = 0.3

@@ -1,6 +1,6 @@
 """Helpers for `CompNet.compile` and `CompNet.fit`."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import keras
@@ -50,19 +50,6 @@ def split_off_validation(data: tuple, fraction: float) -> tuple[tuple, tuple]:
         for rows in (slice(cut), slice(cut, None))
     )
     return first, last
-
-
-def checked(source: Iterable[batches.Batch], shape: tuple[int, ...], classes: int | None) -> Iterator[batches.Batch]:
-    """Pass batches on, refusing bad pixels and, if `classes` is given, bad labels."""
-    empty = True
-    for batch in source:
-        batches.check_images(batch.images, shape)
-        if classes is not None:
-            batches.class_indices(batch.labels, classes)
-        empty = False
-        yield batch
-    if empty:
-        raise ValueError("There are no images in the data.")
 
 
 def restore_backups(model: keras.Model, callbacks: Any) -> None:

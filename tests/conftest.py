@@ -1,3 +1,9 @@
+import os
+import subprocess
+import sys
+import textwrap
+from pathlib import Path
+
 import keras
 import numpy as np
 import pytest
@@ -35,6 +41,36 @@ def make_model(**options):
     return build_compnet(options.pop("backbone", None) or make_backbone(), preprocessing=None, **options)
 
 
+def like(adapted, **options):
+    model = make_model(**options)
+    model.head.set_weights(adapted.head.get_weights())
+    return model
+
+
+def values(tensor):
+    return np.asarray(keras.ops.convert_to_numpy(tensor), float)
+
+
+def parameters(head):
+    """μ, σ, α and β, in the order that `reference.likelihoods` takes them."""
+    found = head.kernels.directions, head.kernels.concentration, head.mixtures.coefficients, head.occluders.coefficients
+    return [values(tensor) for tensor in found]
+
+
+def run_python(code, *arguments, **environment):
+    """Run `code` in a new process, which can import the test helpers, and return what it prints."""
+    path = os.pathsep.join([str(Path(__file__).parent), str(Path(__file__).parents[1])])
+    command = [sys.executable, "-c", textwrap.dedent(code), *map(str, arguments)]
+    environment = os.environ | {"PYTHONPATH": path} | environment
+    done = subprocess.run(command, env=environment, capture_output=True, text=True, timeout=600)
+    assert done.returncode == 0, done.stderr[-4000:]
+    return done.stdout
+
+
+# torch.compile needs a C++ toolchain and minutes for each model.
+JIT_MODES = [False] if keras.backend.backend() == "torch" else [False, True]
+
+
 @pytest.fixture(scope="session")
 def drawn():
     return draw_stripes()
@@ -50,3 +86,9 @@ def adapted_model(drawn):
     model = make_model()
     model.adapt(*drawn, verbose=0)
     return model
+
+
+@pytest.fixture
+def fresh_model(adapted_model):
+    """An adapted model that a test may change."""
+    return like(adapted_model)

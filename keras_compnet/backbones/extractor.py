@@ -118,6 +118,20 @@ def build_extractor(
     return extractor
 
 
+def copy_extractor(extractor: keras.Model) -> keras.Model:
+    """The same function, with weights of its own."""
+    source = keras.Input(extractor.inputs[0].shape[1:], dtype="float32")
+    images = keras.Input(source.shape[1:], dtype="float32", name="images")
+    steps = graph.trace(extractor, source)
+    targets = [graph.alias("", grid) for grid in keras.tree.flatten(steps[-1].output)]
+    grids = graph.Replay(reserved_name=images.name)(steps + targets, source, images, targets, copy=True)
+    copy = Extractor(images, grids if len(grids) > 1 else grids[0], name="extractor")
+    if not extractor.trainable:
+        copy.trainable = False
+    hub.freeze_unsaveable(copy)
+    return copy
+
+
 def _image_shape(shape: Any) -> tuple:
     if not isinstance(shape, Sequence) or len(shape) != 3 or shape[2] != 3:
         raise ValueError(f"`input_shape` must be (height, width, 3), for RGB images. Received: input_shape={shape!r}")

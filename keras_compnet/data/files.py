@@ -12,7 +12,7 @@ from typing import NamedTuple
 import numpy as np
 
 from keras_compnet import checks
-from keras_compnet.data.images import Box, crop_image, read_image, resize_image
+from keras_compnet.data.images import Box, crop_image, read_image
 from keras_compnet.data.splits import Options, Sample, Splits, build_splits, progress
 
 
@@ -34,7 +34,7 @@ def from_entries(entries: Sequence[Entry], options: Options, skip_broken: bool) 
             )
     samples = (
         Sample(image, numbers[composed(entry.label)], entry.path)
-        for entry, image in _read_all(entries, options.image_size, skip_broken)
+        for entry, image in _read_all(entries, options, skip_broken)
     )
     return build_splits(samples, names, options)
 
@@ -44,11 +44,11 @@ def composed(name: str) -> str:
     return unicodedata.normalize("NFC", name)
 
 
-def _read_all(entries: Sequence[Entry], size: tuple[int, int], skip_broken: bool) -> Iterator[tuple[Entry, np.ndarray]]:
+def _read_all(entries: Sequence[Entry], options: Options, skip_broken: bool) -> Iterator[tuple[Entry, np.ndarray]]:
     skipped = 0
     pool = ThreadPoolExecutor(min(8, os.cpu_count() or 1))  # Pillow releases the GIL
     try:
-        results = zip(entries, pool.map(partial(_read, size=size), entries), strict=True)
+        results = zip(entries, pool.map(partial(_read, options=options), entries), strict=True)
         for entry, result in progress(results, len(entries)):
             if isinstance(result, np.ndarray):
                 yield entry, result
@@ -63,7 +63,7 @@ def _read_all(entries: Sequence[Entry], size: tuple[int, int], skip_broken: bool
         raise ValueError(f"None of the {skipped} images could be read, such as {entries[0].path}.")
 
 
-def _read(entry: Entry, size: tuple[int, int]) -> np.ndarray | str:
+def _read(entry: Entry, options: Options) -> np.ndarray | str:
     """The pixels, or the reason why there are none."""
     try:
         image = read_image(entry.path)
@@ -74,4 +74,4 @@ def _read(entry: Entry, size: tuple[int, int]) -> np.ndarray | str:
     crop = image if entry.box is None else crop_image(image, entry.box)
     if not crop.size:
         return f"The box {entry.box} covers no pixel of {entry.path}, which is {image.shape[1]}x{image.shape[0]}."
-    return resize_image(crop, size)
+    return options.resized(crop)

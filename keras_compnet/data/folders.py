@@ -21,6 +21,7 @@ def from_folder(
     path: AnyPath,
     *,
     image_size: Sequence[int] = (224, 224),
+    keep_aspect: bool = False,
     batch_size: int = 32,
     validation_split: float = 0.0,
     class_names: Sequence[str] | None = None,
@@ -32,7 +33,7 @@ def from_folder(
     Classes are numbered in sorted order. For a test folder pass `class_names=model.class_names`,
     which keeps the model's numbering even if some classes are absent.
     """
-    options = Options(image_size, batch_size, validation_split, class_names, seed)
+    options = Options(image_size, batch_size, validation_split, class_names, seed, keep_aspect)
     return from_entries(_list_classes(Path(path).expanduser()), options, skip_broken)
 
 

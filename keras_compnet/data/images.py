@@ -8,7 +8,7 @@ from typing import IO
 import numpy as np
 from PIL import Image, ImageOps, UnidentifiedImageError
 
-from keras_compnet import checks
+from keras_compnet import checks, framing
 
 AnyPath = str | PathLike[str]
 Box = tuple[float, float, float, float]  # left, top, right, bottom, in pixels
@@ -71,7 +71,7 @@ def resize_image(image: np.ndarray, image_size: Sequence[int]) -> np.ndarray:
         raise ValueError(
             f"`image` must be uint8 of shape (height, width, 3). Received: dtype={image.dtype}, shape={image.shape}"
         )
-    return np.array(Image.fromarray(image).resize((width, height), Image.Resampling.BILINEAR))
+    return framing.resize(image, (height, width))
 
 
 def crop_image(image: np.ndarray, box: Box) -> np.ndarray:

@@ -8,8 +8,8 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
-from keras_compnet import checks
-from keras_compnet.data.images import check_size
+from keras_compnet import checks, framing
+from keras_compnet.data.images import check_size, resize_image
 
 if TYPE_CHECKING:
     import tensorflow as tf
@@ -43,12 +43,19 @@ class Options:
         validation_split: float,
         class_names: Sequence[str] | None,
         seed: int,
+        keep_aspect: bool,
     ) -> None:
         self.image_size = check_size(image_size)
         self.batch_size = checks.count("batch_size", batch_size)
         self.validation_split = checks.between("validation_split", validation_split, 0, 1, closed=True)
         self.class_names = None if class_names is None else checks.class_names(class_names)
         self.seed = checks.count("seed", seed, 0)
+        self.keep_aspect = keep_aspect
+
+    def resized(self, image: np.ndarray) -> np.ndarray:
+        return resize_image(
+            image, framing.fitted_size(image.shape, self.image_size) if self.keep_aspect else self.image_size
+        )
 
 
 def progress(items: Iterable[Any], total: int) -> Iterable[Any]:
@@ -60,16 +67,19 @@ def progress(items: Iterable[Any], total: int) -> Iterable[Any]:
 def build_splits(samples: Iterable[Sample], class_names: list[str], options: Options) -> Splits:
     import tensorflow as tf
 
-    images, labels, photos = _store(samples, options.image_size)
+    images, sizes, labels, photos = _store(samples, options.image_size)
     held_out = hold_out(labels, photos, options.validation_split, options.seed)
     gather = _gatherer(images)
     targets = np.array(labels, np.int32)
+
+    def inputs(rows: Any) -> Any:
+        return {"images": gather(rows), "sizes": tf.gather(sizes, rows)} if options.keep_aspect else gather(rows)
 
     def pipeline(indices: np.ndarray, shuffle: bool = False) -> "tf.data.Dataset":
         dataset = tf.data.Dataset.from_tensor_slices((indices, targets[indices]))
         if shuffle:
             dataset = dataset.shuffle(len(indices), options.seed)
-        dataset = dataset.batch(options.batch_size).map(lambda rows, batch_labels: (gather(rows), batch_labels))
+        dataset = dataset.batch(options.batch_size).map(lambda rows, batch_labels: (inputs(rows), batch_labels))
         return dataset.prefetch(2)
 
     return Splits(
@@ -80,16 +90,17 @@ def build_splits(samples: Iterable[Sample], class_names: list[str], options: Opt
     )
 
 
-def _store(samples: Iterable[Sample], size: tuple[int, int]) -> tuple[np.ndarray, list[int], list[Hashable]]:
+def _store(samples: Iterable[Sample], size: tuple[int, int]) -> tuple[np.ndarray, np.ndarray, list, list]:
     """Spool the pixels to a nameless file, so that a set larger than memory is still decoded only once."""
-    labels, photos = [], []
+    sizes, labels, photos = [], [], []
     with tempfile.TemporaryFile() as spool:
         for sample in samples:
-            spool.write(sample.image.tobytes())
+            spool.write(framing.pad([sample.image], size).tobytes())
+            sizes.append(sample.image.shape[:2])
             labels.append(sample.label)
             photos.append(sample.photo)
         spool.flush()
-        return np.memmap(spool, np.uint8, "r", shape=(len(labels), *size, 3)), labels, photos
+        return np.memmap(spool, np.uint8, "r", shape=(len(labels), *size, 3)), np.array(sizes, np.int32), labels, photos
 
 
 def _gatherer(images: np.ndarray) -> Callable[[Any], Any]:

@@ -30,6 +30,7 @@ def from_csv(
     path: AnyPath,
     *,
     image_size: Sequence[int] = (224, 224),
+    keep_aspect: bool = False,
     batch_size: int = 32,
     validation_split: float = 0.0,
     class_names: Sequence[str] | None = None,
@@ -40,7 +41,7 @@ def from_csv(
 
     Paths are relative to the table's folder. Boxes are in pixels of the upright image.
     """
-    options = Options(image_size, batch_size, validation_split, class_names, seed)
+    options = Options(image_size, batch_size, validation_split, class_names, seed, keep_aspect)
     entries = read_table(Path(path).expanduser())
     if class_names is None:
         _check_spelling(entries)

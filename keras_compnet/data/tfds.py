@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from keras_compnet import checks
-from keras_compnet.data.images import AnyPath, crop_image, decode_image, resize_image
+from keras_compnet.data.images import AnyPath, crop_image, decode_image
 from keras_compnet.data.splits import Options, Sample, Splits, build_splits, progress
 
 Annotation = dict[str, Any]
@@ -19,6 +19,7 @@ def from_tfds(
     split: str = "train",
     data_dir: AnyPath | None = None,
     image_size: Sequence[int] = (224, 224),
+    keep_aspect: bool = False,
     batch_size: int = 32,
     validation_split: float = 0.0,
     class_names: Sequence[str] | None = None,
@@ -33,7 +34,7 @@ def from_tfds(
     """
     import tensorflow_datasets as tfds
 
-    options = Options(image_size, batch_size, validation_split, class_names, seed)
+    options = Options(image_size, batch_size, validation_split, class_names, seed, keep_aspect)
     builder = tfds.builder(name, data_dir=data_dir)
     features = builder.info.features
     objects = _find_objects(name, features)  # before a download that may take hours
@@ -56,7 +57,7 @@ def from_tfds(
             chosen = [item for item in annotations if item["label"] in numbers and (keep is None or keep(item))]
             for annotation, crop in _crops(example["image"], chosen, f"example {index} of {name}"):
                 count += 1
-                yield Sample(resize_image(crop, options.image_size), numbers[annotation["label"]], index)
+                yield Sample(options.resized(crop), numbers[annotation["label"]], index)
         if not count:
             raise ValueError(f"Split {split!r} of {name} has no labelled image that `class_names` and `keep` admit.")
 

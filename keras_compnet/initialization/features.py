@@ -10,7 +10,7 @@ from scipy import linalg
 from keras_compnet.initialization.clustering import draw
 from keras_compnet.math import area_matrix
 
-Extract = Callable[[np.ndarray], Sequence[np.ndarray]]
+Extract = Callable[[Sequence[np.ndarray]], Sequence[np.ndarray]]
 _CHUNK = 32
 
 
@@ -46,30 +46,31 @@ class Level:
         return Level(vectors, self.norms, self.hidden)
 
 
-def as_level(features: np.ndarray, hidden: np.ndarray | None = None) -> Level:
-    """`hidden` is a mask at any resolution."""
+def as_level(features: np.ndarray, masks: Sequence | None = None) -> Level:
+    """Each mask has any resolution, or is `None`."""
     vectors, norms = _split_length(features.astype("float32", copy=False))
     if not np.isfinite(norms).all():
         raise ValueError("The backbone gave NaN or infinite features. Check its weights and its `preprocessing`.")
-    if hidden is None:
-        return Level(vectors, norms, np.zeros_like(norms))
-    rows, columns = (area_matrix(hidden.shape[axis], norms.shape[axis]) for axis in (1, 2))
-    return Level(vectors, norms, np.clip(rows @ hidden.astype("float32") @ columns.T, 0, 1))
+    hidden = np.zeros_like(norms)
+    for row, mask in enumerate(() if masks is None else masks):
+        if mask is not None:
+            rows, columns = map(area_matrix, mask.shape, norms.shape[1:])
+            hidden[row] = np.clip(rows @ mask.astype("float32") @ columns.T, 0, 1)
+    return Level(vectors, norms, hidden)
 
 
-def extract_levels(extract: Extract, images: Sequence, masks: Sequence | None, batch_size: int) -> list[Level]:
-    """Run the backbone over `images`. A mask may be `None` for a single image."""
+def extract_levels(
+    extract: Extract, images: Sequence, masks: Sequence | None, batch_size: int, report: Callable[[int], Any]
+) -> list[Level]:
+    """Run the backbone over `images`, and `report` the size of each finished batch."""
     levels: list[Level] = []
     for start in range(0, len(images), batch_size):
         rows = slice(start, start + batch_size)
-        batch = np.stack(images[rows])
-        hidden = None
-        if masks is not None and any(mask is not None for mask in masks[rows]):
-            hidden = np.stack([np.zeros(batch.shape[1:3]) if mask is None else mask for mask in masks[rows]])
-        found = [as_level(features, hidden) for features in extract(batch)]
+        found = [as_level(features, None if masks is None else masks[rows]) for features in extract(images[rows])]
         levels = levels or [_allocate(level, len(images)) for level in found]
         for whole, part in zip(levels, found, strict=True):
             whole.vectors[rows], whole.norms[rows], whole.hidden[rows] = part.vectors, part.norms, part.hidden
+        report(len(found[0]))
     return levels
 
 

@@ -87,11 +87,7 @@ def adapt_head(
     with progress(sample.total + len(occluders) + len(copies), verbose) as bar:
 
         def levels_of(images: Sequence, masks: Sequence | None = None) -> list[Level]:
-            def counted(batch: np.ndarray) -> Sequence[np.ndarray]:
-                bar.update(len(batch))
-                return extract(batch)
-
-            return extract_levels(counted, images, masks, batch_size)
+            return extract_levels(extract, images, masks, batch_size, bar.update)
 
         fit = fit_head(
             head,

@@ -20,11 +20,11 @@ def _identity(image: np.ndarray) -> bytes:
 def _checked(source: Iterable[Batch], classes: int, shape: tuple | None) -> Iterator[tuple]:
     for batch in source:
         check_images(batch.images, shape)
-        masks = [None] * len(batch.images) if batch.hidden is None else batch.hidden
         weights = np.ones(len(batch.images)) if batch.sample_weight is None else batch.sample_weight.ravel()
-        for *example, weight in zip(batch.images, class_indices(batch.labels, classes), masks, weights, strict=True):
-            if weight > 0:
-                yield tuple(example)
+        labels = class_indices(batch.labels, classes)
+        for row in np.flatnonzero(weights > 0):
+            crop = () if batch.sizes is None else tuple(slice(int(side)) for side in batch.sizes[row])
+            yield batch.images[row][crop], labels[row], None if batch.hidden is None else batch.hidden[row][crop]
 
 
 @dataclass

@@ -1,7 +1,7 @@
 """`adapt` for layers that the user stacked by hand."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import keras
@@ -81,14 +81,14 @@ def adapt_layers(
     source = functools.partial(batches.read, x, y, batch_size, steps)
     sample = Sample.of(source(), [str(label) for label in range(stack.mixtures.num_classes)], None, rng)
 
-    def extract(images: np.ndarray) -> list[np.ndarray]:
+    def extract(group: Sequence[np.ndarray]) -> list[np.ndarray]:
+        images = np.stack(group)
         features = images if backbone is None else batches.to_numpy(backbone(images.astype("float32")))
         if features.shape[1:] != feature_shape:
             raise ValueError(
                 f"The head takes features of shape {feature_shape}. Pass the `backbone` that makes them. "
                 f"Received: shape={features.shape[1:]}"
             )
-        bar.update(len(images))
         return [features]
 
     if backbone is not None:
@@ -102,8 +102,8 @@ def adapt_layers(
         kernels_per_class=stack.mixtures.kernels_per_class,
     )
     with progress(sample.total + len(occluders), verbose) as bar:
-        levels = extract_levels(extract, sample.images, sample.masks, batch_size)
-        fit = Fit.of(levels, sample.labels, extract_levels(extract, occluders, None, batch_size), settings, rng)
+        levels_of = functools.partial(extract_levels, extract, batch_size=batch_size, report=bar.update)
+        fit = Fit.of(levels_of(sample.images, sample.masks), sample.labels, levels_of(occluders, None), settings, rng)
         for images, labels, masks in sample.rest(source(), batch_size):
-            fit.add(extract_levels(extract, images, masks, batch_size), labels)
+            fit.add(levels_of(images, masks), labels)
     fit.assign([stack], smoothing=1.0)

@@ -4,7 +4,7 @@ from typing import Any
 import numpy as np
 from keras import ops
 
-from keras_compnet import math
+from keras_compnet import framing, math
 from keras_compnet.layers.base import Float32Layer
 from keras_compnet.layers.occlusion_reasoning import OcclusionReasoning
 from keras_compnet.layers.part_model import PartModel
@@ -127,7 +127,10 @@ class JointHead(Float32Layer):
             terms += [math.resample(term, rows, columns) for term in (odds, ops.log(norm))]
         return ops.stack(terms, axis=-1)
 
-    def call(self, inputs: Sequence[Tensor], hidden: Tensor = None) -> dict[str, Tensor]:
+    def call(self, inputs: Sequence[Tensor], hidden: Tensor = None, extents: Tensor = None) -> dict[str, Tensor]:
+        if extents is not None:
+            inputs = [framing.align(level, extents) for level in inputs]
+            hidden = None if hidden is None else framing.align(hidden[..., None], extents)[..., 0]
         vectors, norms = self.prepare(inputs)
         levels, hidden = self.likelihoods(vectors), self.cells(hidden)
         result = self.reasoning.reason(*self.combine(levels, norms), hidden)

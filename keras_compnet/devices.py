@@ -1,0 +1,45 @@
+"""Lets `adapt` and `explain`, which work on one device, run while a model is distributed."""
+
+import contextlib
+import math
+from collections.abc import Iterator
+from typing import Any
+
+import keras
+import numpy as np
+
+
+def replicas(model: keras.Model) -> int:
+    """The number of devices that each batch is split among."""
+    if distribution := keras.distribution.distribution():
+        mesh = distribution.device_mesh
+        return math.prod(
+            size for size, axis in zip(mesh.shape, mesh.axis_names, strict=True) if axis == distribution.batch_dim_name
+        )
+    return getattr(getattr(model, "distribute_strategy", None), "num_replicas_in_sync", 1)
+
+
+@contextlib.contextmanager
+def undistributed() -> Iterator[bool]:
+    """Suspend `keras.distribution`, and yield whether it was active."""
+    distribution = keras.distribution.distribution()
+    keras.distribution.set_distribution(None)
+    try:
+        yield distribution is not None
+    finally:
+        keras.distribution.set_distribution(distribution)
+
+
+def from_first_process(weights: list[np.ndarray]) -> list[np.ndarray]:
+    """Workers may have read their data in different orders, and must start from the same weights."""
+    if keras.distribution.distribution() is None or keras.backend.backend() != "jax":
+        return weights
+    from jax.experimental import multihost_utils
+
+    return [np.asarray(weight) for weight in multihost_utils.broadcast_one_to_all(weights)]
+
+
+def predict_once(model: keras.Model, inputs: Any) -> Any:
+    """`predict_on_batch`, which under `tf.distribute` returns the batch once for each replica."""
+    count = len(keras.tree.flatten(inputs)[0])
+    return keras.tree.map_structure(lambda output: output[:count], model.predict_on_batch(inputs))

@@ -1,0 +1,35 @@
+"""A `CompNet` as a plain Functional model, which Keras's exporters can take."""
+
+from typing import Any
+
+import keras
+
+from keras_compnet import math
+from keras_compnet.layers.base import Float32Layer
+from keras_compnet.layers.joint_head import JointHead
+from keras_compnet.math import Tensor
+
+
+class _Outputs(Float32Layer):
+    def __init__(self, head: JointHead, map_size: tuple | None) -> None:
+        super().__init__(name="outputs")
+        self.head, self.map_size = head, map_size
+
+    def build(self, input_shape: Any) -> None:
+        """The head is built already."""
+
+    def call(self, inputs: list[Tensor]) -> Any:
+        details = self.head(inputs)
+        probabilities = keras.ops.softmax(details["logits"])
+        if self.map_size is None:
+            return probabilities
+        matrices = map(math.interpolation_matrix, self.head.grid, self.map_size)
+        return probabilities, math.resample(details["occlusion"], *matrices)
+
+
+def serving_model(extractor: keras.Model, head: JointHead, occlusion_map: bool) -> keras.Model:
+    images = keras.Input(extractor.inputs[0].shape[1:], dtype="float32", name="images")
+    outputs = _Outputs(head, images.shape[1:3] if occlusion_map else None)(keras.tree.flatten(extractor(images)))
+    if occlusion_map:
+        outputs = dict(zip(("probabilities", "occlusion"), outputs, strict=True))
+    return keras.Model(images, outputs, name="compnet")

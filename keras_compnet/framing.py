@@ -1,0 +1,61 @@
+"""Crops of any shape: padding them into batches, and laying their features on `α`'s grid."""
+
+from collections.abc import Sequence
+
+import numpy as np
+from keras import ops
+from PIL import Image
+
+from keras_compnet.math import Tensor
+
+PADDING = 128
+
+
+def resize(image: np.ndarray, size: Sequence[int]) -> np.ndarray:
+    """Pillow's antialiased bilinear filter, for a uint8 image or a float32 mask."""
+    return np.array(Image.fromarray(image).resize((size[1], size[0]), Image.Resampling.BILINEAR))
+
+
+def fitted_size(shape: Sequence[int], frame: Sequence[int]) -> tuple[int, int]:
+    """The largest `(height, width)` within `frame` that has the aspect ratio of `shape`."""
+    scale = min(frame[0] / shape[0], frame[1] / shape[1])
+    return max(1, round(shape[0] * scale)), max(1, round(shape[1] * scale))
+
+
+def pad(crops: Sequence[np.ndarray], frame: Sequence[int], value: float = PADDING) -> np.ndarray:
+    """One batch, with each crop in the top left corner of the frame."""
+    batch = np.full((len(crops), *frame[:2], *crops[0].shape[2:]), value, np.result_type(*crops))
+    for padded, crop in zip(batch, crops, strict=True):
+        padded[: crop.shape[0], : crop.shape[1]] = crop
+    return batch
+
+
+def sizes_of(crops: Sequence[np.ndarray]) -> np.ndarray:
+    return np.array([crop.shape[:2] for crop in crops], "int32")
+
+
+def blank_padding(images: Tensor, sizes: Tensor) -> Tensor:
+    """Give all padding one colour: a backbone sees past the edge of the crop."""
+    sizes = ops.cast(sizes, "int32")
+    rows, columns = (ops.arange(images.shape[axis + 1], dtype="int32") < sizes[:, axis, None] for axis in (0, 1))
+    inside = ops.logical_and(rows[:, :, None, None], columns[:, None, :, None])
+    return ops.where(inside, ops.cast(images, "float32"), float(PADDING))
+
+
+def extents_of(sizes: Tensor, frame: Sequence[int]) -> Tensor:
+    """The share of the frame's height and width that each crop fills."""
+    return ops.divide(ops.cast(sizes, "float32"), np.array(frame[:2], "float32"))
+
+
+def _stretching(extents: Tensor, cells: int) -> Tensor:
+    """`(B, cells, cells)` weights of linear interpolation. Cells that are all padding get none."""
+    index, extents = ops.arange(cells, dtype="float32"), extents[:, None]
+    centres = ops.maximum(ops.minimum((index + 0.5) * extents - 0.5, cells * extents - 1), 0)
+    return ops.relu(1 - ops.abs(centres[:, :, None] - index))
+
+
+def align(grids: Tensor, extents: Tensor) -> Tensor:
+    """Stretch the part of each `(B, H, W, D)` grid that its crop fills over the whole grid."""
+    grids = ops.cast(grids, "float32")
+    grids = ops.einsum("bih,bhwd->biwd", _stretching(extents[:, 0], grids.shape[1]), grids)
+    return ops.einsum("bjw,biwd->bijd", _stretching(extents[:, 1], grids.shape[2]), grids)

@@ -1,0 +1,62 @@
+"""Works out which classes a call to `add_classes` or `remove_classes` means."""
+
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from numbers import Integral
+from typing import Any
+
+import numpy as np
+
+from keras_compnet import checks
+from keras_compnet.batches import Batch
+
+
+def _plain(labels: np.ndarray | None) -> np.ndarray:
+    if labels is None:
+        raise ValueError("Labels are missing. Pass `y`, or a dataset of (images, labels).")
+    if labels.ndim == 2:
+        labels = labels.argmax(axis=1) if labels.shape[1] > 1 else labels[:, 0]
+    if labels.dtype.kind in "OS":
+        return np.array([label.decode() if isinstance(label, bytes) else label for label in labels])
+    return labels
+
+
+def new_classes(
+    source: Callable[[], Iterable[Batch]], known: Sequence[str], names: Sequence[str] | None
+) -> tuple[list[str], Callable[[], Iterator[Batch]]]:
+    """The new classes' names, and `source` with their labels numbered from zero."""
+    found = np.unique(np.concatenate([_plain(batch.labels) for batch in source()]))
+    if found.dtype.kind == "U":
+        if names is not None:
+            raise ValueError("The labels are names already. Leave `class_names` out.")
+        names = found.tolist()
+    else:
+        first = 0 if names is not None and found[0] == 0 else len(known)
+        if not np.array_equal(found, first + np.arange(len(found))):
+            raise ValueError(
+                f"New labels must continue the numbering from {len(known)} without a gap, or be names, or number "
+                f"`class_names` from 0. Received: labels={found[:20].tolist()}"
+            )
+        names = [str(len(known) + row) for row in range(len(found))] if names is None else checks.class_names(names)
+        if len(names) != len(found):
+            raise ValueError(f"`class_names` must name the {len(found)} new classes alone. Received: {names}")
+    checks.class_names([*known, *names])
+
+    def renumbered() -> Iterator[Batch]:
+        return (batch._replace(labels=np.searchsorted(found, _plain(batch.labels))) for batch in source())
+
+    return list(names), renumbered
+
+
+def remaining_labels(known: Sequence[str], removed: Any) -> list[int]:
+    """`removed` is a name or a label, or a list of them."""
+    dropped = set()
+    for item in [removed] if isinstance(removed, str | Integral) else removed:
+        if isinstance(item, str):
+            dropped.add(known.index(checks.one_of("classes", item, known)))
+        elif checks.count("classes", item, 0) < len(known):
+            dropped.add(int(item))
+        else:
+            raise ValueError(f"A label is out of range: this model has {len(known)} classes. Received: label={item}")
+    if len(known) - len(dropped) < 2:
+        raise ValueError(f"At least two of the {len(known)} classes must remain. Received: classes={removed!r}")
+    return [label for label in range(len(known)) if label not in dropped]

@@ -1,0 +1,128 @@
+import keras
+import numpy as np
+import pytest
+from conftest import draw_stripes, make_backbone, make_model, parameters, values
+from sklearn.metrics import roc_auc_score
+
+from keras_compnet import CompositionalHead, CompositionalMixture, OccluderModel, OcclusionReasoning, VMFKernel
+from keras_compnet.initialization import adapt_layers, sampling
+from keras_compnet.initialization.calibration import fit_temperature
+from keras_compnet.initialization.clustering import spherical_kmeans
+
+
+class Batches(keras.utils.PyDataset):
+    def __init__(self, images, labels):
+        super().__init__()
+        self.images, self.labels = images, labels
+
+    def __len__(self):
+        return len(self.images) // 16
+
+    def __getitem__(self, index):
+        return self.images[16 * index : 16 * index + 16], self.labels[16 * index : 16 * index + 16]
+
+
+def same_weights(first, second):
+    return all(np.allclose(a, b, atol=1e-4) for a, b in zip(first.get_weights(), second.get_weights(), strict=True))
+
+
+def assert_valid(model):
+    for directions, _, alpha, beta in map(parameters, model.heads):
+        np.testing.assert_allclose(np.linalg.norm(directions, axis=0), 1, rtol=1e-4)
+        for coefficients in (alpha, beta):
+            np.testing.assert_allclose(coefficients.sum(axis=-1), 1, rtol=1e-4)
+            assert coefficients.min() >= 0
+
+
+def test_an_adapted_model_classifies_and_finds_the_occluder(adapted_model):
+    images, labels = draw_stripes(30, seed=1)
+    masks = np.zeros(images.shape[:3], bool)
+    masks[::2, :16], masks[1::2, :, 16:] = True, True
+    hidden = np.where(masks[..., None], np.random.default_rng(0).integers(0, 256, images.shape), images)
+    found = adapted_model.explain(hidden)
+    assert_valid(adapted_model)
+    assert np.mean(found.labels == labels) >= 0.9
+    assert roc_auc_score(masks.ravel(), found.occlusion.ravel()) > 0.9
+    assert adapted_model.explain(images).occluded_fraction.mean() < 0.15
+    assert found.occluded_fraction.mean() == pytest.approx(0.5, abs=0.15)
+    np.testing.assert_allclose(found.probabilities, adapted_model.predict(hidden, verbose=0), atol=1e-4)
+
+
+def test_the_seed_alone_decides_and_the_arrays_are_left_alone(adapted_model, drawn):
+    images, labels = (part.copy() for part in drawn)
+    images.flags.writeable = labels.flags.writeable = False
+    twin, other = make_model(), make_model(seed=1)
+    twin.adapt(Batches(images, labels), verbose=0)
+    other.adapt(images, labels, verbose=0)
+    assert same_weights(twin, adapted_model) and not same_weights(other, adapted_model)
+
+
+def test_own_occluder_images_are_learned(adapted_model, drawn):
+    model, occluders = make_model(), draw_stripes(240, classes=6, seed=2)[0][1::6]
+    model.adapt(*drawn, occluder_images=occluders, verbose=0)
+    marked = [candidate.explain(occluders).occluded_fraction.mean() for candidate in (adapted_model, model)]
+    assert marked[1] > marked[0]
+
+
+@pytest.mark.parametrize("options", [{}, {"recipe": "paper"}, {"kernels_per_class": 8}])
+def test_one_blank_image_a_class_keeps_the_shapes(drawn, options):
+    model = make_model(**options)
+    shapes = [weight.shape for weight in model.weights]
+    model.adapt(np.stack([drawn[0][0], drawn[0][1], np.zeros((32, 32, 3))]), [0, 1, 2], verbose=0)
+    assert [weight.shape for weight in model.weights] == shapes
+    assert_valid(model)
+    assert list(model.explain(drawn[0][:2]).labels) == [0, 1]
+
+
+def test_images_beyond_the_sample_count_too(monkeypatch, capsys):
+    monkeypatch.setattr(sampling, "SAMPLE_IMAGES", 12)
+    added, model = [], make_model(backbone=make_backbone((32, 48)))
+    monkeypatch.setattr("keras_compnet.initialization.fit.Fit.add", lambda _, levels, labels: added.extend(labels))
+    images, labels = draw_stripes(60, size=(32, 48))
+    model.adapt(images, labels)
+    assert np.bincount(added).tolist() == [16, 16, 16]
+    assert "adapt: 100%" in capsys.readouterr().err
+    assert model.explain(images).occlusion.shape == (60, 32, 48)
+
+
+def test_mixtures_separate_viewpoints():
+    rng = np.random.default_rng(0)
+    layouts = np.eye(8)[rng.integers(8, size=(2, 2, 4, 4))]  # class, viewpoint, row, column
+    labels, views = np.arange(80) % 2, np.arange(80) // 40
+    features = (layouts[labels, views] + rng.normal(0, 0.05, (80, 4, 4, 8))).astype("float32")
+    head = CompositionalHead(2, 16, 2, return_maps=True)
+    head.build(features.shape)
+    adapt_layers(head, features, labels, verbose=0)
+    found = head(features)
+    assert (values(found["scores"]).argmax(axis=1) == labels).all()
+    for label in (0, 1):
+        agreement = values(found["mixtures"])[labels == label, label] == views[labels == label]
+        assert agreement.mean() in (0, 1)
+
+
+def test_hand_stacked_layers_adapt_through_a_backbone(drawn):
+    backbone = make_backbone()
+    densities = VMFKernel(32)(backbone.output)
+    scores = OcclusionReasoning()([CompositionalMixture(3, 2)(densities), OccluderModel(3)(densities)])
+    model = keras.Model(backbone.input, scores)
+    adapt_layers(model, *drawn, backbone=backbone, verbose=0)
+    images, labels = draw_stripes(seed=3)
+    assert np.mean(model.predict(images.astype("float32"), verbose=0).argmax(axis=1) == labels) > 0.9
+    with pytest.raises(ValueError, match="Pass the `backbone`"):
+        adapt_layers(model, *drawn, verbose=0)
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_kmeans_gives_unit_centres_and_never_gets_worse(seed):
+    vectors = np.random.default_rng(seed).normal(size=(200, 6)).astype("float32")
+    vectors /= np.linalg.norm(vectors, axis=1, keepdims=True)
+    runs = [spherical_kmeans(vectors, 7, np.random.default_rng(seed), rounds) for rounds in range(6)]
+    assert (np.diff([(vectors @ centres.T).max(axis=1).mean() for centres in runs]) > -1e-5).all()
+    np.testing.assert_allclose(np.linalg.norm(runs[-1], axis=1), 1, rtol=1e-5)
+
+
+def test_the_temperature_that_made_the_labels_is_recovered():
+    rng = np.random.default_rng(0)
+    scores = rng.normal(size=(5000, 4))
+    labels = (3 * scores + rng.gumbel(size=scores.shape)).argmax(axis=1)
+    assert fit_temperature(scores, labels)[1] == pytest.approx(3, rel=0.1)
