@@ -1,0 +1,38 @@
+"""Runs the numerical tests and the speed benchmarks on this backend's accelerator. Downloads nothing.
+
+KERAS_BACKEND=jax python benchmarks/accelerator.py
+"""
+
+import argparse
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+ROOT = Path(__file__).resolve().parents[1]
+WHERE = "import keras; x = keras.ops.ones(2) + 1; print(x.device)"
+STEPS = [
+    ["-m", "pytest", "-q", *(f"tests/core/test_{name}.py" for name in ("math", "layers", "training"))],
+    ["benchmarks/head_speed.py"],
+    ["benchmarks/model_speed.py", "--backbone", "ResNet50", "--no-weights", "--parts", "prediction", "cache"],
+]
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("--allow-cpu", action="store_true", help="run even without an accelerator")
+    options = parser.parse_args()
+    # Every step is a process of its own, and none may claim all the device's memory.
+    shared = os.environ | {"XLA_PYTHON_CLIENT_PREALLOCATE": "false", "TF_FORCE_GPU_ALLOW_GROWTH": "true"}
+    device = subprocess.check_output([sys.executable, "-c", WHERE], env=shared, text=True).strip()
+    if "cpu" in device.lower() and not options.allow_cpu:
+        sys.exit(f"This backend sees no accelerator, only {device}. Install its GPU build, or pass --allow-cpu.")
+    print(f"Device: {device}", flush=True)
+    # The tests' tolerances are for float32, which recent GPUs shorten in matrix products unless told not to.
+    exact = shared | {"NVIDIA_TF32_OVERRIDE": "0", "JAX_DEFAULT_MATMUL_PRECISION": "highest"}
+    for step in STEPS:
+        subprocess.run([sys.executable, *step], cwd=ROOT, env=exact if "pytest" in step else shared, check=True)
+
+
+if __name__ == "__main__":
+    main()

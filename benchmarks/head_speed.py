@@ -1,0 +1,76 @@
+"""Times `CompositionalHead` against its two matrix products in NumPy, and against a broadcast-and-sum head."""
+
+import argparse
+import math
+
+import keras
+import numpy as np
+from keras import ops
+from measuring import in_new_process, median_seconds, print_machine, print_table
+
+from keras_compnet import CompositionalHead
+from keras_compnet.losses import ClassLoss
+from keras_compnet.math import TINY, Tensor, scaled_densities
+
+MIXTURES = 4
+
+
+class BroadcastHead(keras.layers.Wrapper):
+    """The same scores, through a tensor of batch x positions x mixtures x kernels for each class."""
+
+    def call(self, features: Tensor) -> Tensor:
+        head = self.layer
+        log_densities = head.kernels(features)
+        densities, shift = scaled_densities(log_densities)
+        by_class = ops.unstack(head.mixtures.coefficients, axis=2)
+        mixed = ops.stack([ops.sum(densities[:, :, :, None] * alpha, axis=-1) for alpha in by_class], axis=3)
+        return head.reasoning([ops.log(mixed + TINY) + shift[..., None], head.occluders(log_densities)])
+
+
+def measure(classes: int, shape: list[int], kernels: int, rounds: int, broadcast: bool) -> dict[str, float]:
+    rng = np.random.default_rng(0)
+    batch, positions, depth = shape[0], math.prod(shape[1:3]), shape[3]
+    features = np.maximum(rng.standard_normal(shape, "float32"), 0)
+    tensor, labels = ops.convert_to_tensor(features), ops.convert_to_tensor(np.arange(batch) % classes)
+    head = CompositionalHead(classes, kernels, MIXTURES)
+    model = keras.Sequential([keras.Input(shape[1:]), head])
+    # With no `jit_compile` argument: this is what a user gets without asking.
+    model.compile("adam", ClassLoss(temperature=2))
+
+    directions = rng.random((depth, kernels), "float32")
+    alpha = rng.random((positions, kernels, classes * MIXTURES), "float32")
+    functions = {
+        "products": lambda: (features.reshape(-1, depth) @ directions).reshape(positions, batch, kernels) @ alpha,
+        "forward": lambda: model.predict_on_batch(tensor),
+    }
+    if broadcast:
+        slow = keras.Sequential([keras.Input(shape[1:]), BroadcastHead(head)])
+        np.testing.assert_allclose(slow.predict_on_batch(tensor), model.predict_on_batch(tensor), rtol=1e-3)
+        functions["broadcast"] = lambda: slow.predict_on_batch(tensor)
+    else:
+        functions["training"] = lambda: model.train_on_batch(tensor, labels)
+    return median_seconds(functions, rounds, burst=5)
+
+
+def main(argv: list[str] | None = None) -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--classes", type=int, nargs="+", default=[12, 100])
+    parser.add_argument("--shape", type=int, nargs=4, default=[32, 14, 14, 512])
+    parser.add_argument("--kernels", type=int, default=512)
+    parser.add_argument("--rounds", type=int, default=7)
+    options = parser.parse_args(argv)
+    common = options.shape, options.kernels, options.rounds
+    rows = []
+    for classes in options.classes:
+        took, peak = in_new_process(measure, classes, *common, False)
+        rows.append((classes, took["forward"] / took["products"], took["training"] / took["products"], peak))
+    took, peak = in_new_process(measure, options.classes[0], *common, True)
+    print_machine()
+    print_table(["Classes", "Forward / products", "Training step / products", "Peak GiB"], rows)
+    print_table(
+        ["Classes", "Broadcast / forward", "Peak GiB"], [(options.classes[0], took["broadcast"] / took["forward"], peak)]
+    )
+
+
+if __name__ == "__main__":
+    main()

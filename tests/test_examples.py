@@ -1,0 +1,66 @@
+"""The examples and the README's code, at small size."""
+
+import functools
+import re
+import runpy
+import sys
+from pathlib import Path
+
+import keras
+import pytest
+from conftest import draw_stripes, make_backbone
+from PIL import Image
+
+import keras_compnet
+
+ROOT = Path(__file__).parents[1]
+SMALL = ["--size", "32", "--drawings", "30", "--epochs", "1"]
+
+
+@pytest.fixture(autouse=True)
+def in_a_folder_of_photos(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    for index, (image, label) in enumerate(zip(*draw_stripes(21), strict=True)):
+        folder = Path("photos", "train" if index < 15 else "test", "abc"[label])
+        folder.mkdir(parents=True, exist_ok=True)
+        Image.fromarray(image).save(folder / f"{index}.jpg")
+    make_backbone().save("backbone.keras")
+
+
+def python_blocks(page):
+    return re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)
+
+
+@pytest.mark.parametrize(
+    ("name", "arguments", "result"),
+    [
+        ("own_folder", ["photos/train", "--backbone", "backbone.keras", "--size", "32"], "overlays.png"),
+        ("hand_stacked", SMALL, "hand_stacked.keras"),
+        ("fine_tune", SMALL, "fine_tuned.keras"),
+        ("distributed", SMALL, "distributed.keras"),
+        ("tensorboard_run", SMALL, "logs/occlusion/events*"),
+        ("tune", [*SMALL, "--trials", "2"], "tuned.keras"),
+    ],
+)
+def test_example(name, arguments, result, monkeypatch):
+    monkeypatch.setattr(sys, "argv", [name, *arguments])
+    runpy.run_path(str(ROOT / "examples" / f"{name}.py"), run_name="__main__")
+    assert any(Path().glob(result))
+
+
+def test_readme_code(monkeypatch):
+    [code] = python_blocks("README.md")
+    assert len(code.splitlines()) <= 10
+    # ResNet50's weights would need a download, so a small network stands in for it.
+    small = keras.Sequential([keras.Input((224, 224, 3)), keras.layers.AveragePooling2D(7), make_backbone()])
+    build = functools.partial(keras_compnet.build_compnet, small)
+    monkeypatch.setattr(keras_compnet, "build_compnet", lambda name, **options: build(**options))
+    exec(code, {})
+    assert keras.saving.load_model("model.keras").class_names == ["a", "b", "c"]
+    assert Image.open("overlays.png").width > 224
+
+
+@pytest.mark.parametrize("page", [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))], ids=lambda page: page.name)
+def test_links_lead_somewhere(page):
+    targets = re.findall(r"\]\((?!https:)([^)#]+)", page.read_text())
+    assert [target for target in targets if not (page.parent / target).exists()] == []

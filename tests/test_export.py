@@ -1,0 +1,51 @@
+import numpy as np
+import pytest
+import tensorflow as tf
+from conftest import make_model
+
+
+def saved_model(path, images):
+    return tf.saved_model.load(str(path)).serve(images)
+
+
+def onnx(path, images):
+    session = pytest.importorskip("onnxruntime").InferenceSession(path)
+    outputs = session.run(None, {session.get_inputs()[0].name: images})
+    return dict(zip([output.name for output in session.get_outputs()], outputs, strict=True))
+
+
+def litert(path, images):
+    runner = pytest.importorskip("ai_edge_litert.interpreter").Interpreter(str(path)).get_signature_runner()
+    return runner(**dict.fromkeys(runner.get_input_details(), images))
+
+
+FORMATS = {
+    "tf_saved_model": ("model", saved_model, "tensorflow"),
+    "onnx": ("model.onnx", onnx, "tf2onnx"),
+    "litert": ("model.tflite", litert, "ai_edge_litert"),
+}
+
+
+@pytest.fixture(scope="module")
+def models(drawn, adapted_model):
+    other = make_model(recipe="paper", kernels_per_class=8, temperature=0.1)
+    other.adapt(*drawn, verbose=0)
+    return {True: adapted_model, False: other}
+
+
+@pytest.mark.parametrize("occlusion_map", [False, True])
+@pytest.mark.parametrize("form", FORMATS)
+def test_an_exported_model_agrees_with_keras_at_two_batch_sizes(models, drawn, tmp_path, form, occlusion_map):
+    name, run, needed = FORMATS[form]
+    pytest.importorskip(needed)
+    model = models[occlusion_map]
+    model.export(str(tmp_path / name), format=form, occlusion_map=occlusion_map, verbose=False)
+    for count in (1, 5):
+        images = drawn[0][:count].astype("float32")
+        images[:, :16] = 255
+        found, expected = run(tmp_path / name, images), model.explain(images)
+        if occlusion_map:
+            np.testing.assert_allclose(found["occlusion"], expected.occlusion, atol=1e-3)
+            found = found["probabilities"]
+        [probabilities] = tf.nest.flatten(found)
+        np.testing.assert_allclose(np.log(probabilities), np.log(expected.probabilities), atol=5e-3)
