@@ -68,7 +68,8 @@ def main(argv: list[str] | None = None) -> None:
     print_machine()
     print_table(["Classes", "Forward / products", "Training step / products", "Peak GiB"], rows)
     print_table(
-        ["Classes", "Broadcast / forward", "Peak GiB"], [(options.classes[0], took["broadcast"] / took["forward"], peak)]
+        ["Classes", "Broadcast / forward", "Peak GiB"],
+        [(options.classes[0], took["broadcast"] / took["forward"], peak)],
     )
 
 

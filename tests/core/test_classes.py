@@ -25,7 +25,9 @@ def reloaded(model, folder):
     return keras.saving.load_model(folder / "model.keras")
 
 
-@pytest.mark.parametrize("options", [{}, {"kernels_per_class": 8}, {"recipe": "paper", "trainable_concentration": True}])
+@pytest.mark.parametrize(
+    "options", [{}, {"kernels_per_class": 8}, {"recipe": "paper", "trainable_concentration": True}]
+)
 def test_added_classes_are_recognised_and_old_mixtures_untouched(options, tmp_path):
     base = three_of_five(**options)
     before = base.get_weights()
@@ -91,7 +93,9 @@ def test_bad_new_labels_are_refused(base, labels, names, message):
         base.add_classes(IMAGES[:2], labels, class_names=names)
 
 
-@pytest.mark.parametrize(("classes", "message"), [("z", "must be one of"), (3, "out of range"), ([0, 1], "At least two")])
+@pytest.mark.parametrize(
+    ("classes", "message"), [("z", "must be one of"), (3, "out of range"), ([0, 1], "At least two")]
+)
 def test_bad_removals_are_refused(base, classes, message):
     with pytest.raises(ValueError, match=message):
         base.remove_classes(classes)

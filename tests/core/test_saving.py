@@ -70,7 +70,9 @@ def test_format_1_keeps_its_layout(tmp_path):
     shapes = {}
     with zipfile.ZipFile(tmp_path / "model.keras") as archive, h5py.File(archive.open("model.weights.h5")) as weights:
         saved = json.loads(archive.read("config.json"))
-        weights["head"].visititems(lambda name, item: shapes.update({name: item.shape} if hasattr(item, "shape") else {}))
+        weights["head"].visititems(
+            lambda name, item: shapes.update({name: item.shape} if hasattr(item, "shape") else {})
+        )
     assert saved["registered_name"] == "keras_compnet>CompNet" and saved["config"]["format_version"] == 1
     assert saved["config"]["extractor"]["registered_name"] == "keras_compnet>Extractor"
     assert set(saved["config"]["settings"]) >= set(

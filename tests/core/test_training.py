@@ -142,7 +142,10 @@ def test_a_resumed_run_does_not_adapt_again(drawn, tmp_path, monkeypatch):
     with pytest.raises(KeyboardInterrupt):
         first.fit(*drawn, epochs=3, callbacks=[keras.callbacks.BackupAndRestore(tmp_path), stop], verbose=0)
     monkeypatch.setattr("keras_compnet.model.adapt_head", None)
-    assert second.fit(*drawn, epochs=3, callbacks=[keras.callbacks.BackupAndRestore(tmp_path)], verbose=0).epoch == [1, 2]
+    assert second.fit(*drawn, epochs=3, callbacks=[keras.callbacks.BackupAndRestore(tmp_path)], verbose=0).epoch == [
+        1,
+        2,
+    ]
 
 
 @pytest.mark.parametrize("on_disk", [False, True])
