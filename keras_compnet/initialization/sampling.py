@@ -49,7 +49,7 @@ class Sample:
             if slot < quota:
                 kept[label][slot : slot + 1] = [(image.copy(), label, None if mask is None else mask.copy())]
         if not seen.all():
-            empty = [names[label] for label in np.flatnonzero(seen == 0)]
+            empty = [names[label] for label in np.flatnonzero(seen == 0).tolist()]
             raise ValueError(
                 f"Every class needs training images, and these have no images: {empty[:10]}. Add some, or build the "
                 "model without them. `validation_split` takes the last rows, so shuffle sorted data first."
@@ -61,7 +61,7 @@ class Sample:
         """Batches of the images left out. They are told by content, since a second pass may be reshuffled."""
         if self.total == len(self.images):
             return
-        sampled, waiting = Counter(map(_identity, self.images)), []
+        sampled, waiting = Counter(map(_identity, self.images)), list[tuple]()
 
         def flush() -> tuple[list, np.ndarray, list]:
             images, labels, masks = zip(*waiting, strict=True)

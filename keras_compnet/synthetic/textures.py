@@ -71,5 +71,5 @@ def scrambled(photo: np.ndarray, size: Size, rng: np.random.Generator) -> np.nda
     """Part of a photo, turned and recoloured so that it looks real but no longer like its class."""
     height, width = (max(1, int(side * rng.uniform(0.3, 0.8))) for side in photo.shape[:2])
     top, left = rng.integers(photo.shape[0] - height + 1), rng.integers(photo.shape[1] - width + 1)
-    part = np.rot90(photo[top : top + height, left : left + width], rng.integers(1, 4))[..., rng.permutation(3)]
+    part = np.rot90(photo[top : top + height, left : left + width], int(rng.integers(1, 4)))[..., rng.permutation(3)]
     return np.asarray(Image.fromarray(part.astype(np.uint8)).resize(size[::-1], Image.Resampling.BILINEAR))

@@ -27,7 +27,7 @@ def occluded_copy(
     if choice < len(_PATCHES):
         fill = _PATCHES[choice](size, rng)
     else:
-        donor = donors[rng.integers(len(donors))]
+        donor = donors[int(rng.integers(len(donors)))]
         fill = textures.scrambled(np.clip(donor[..., np.arange(3) % donor.shape[2]], 0, 255), size, rng)
     outline = shapes.box if rng.random() < (0.7 if choice < 4 else 0.15) else shapes.blobs
     mask = shapes.cut(outline(size, rng), rng.uniform(0.2, 0.8))

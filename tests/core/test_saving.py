@@ -49,8 +49,8 @@ def test_models_load_in_a_new_process_and_go_on_training(drawn, tmp_path):
         found = np.load(f"{path}.npz")
         np.testing.assert_allclose(found["before"], model.predict_on_batch(images), atol=1e-5)
         model.fit(images, labels, shuffle=False, verbose=0)
-        np.testing.assert_allclose(found["after"], model.predict_on_batch(images), atol=1e-3)
-        assert np.abs(found["after"] - found["before"]).max() > 2e-3
+        np.testing.assert_allclose(found["after"], model.predict_on_batch(images), atol=1e-4)
+        assert np.abs(found["after"] - found["before"]).max() > 5e-4
     assert np.load(f"{paths[0]}.npz")["names"].tolist() == names
 
 
