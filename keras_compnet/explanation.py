@@ -12,6 +12,7 @@ from keras_compnet.batches import Batch
 from keras_compnet.caching import FeatureCache, feature_function, pixels_of
 from keras_compnet.layers.joint_head import JointHead
 from keras_compnet.math import Tensor, interpolation_matrix
+from keras_compnet.search import best_of_views
 
 
 @dataclass(frozen=True)
@@ -40,7 +41,8 @@ class _HeadModel(keras.Model):
 
     def call(self, inputs: dict[str, Tensor]) -> dict[str, Tensor]:
         extents = framing.extents_of(inputs["sizes"], self.frame) if "sizes" in inputs else None
-        return self.head(list(inputs["features"]), hidden=inputs.get("hidden"), extents=extents)
+        view = inputs["view"][0] if "view" in inputs else None
+        return self.head(list(inputs["features"]), inputs.get("hidden"), extents, view, explain=True)
 
 
 class Explainer:
@@ -56,8 +58,12 @@ class Explainer:
         extract = feature_function(self.extractor, cache)
 
         def run(batch: Batch) -> dict[str, np.ndarray]:
-            inputs = {name: part.astype("float32") for name, part in batch.inputs.items() if name != "images"}
-            return devices.predict_once(self.head, inputs | {"features": tuple(extract(pixels_of(batch)))})
+            inputs: dict = {name: part.astype("float32") for name, part in batch.inputs.items() if name != "images"}
+            inputs["features"] = tuple(extract(pixels_of(batch)))
+            if not search:
+                return devices.predict_once(self.head, inputs)
+            rows = len(batch.images), 1
+            return best_of_views(lambda view: devices.predict_once(self.head, inputs | {"view": np.tile(view, rows)}))
 
         outputs = [run(batch) for batch in source]
         joined = {name: np.concatenate([output[name] for output in outputs]) for name in outputs[0]}

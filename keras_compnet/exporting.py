@@ -19,7 +19,7 @@ class _Outputs(Float32Layer):
         """The head is built already."""
 
     def call(self, inputs: list[Tensor]) -> Any:
-        details = self.head(inputs)
+        details = self.head(inputs, explain=self.map_size is not None)
         probabilities = keras.ops.softmax(details["logits"])
         if self.map_size is None:
             return probabilities

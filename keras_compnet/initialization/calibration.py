@@ -10,15 +10,18 @@ from scipy import optimize, special
 from sklearn.linear_model import LogisticRegression
 
 from keras_compnet.batches import to_numpy
-from keras_compnet.initialization.features import Level
+from keras_compnet.initialization.features import Level, select
 from keras_compnet.initialization.fit import Fit
 from keras_compnet.layers.joint_head import JointHead
+from keras_compnet.layers.occlusion_map import ROUNDS
 
 # The first of each is the starting point. Concentrations are for the finest layer, prior log odds for each layer.
 _CONCENTRATIONS = (20.0, 14.0, 28.0)
 _SMOOTHINGS = (1.0, 2.0)
 _PRIOR_LOG_ODDS = (1.5, 0.5, 1.0, 2.0, 2.5)
 _COARSE_CONCENTRATION = 0.75
+# In the map's fit, all clean images together weigh this much beside the occluded ones.
+_CLEAN_WEIGHT = 0.1
 _CHUNK = 32
 
 
@@ -54,9 +57,12 @@ def fit_temperature(scores: np.ndarray, labels: np.ndarray) -> tuple[float, floa
     return float(best.fun), float(np.exp(best.x))
 
 
+def _chunks(levels: Sequence[Level]) -> list[list[Level]]:
+    return [select(levels, slice(start, start + _CHUNK)) for start in range(0, len(levels[0]), _CHUNK)]
+
+
 def _likelihoods(head: JointHead, levels: Sequence[Level]) -> Iterator[tuple[list, list]]:
-    for start in range(0, len(levels[0]), _CHUNK):
-        chunk = [level[start : start + _CHUNK] for level in levels]
+    for chunk in _chunks(levels):
         found = head.likelihoods([ops.convert_to_tensor(level.vectors) for level in chunk])
         yield found, [ops.convert_to_tensor(level.norms) for level in chunk]
 
@@ -82,18 +88,30 @@ def _try(head: JointHead, held: HeldOut, concentration: float, smoothing: float,
     return min(Choice(loss, concentration, smoothing, prior, t) for (loss, t), prior in zip(fits, priors, strict=True))
 
 
-def _calibrate_map(head: JointHead, occluded: Sequence[Level]) -> None:
-    chunks = [
-        to_numpy(head.map_terms(found, norms, head.reasoning.reason(*head.combine(found, norms))))
-        for found, norms in _likelihoods(head, occluded)
-    ]
-    terms, hidden = np.concatenate(chunks).reshape(-1, chunks[0].shape[-1]), occluded[0].hidden.ravel()
-    # Each cell appears as hidden and as visible, weighted by how much of it is each.
-    regression = LogisticRegression(solver="newton-cholesky").fit(
-        np.tile(terms.astype("float64"), (2, 1)), np.repeat([1, 0], len(terms)), np.concatenate([hidden, 1 - hidden])
-    )
-    head.map_weights.assign(regression.coef_[0])
-    head.map_bias.assign(regression.intercept_[0])
+def _calibrate_map(head: JointHead, held: HeldOut) -> None:
+    layer, groups = head.occlusion_map, (held.clean, held.occluded)
+    cues, maps = [], []
+    for levels in groups:
+        for found, norms in _likelihoods(head, levels):
+            result = head.reasoning.reason(*head.combine(found, norms))
+            cues.append(layer.cues(found, norms, result))
+            maps.append(result["occlusion"])
+    vectors = [chunk[0].vectors for levels in groups for chunk in _chunks(levels)]
+    hidden = np.concatenate([levels[0].hidden.ravel() for levels in groups])
+    sizes = [levels[0].hidden.size for levels in groups]
+    weights = np.repeat([_CLEAN_WEIGHT * sizes[1] / sizes[0], 1], sizes)
+    regressions = []
+    for _ in range(ROUNDS):
+        chunks = [to_numpy(layer.terms(*chunk)) for chunk in zip(cues, vectors, maps, strict=True)]
+        terms = np.concatenate(chunks, dtype="float64").reshape(len(hidden), -1)
+        # Each cell appears as hidden and as visible, weighted by how much of it is each.
+        regression = LogisticRegression(solver="newton-cholesky").fit(
+            np.tile(terms, (2, 1)), np.repeat([1, 0], len(terms)), np.ravel([weights * hidden, weights * (1 - hidden)])
+        )
+        maps = [special.expit(x @ regression.coef_[0] + regression.intercept_[0]).astype("float32") for x in chunks]
+        regressions.append(regression)
+    layer.kernel.assign(np.concatenate([regression.coef_ for regression in regressions]))
+    layer.bias.assign(np.concatenate([regression.intercept_ for regression in regressions]))
 
 
 def calibrate(head: JointHead, fit: Fit, held: HeldOut, search: bool) -> None:
@@ -116,4 +134,4 @@ def calibrate(head: JointHead, fit: Fit, held: HeldOut, search: bool) -> None:
     head.temperature.assign(settings.temperature or best.temperature)
     head.smoothing.assign(best.smoothing)
     if settings.calibrate_map:
-        _calibrate_map(head, held.occluded)
+        _calibrate_map(head, held)

@@ -4,7 +4,7 @@ from typing import Any
 import keras
 from keras import ops
 
-from keras_compnet import checks
+from keras_compnet import checks, framing
 from keras_compnet.layers.base import CoefficientLayer
 from keras_compnet.math import TINY, Shape, Tensor, scaled_densities
 
@@ -76,24 +76,25 @@ class CompositionalMixture(CoefficientLayer):
             # Indices are kept as floats because TensorFlow cannot place int32 variables on a GPU.
             self.support = self.add_state("support", (self.num_classes, used), consecutive)
 
-    def mix(self, densities: Tensor, shift: Tensor) -> Tensor:
+    def mix(self, densities: Tensor, shift: Tensor, view: Tensor = None) -> Tensor:
         """`E` from scaled densities `(P, B, K)` and their shift `(P, B, 1)`.
 
         With positions first, the sum over kernels is one batched matrix product on weights as stored.
+        `view` moves `α` over the grid.
         """
+        alpha = self.scaled_coefficients if view is None else framing.moved(self.scaled_coefficients, view)
         positions, used = math.prod(self.grid), self.scaled_coefficients.shape[-1]
         columns = self.num_classes * self.num_mixtures
         if self.kernels_per_class:
             chosen = ops.take(ops.swapaxes(densities, 1, 2), ops.cast(ops.ravel(self.support), "int32"), axis=1)
             mixed = ops.matmul(
-                ops.reshape(self.scaled_coefficients, (positions * self.num_classes, self.num_mixtures, used)),
+                ops.reshape(alpha, (positions * self.num_classes, self.num_mixtures, used)),
                 ops.reshape(chosen, (positions * self.num_classes, used, -1)),
             )
             mixed = (1 - SPARSE_REMAINDER) * ops.swapaxes(ops.reshape(mixed, (positions, columns, -1)), 1, 2)
             mixed = mixed + SPARSE_REMAINDER * used * ops.mean(densities, axis=-1, keepdims=True)
         else:
-            coefficients = ops.reshape(self.scaled_coefficients, (positions, columns, used))
-            mixed = ops.einsum("pbk,pjk->pbj", densities, coefficients)
+            mixed = ops.einsum("pbk,pjk->pbj", densities, ops.reshape(alpha, (positions, columns, used)))
         likelihoods = ops.log(mixed + TINY) + (shift - math.log(used))
         return ops.reshape(ops.swapaxes(likelihoods, 0, 1), (-1, *self.grid, self.num_classes, self.num_mixtures))
 

@@ -1,19 +1,18 @@
 from collections.abc import Sequence
 from typing import Any
 
-import numpy as np
 from keras import ops
 
 from keras_compnet import framing, math
 from keras_compnet.layers.base import Float32Layer
+from keras_compnet.layers.occlusion_map import OcclusionMap
 from keras_compnet.layers.occlusion_reasoning import OcclusionReasoning
-from keras_compnet.layers.part_model import PartModel
+from keras_compnet.layers.part_model import Likelihoods, PartModel
 from keras_compnet.layers.whitening import Whitening
 from keras_compnet.math import Shape, Tensor
 from keras_compnet.recipes import Settings
 
 WHITENED_CHANNELS = 256
-MAP_BLUR = 0.05
 
 
 def _enlarge(values: Tensor, grid: Shape) -> Tensor:
@@ -27,6 +26,13 @@ def _resize(maps: Tensor, grid: Shape, matrix: Any = math.interpolation_matrix) 
     if tuple(maps.shape[1:]) == tuple(grid):
         return maps
     return math.resample(maps, matrix(maps.shape[1], grid[0]), matrix(maps.shape[2], grid[1]))
+
+
+def _mean_distance(closest: Tensor, hidden: Tensor) -> Tensor:
+    if hidden is None:
+        return 1 - ops.mean(closest, (1, 2))
+    seen = 1 - _resize(hidden, closest.shape[1:], math.area_matrix)
+    return ops.sum(seen * (1 - closest), (1, 2)) / ops.maximum(ops.sum(seen, (1, 2)), 1e-6)
 
 
 class JointHead(Float32Layer):
@@ -64,6 +70,7 @@ class JointHead(Float32Layer):
         self.reasoning = OcclusionReasoning(
             prior=settings.prior or 0.5, occluder_choice=settings.occluder_choice, name="reasoning"
         )
+        self.occlusion_map = OcclusionMap(len(self.shapes), self.grid, name="occlusion_map")
         self.build(self.shapes)
 
     def build(self, input_shape: Sequence[Shape]) -> None:
@@ -78,8 +85,6 @@ class JointHead(Float32Layer):
         )
         self.temperature = self.add_state("temperature", (), self.settings.temperature or 1.0)
         self.smoothing = self.add_state("smoothing", (), "ones")
-        self.map_weights = self.add_state("map_weights", (2 * len(self.parts),), "zeros")
-        self.map_bias = self.add_state("map_bias", (), "zeros")
         self.adapted = self.add_state("adapted", (), "zeros")
         # Unknown scores are never positive, so this starting value rejects nothing.
         self.rejection_threshold = self.add_state("rejection_threshold", (), "ones")
@@ -92,14 +97,14 @@ class JointHead(Float32Layer):
             features = [whitening(level) for whitening, level in zip(self.whitenings, features, strict=True)]
         return list(features), norms
 
-    def likelihoods(self, vectors: Sequence[Tensor]) -> list[tuple[Tensor, Tensor, Tensor]]:
+    def likelihoods(self, vectors: Sequence[Tensor], view: Tensor = None) -> list[Likelihoods]:
         """Relative to the uniform density, which removes a constant in the hundreds from scores and losses."""
         return [
-            part.likelihoods(level, math.log_sphere_area(part.kernels.dimension))
+            part.likelihoods(level, math.log_sphere_area(part.kernels.dimension), view)
             for part, level in zip(self.parts, vectors, strict=True)
         ]
 
-    def combine(self, levels: Sequence[tuple[Tensor, ...]], norms: Sequence[Tensor]) -> tuple[Tensor, Tensor, Tensor]:
+    def combine(self, levels: Sequence[Likelihoods], norms: Sequence[Tensor]) -> tuple[Tensor, Tensor, Tensor]:
         """Joint `E` and `O`, and each position's importance."""
         objects, occluders = (sum(_enlarge(level[which], self.grid) for level in levels) for which in (0, 1))
         return objects, occluders, _resize(norms[-1], self.grid) if self.settings.weight_by_norm else None
@@ -108,52 +113,34 @@ class JointHead(Float32Layer):
         """The hidden share of each cell, from a mask of pixels."""
         return None if hidden is None else _resize(ops.cast(hidden, "float32"), self.grid, math.area_matrix)
 
-    def map_terms(self, levels: Sequence[tuple[Tensor, ...]], norms: Sequence[Tensor], result: dict) -> Tensor:
-        """`(B, H, W, 2 layers)`: each layer's `O − E` for the winner and its log norm, blurred."""
-        terms = []
-        for (objects, occluders, _), norm in zip(levels, norms, strict=True):
-            height, width = norm.shape[1:]
-            objects = ops.matmul(
-                ops.reshape(objects, (-1, height * width, result["winner"].shape[1])), result["winner"]
-            )
-            occluders = ops.reshape(occluders, (-1, height * width, occluders.shape[-1]))
-            if self.settings.occluder_choice == "image":
-                occluders = ops.matmul(occluders, result["winning_occluder"])
-            odds = ops.reshape(ops.max(occluders, axis=-1, keepdims=True) - objects, (-1, height, width))
-            rows, columns = (
-                np.dot(math.blur_matrix(size, MAP_BLUR), math.interpolation_matrix(own, size))
-                for own, size in zip((height, width), self.grid, strict=True)
-            )
-            terms += [math.resample(term, rows, columns) for term in (odds, ops.log(norm))]
-        return ops.stack(terms, axis=-1)
-
-    def call(self, inputs: Sequence[Tensor], hidden: Tensor = None, extents: Tensor = None) -> dict[str, Tensor]:
+    def call(
+        self,
+        inputs: Sequence[Tensor],
+        hidden: Tensor = None,
+        extents: Tensor = None,
+        view: Tensor = None,
+        explain: bool = False,
+    ) -> dict[str, Tensor]:
+        """The logits, with what the loss needs or, if `explain`, with what an `Explanation` needs."""
         if extents is not None:
             inputs = [framing.align(level, extents) for level in inputs]
             hidden = None if hidden is None else framing.align(hidden[..., None], extents)[..., 0]
         vectors, norms = self.prepare(inputs)
-        levels, hidden = self.likelihoods(vectors), self.cells(hidden)
+        levels, hidden = self.likelihoods(vectors, view), self.cells(hidden)
         result = self.reasoning.reason(*self.combine(levels, norms), hidden)
+        outputs = {"logits": self.temperature * result["scores"]}
+        if not explain:
+            distance = sum(_mean_distance(level.closest, hidden) for level in levels)
+            return outputs | {"visible_likelihood": result["visible_likelihood"], "kernel_distance": distance}
         occlusion = result["occlusion"]
         if self.settings.calibrate_map:
-            occlusion = ops.sigmoid(
-                ops.sum(self.map_terms(levels, norms, result) * self.map_weights, -1) + self.map_bias
-            )
+            occlusion = self.occlusion_map(self.occlusion_map.cues(levels, norms, result), vectors[0], occlusion)
             occlusion = occlusion if hidden is None else 1 - (1 - hidden) * (1 - occlusion)
-        distances = []
-        for *_, closest in levels:
-            seen = (
-                ops.ones_like(closest) if hidden is None else 1 - _resize(hidden, closest.shape[1:], math.area_matrix)
-            )
-            distances.append(ops.sum(seen * (1 - closest), (1, 2)) / ops.maximum(ops.sum(seen, (1, 2)), 1e-6))
-        return {
-            "logits": self.temperature * result["scores"],
+        return outputs | {
             "mixtures": result["mixtures"],
             "occlusion": occlusion,
             "evidence": result["evidence"],
             "unknown_score": -ops.sum(result["evidence"], axis=(1, 2)),
-            "visible_likelihood": result["visible_likelihood"],
-            "kernel_distance": sum(distances),
             "parts": ops.argmax(self.parts[0].kernels.similarities(vectors[0]), axis=-1),
-            "part_similarity": levels[0][2],
+            "part_similarity": levels[0].closest,
         }

@@ -1,5 +1,5 @@
 import math
-from typing import Any
+from typing import Any, NamedTuple
 
 from keras import ops
 
@@ -19,6 +19,12 @@ _KERNEL_OPTIONS = (
     "similarity_regularizer",
 )
 _MIXTURE_OPTIONS = ("kernels_per_class", "coefficient_initializer", "coefficient_regularizer", "coefficient_constraint")
+
+
+class Likelihoods(NamedTuple):
+    objects: Tensor  # E, (B, H, W, C, M)
+    occluders: Tensor  # O, (B, H, W, N)
+    closest: Tensor  # the cosine of each position's closest kernel, (B, H, W)
 
 
 class PartModel(Float32Layer):
@@ -45,14 +51,14 @@ class PartModel(Float32Layer):
         self.mixtures.build(density_shape)
         self.occluders.build(density_shape)
 
-    def likelihoods(self, features: Tensor, offset: float = 0.0) -> tuple[Tensor, Tensor, Tensor]:
-        """`E + offset`, `O + offset` and the `(B, H, W)` cosine of each position's closest kernel."""
+    def likelihoods(self, features: Tensor, offset: float = 0.0, view: Tensor = None) -> Likelihoods:
+        """`offset` is added to `E` and `O`."""
         grid = self.mixtures.grid
         by_position = ops.swapaxes(ops.reshape(features, (-1, math.prod(grid), features.shape[-1])), 0, 1)
         densities, shift, closest = self.kernels.densities(by_position)
         occluders = ops.swapaxes(self.occluders.mix(densities, shift + offset), 0, 1)
-        return (
-            self.mixtures.mix(densities, shift + offset),
+        return Likelihoods(
+            self.mixtures.mix(densities, shift + offset, view),
             ops.reshape(occluders, (-1, *grid, self.num_occluders)),
             ops.reshape(ops.transpose(closest), (-1, *grid)),
         )
