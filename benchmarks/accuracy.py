@@ -20,7 +20,13 @@ from keras_compnet.occlusion import KINDS, OcclusionGenerator
 
 # Name -> keyword arguments of build_compnet. Each is adapted, not trained, and compared with ADAPTED.
 ABLATIONS: dict[str, dict] = {
+    "No whitening": {"whiten": False},
+    "Shared kernels": {"class_kernels": False},
+    "No norm weighting": {"weight_by_norm": False},
+    "No smoothing": {"smoothing": 0.0},
     "One mixture": {"num_mixtures": 1},
+    "Uncalibrated map": {"calibrate_map": False},
+    "Sparse, 16 kernels a class": {"kernels_per_class": 16},
 }
 
 BASELINES = {
@@ -82,7 +88,10 @@ def train_models(args, train, class_names, seed, directory):
     for name, options in BASELINES.items():
         log(seed, name)
         models[name] = pooled_baseline(default, *train, generator=generator, cache=cache, seed=seed, **options)
-    for name, settings in ({PAPER: {"recipe": "paper"}, ADAPTED: {}, FITTED: {}} | ablations(args)).items():
+    variants = {PAPER: {"recipe": "paper"}, ADAPTED: {}, FITTED: {}}
+    if args.ablations:
+        variants |= {"Last layer only": {"feature_layers": default.extractor.output_names[-1]}} | ABLATIONS
+    for name, settings in variants.items():
         log(seed, name)
         keras.utils.set_random_seed(seed)
         model = models[name] = default if name == ADAPTED else build(**settings)
@@ -111,10 +120,6 @@ def measure(args, directory):
         del models, cache
         keras.backend.clear_session()
     return {name: pooled(reports) for name, reports in runs.items()}
-
-
-def ablations(args):
-    return ABLATIONS if args.ablations else {}
 
 
 def log(seed, step):

@@ -32,4 +32,6 @@ def serving_model(extractor: keras.Model, head: JointHead, occlusion_map: bool) 
     outputs = _Outputs(head, images.shape[1:3] if occlusion_map else None)(keras.tree.flatten(extractor(images)))
     if occlusion_map:
         outputs = dict(zip(("probabilities", "occlusion"), outputs, strict=True))
-    return keras.Model(images, outputs, name="compnet")
+    model = keras.Model(images, outputs, name="compnet")
+    model(keras.Input(images.shape[1:]))  # The ONNX exporter refuses a model that was never called.
+    return model

@@ -1,6 +1,7 @@
 """The von Mises-Fisher density and other tensor maths, in `keras.ops`."""
 
 import math
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -11,8 +12,17 @@ Shape = tuple[Any, ...]
 
 # A sum of densities is floored here, so that its logarithm and gradient stay finite in float32.
 TINY = 1e-30
-# From this Bessel order up, three terms of Debye's expansion are exact to float32.
-_DEBYE_ORDER = 24
+# From this Bessel order up, four terms of Debye's expansion are exact to float32.
+_DEBYE_ORDER = 7
+# Their polynomials, as coefficients of t to t^12.
+_DEBYE_TERMS = np.array(
+    [
+        [3, 0, -5, 0, 0, 0, 0, 0, 0, 0, 0, 0],
+        [0, 81, 0, -462, 0, 385, 0, 0, 0, 0, 0, 0],
+        [0, 0, 30375, 0, -369603, 0, 765765, 0, -425425, 0, 0, 0],
+        [0, 0, 0, 4465125, 0, -94121676, 0, 349922430, 0, -446185740, 0, 185910725],
+    ]
+) / np.array([[24], [1152], [414720], [39813120]])
 
 
 def lengths(x: Tensor, axis: int = -1) -> Tensor:
@@ -36,14 +46,10 @@ def _log_bessel_growth(concentration: Tensor, order: float) -> Tensor:
     root = ops.sqrt(1 + squared)
     excess = squared / (1 + root)
 
-    def series(t: Tensor) -> Tensor:
-        first = t * (3 - 5 * t**2) / 24
-        second = t**2 * (81 - 462 * t**2 + 385 * t**4) / 1152
-        third = t**3 * (30375 - 369603 * t**2 + 765765 * t**4 - 425425 * t**6) / 414720
-        return first / order + second / order**2 + third / order**3
-
+    series = _DEBYE_TERMS.T @ order ** -np.arange(1.0, 5)
+    powers = ops.power(1 / root[..., None], np.arange(1, 13, dtype="float32"))
     leading = order * (excess - ops.log1p(excess / 2)) - ops.log1p(squared) / 4
-    return leading + ops.log1p(series(1 / root)) - math.log1p(series(1.0))
+    return leading + ops.log1p(ops.sum(powers * series.astype("float32"), axis=-1)) - math.log1p(series.sum())
 
 
 def log_normalizer(concentration: Tensor, dimension: int) -> Tensor:
@@ -65,6 +71,12 @@ def scaled_densities(log_densities: Tensor) -> tuple[Tensor, Tensor]:
     """Return `exp(log_densities - shift)` and `shift`, the maximum over kernels."""
     shift = ops.stop_gradient(ops.max(log_densities, axis=-1, keepdims=True))
     return ops.exp(log_densities - shift), shift
+
+
+def first_maximum(x: Tensor) -> Tensor:
+    """`one_hot(argmax(x))` over the last axis. Keras's `argmax` uses an operation that LiteRT lacks."""
+    ranks = ops.where(x >= ops.max(x, axis=-1, keepdims=True), np.arange(x.shape[-1], 0, -1, dtype="float32"), 0.0)
+    return ops.cast(ranks >= ops.max(ranks, axis=-1, keepdims=True), "float32")
 
 
 def blur_matrix(length: int, width: float) -> np.ndarray:
@@ -96,3 +108,9 @@ def resample(maps: Tensor, rows: Tensor, columns: Tensor) -> Tensor:
     """Apply one matrix down and another across `(B, H, W)` maps."""
     across = ops.matmul(maps, ops.transpose(columns))
     return ops.swapaxes(ops.matmul(ops.swapaxes(across, 1, 2), ops.transpose(rows)), 1, 2)
+
+
+def resize(maps: Tensor, grid: Shape, matrix: Callable[[int, int], np.ndarray] = interpolation_matrix) -> Tensor:
+    if tuple(maps.shape[1:]) == tuple(grid):
+        return maps
+    return resample(maps, matrix(maps.shape[1], grid[0]), matrix(maps.shape[2], grid[1]))

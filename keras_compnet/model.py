@@ -22,6 +22,7 @@ from keras_compnet.initialization import editing
 from keras_compnet.initialization.joint import adapt_head
 from keras_compnet.intake import Intake
 from keras_compnet.layers.joint_head import JointHead
+from keras_compnet.layers.novelty import NO_THRESHOLD
 from keras_compnet.layers.part_model import PartModel
 from keras_compnet.losses import ClassLoss, MixtureLoss
 from keras_compnet.math import Tensor
@@ -88,8 +89,8 @@ class CompNet(keras.Model):
 
     @property
     def rejection_threshold(self) -> float | None:
-        threshold = float(batches.to_numpy(self.head.rejection_threshold.value))
-        return threshold if threshold <= 0 else None
+        threshold = float(batches.to_numpy(self.head.novelty.threshold.value))
+        return threshold if threshold < NO_THRESHOLD else None
 
     def _require_adapted(self) -> None:
         if not self.adapted:
@@ -236,8 +237,8 @@ class CompNet(keras.Model):
                 stream = read(val_x, val_y, val_size, options["validation_steps"], val_weights)
                 validation = CachedBatches(cache, self.extractor, stream)
         options.update(x=x, y=y, sample_weight=weights, validation_data=validation, validation_split=0.0)
-        # Keras cannot shuffle a tf.data pipeline, and warns about its own default.
-        options["shuffle"] = options["shuffle"] and not hasattr(x, "cardinality")
+        # Keras cannot shuffle a tf.data pipeline or endless data, and warns about its own default.
+        options["shuffle"] = options["shuffle"] and not (hasattr(x, "cardinality") or batches.is_endless(x))
         return super().fit(**options)
 
     def evaluate(self, x: Any = None, y: Any = None, batch_size: int | None = None, *args: Any, **kwargs: Any) -> Any:
@@ -283,7 +284,7 @@ class CompNet(keras.Model):
         # Batch by batch, since the maps of a whole set may not fit in memory.
         source = self._intake.read(self._intake.inputs(x), labelled=False)
         scores = np.concatenate([self.explain(batch.inputs).unknown_score for batch in source])
-        self.head.rejection_threshold.assign(rejection_threshold(scores, rate))
+        self.head.novelty.threshold.assign(rejection_threshold(scores, rate))
 
     def add_classes(
         self,

@@ -24,8 +24,10 @@ from keras_compnet import checks
 from keras_compnet.batches import batches, class_indices
 
 if TYPE_CHECKING:
-    from keras_compnet import CompNet, Explanation, FeatureCache
+    from keras_compnet.caching import FeatureCache
     from keras_compnet.evaluation import Report
+    from keras_compnet.explanation import Explanation
+    from keras_compnet.model import CompNet
 
 __all__ = ["accuracy_by_occlusion", "evidence", "kernel_patches", "mixture_images", "overlays", "roc_curves"]
 

@@ -1,8 +1,5 @@
 import copy
 import io
-import runpy
-import sys
-from pathlib import Path
 from types import SimpleNamespace
 
 import keras
@@ -107,9 +104,3 @@ def test_mistakes_are_named_before_the_first_epoch(adapted_model, drawn):
         monitor.set_model(model)
         with pytest.raises((TypeError, ValueError), match=message):
             monitor.on_train_begin()
-
-
-def test_the_example_runs(tmp_path, monkeypatch):
-    monkeypatch.setattr(sys, "argv", ["", "--size=32", "--drawings=40", "--epochs=1", f"--logs={tmp_path}"])
-    runpy.run_path(str(Path(__file__).parents[1] / "examples" / "tensorboard_run.py"))
-    assert set(events(tmp_path / "train")) >= LOSS_TAGS and "overlays" in events(tmp_path / "occlusion")

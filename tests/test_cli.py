@@ -13,7 +13,7 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from keras_compnet import CompNet, data
+from keras_compnet import CompNet, build_compnet, data
 from keras_compnet.cli import checkpoints, inputs, outputs
 from keras_compnet.cli.main import main
 from keras_compnet.synthetic.objects import draw_objects
@@ -277,3 +277,16 @@ def test_drawn_objects_are_seeded_and_balanced():
     assert not np.array_equal(images, draw_objects(12, size=32, seed=1)[0])
     with pytest.raises(ValueError, match="at most 6"):
         draw_objects(12, num_classes=7)
+
+
+def test_a_model_that_keeps_aspect_ratios_gets_unstretched_photos(command, home, tmp_path):
+    images, labels = draw_objects(12, size=32, num_classes=2)
+    model = build_compnet(keras.saving.load_model(home / "backbone.keras"), num_classes=2, keep_aspect=True)
+    model.adapt(images, labels, verbose=0)
+    model.save(tmp_path / "model.keras")
+    Image.fromarray(images[0, 8:24]).save(tmp_path / "wide.png")
+    options = "--search", "--format", "json", "--overlays", tmp_path
+    [row] = json.loads(command("predict", tmp_path / "model.keras", tmp_path / "wide.png", *options).out)
+    expected = model.explain([images[0, 8:24]], search=True)
+    assert row["unknown_score"] == pytest.approx(expected.unknown_score[0], abs=1e-4)
+    assert "keep_aspect" in command("evaluate", tmp_path / "model.keras", home / "photos", status=1).err

@@ -66,3 +66,12 @@ def test_readme_code(monkeypatch):
 def test_links_lead_somewhere(page):
     targets = re.findall(r"\]\((?!https:)([^)#]+)", page.read_text())
     assert [target for target in targets if not (page.parent / target).exists()] == []
+
+
+def test_the_open_world_benchmark_prints_each_table(capsys, monkeypatch):
+    import open_world
+
+    monkeypatch.setattr(open_world, "build", functools.partial(open_world.build, num_kernels=16))
+    open_world.main(["photos", "--backbone", "backbone.keras", "--size", "32", "--seeds", "0"])
+    text = capsys.readouterr().out
+    assert all(f"| {part.capitalize()} |" in text for part in open_world.PARTS) and "nan" not in text

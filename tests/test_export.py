@@ -5,7 +5,8 @@ from conftest import make_model
 
 
 def saved_model(path, images):
-    return tf.saved_model.load(str(path)).serve(images)
+    loaded = tf.saved_model.load(str(path))
+    return loaded.serve(images)
 
 
 def onnx(path, images):

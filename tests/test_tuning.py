@@ -1,7 +1,4 @@
-import runpy
-import sys
 from collections import Counter
-from pathlib import Path
 from types import SimpleNamespace
 from unittest import mock
 
@@ -106,10 +103,3 @@ def test_a_search_that_cannot_be_scored_stops_at_once(search, drawn, tmp_path, a
     tuner = keras_tuner.RandomSearch(search.tuner.hypermodel, OCCLUDED_ACCURACY, 3, directory=tmp_path)
     with pytest.raises(keras_tuner.errors.FatalValueError, match=message):
         tuner.search(*drawn, verbose=0, **arguments)
-
-
-def test_the_example_runs(tmp_path, monkeypatch):
-    out = tmp_path / "tuned.keras"
-    monkeypatch.setattr(sys, "argv", ["", "--size=32", "--drawings=40", "--epochs=1", "--trials=1", f"--out={out}"])
-    runpy.run_path(str(Path(__file__).parents[1] / "examples" / "tune.py"))
-    assert keras.saving.load_model(out).adapted

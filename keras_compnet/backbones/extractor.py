@@ -16,12 +16,12 @@ _DEFAULT_SHAPE = (224, 224, 3)
 class Extractor(keras.Model):
     """A Functional model that always runs as in inference: fixed BatchNorm statistics and no dropout."""
 
-    # Overriding `call` would be too late: by then Keras has told the inner layers whether it is training.
-    def __call__(self, inputs: Any, training: bool | None = None, **kwargs: Any) -> Any:
-        return super().__call__(inputs, training=False, **kwargs)
-
-    def stateless_call(self, *args: Any, **kwargs: Any) -> Any:
-        return super().stateless_call(*args, **{**kwargs, "training": False})
+    def call(self, inputs: Any, training: bool | None = None, mask: Any = None) -> Any:
+        # From Keras 3.16, layers take `training` from the last call that was given it. So set it, and set it back.
+        switch = keras.layers.Identity(name="switch", autocast=False)
+        outputs = super().call(switch(inputs, training=False), training=False, mask=mask)
+        switch(inputs, training=training)
+        return outputs
 
 
 def build_extractor(

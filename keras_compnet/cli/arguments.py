@@ -85,6 +85,7 @@ def _predict(command: argparse.ArgumentParser) -> None:
     add("model", type=Path, metavar="MODEL", help="a .keras file written by train")
     add("images", type=Path, nargs="+", metavar="IMAGES", help="image files, or folders to search")
     add("--overlays", type=Path, metavar="FOLDER", help="write each image's occlusion map there, as a PNG")
+    add("--search", action="store_true", help="also try shifts and scales, for crops that are not tight")
 
 
 def _evaluate(command: argparse.ArgumentParser) -> None:

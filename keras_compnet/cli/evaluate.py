@@ -11,6 +11,8 @@ from .outputs import check_writable, replacing
 def run(arguments: Namespace) -> str:
     source = inputs.locate_data(arguments.data, "test")
     model = inputs.load_compnet(arguments.model)
+    if model.settings.keep_aspect:
+        raise ValueError(f"`evaluate` stretches its images, and {arguments.model} was built with `keep_aspect=True`.")
     if arguments.html:
         check_writable("--html", arguments.html, ".html", ".htm")
     images = inputs.load_data(

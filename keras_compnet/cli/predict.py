@@ -11,6 +11,7 @@ import numpy as np
 from tqdm import tqdm
 
 from keras_compnet import CompNet, Explanation, data
+from keras_compnet.framing import fitted_size
 
 from . import inputs, tables
 from .outputs import make_folder, replacing
@@ -26,9 +27,9 @@ def run(arguments: Namespace) -> str:
     taken = {str(path.resolve()).casefold() for path in paths}
     rows = []
     with tqdm(desc="Predicting", total=len(paths), unit="image", delay=2, disable=arguments.quiet) as progress:
-        readable = _read(paths, model.image_shape[:2], arguments.skip_broken)
+        readable = _read(paths, model, arguments.skip_broken)
         while batch := list(itertools.islice(readable, _BATCH_SIZE)):
-            found = model.explain(np.stack([image for _, image in batch]))
+            found = model.explain([image for _, image in batch], search=arguments.search)
             for index, (path, image) in enumerate(batch):
                 rows.append(_row(model, path, found, index))
                 if arguments.overlays:
@@ -45,10 +46,11 @@ def run(arguments: Namespace) -> str:
     return tables.as_csv(rows) if arguments.format == "csv" else tables.as_text(rows)
 
 
-def _read(paths: Iterable[Path], size: tuple, skip_broken: bool) -> Iterator[tuple[Path, np.ndarray]]:
+def _read(paths: Iterable[Path], model: CompNet, skip_broken: bool) -> Iterator[tuple[Path, np.ndarray]]:
     for path in paths:
         try:
-            yield path, data.load_images([path], size)[0]
+            image, size = data.read_image(path), model.image_shape[:2]
+            yield path, data.resize_image(image, fitted_size(image.shape, size) if model.settings.keep_aspect else size)
         except (ValueError, OSError) as error:
             if not skip_broken:
                 raise ValueError(f"{error} To leave such files out, pass --skip-broken.") from error
@@ -82,4 +84,4 @@ def _save_overlay(model: CompNet, image: np.ndarray, found: Explanation, index: 
 
     one = Explanation(**{name: values[index : index + 1] for name, values in vars(found).items()})
     with replacing(target) as partial:
-        plots.overlays(model, image[None], one).savefig(partial, dpi=150)
+        plots.overlays(model, data.resize_image(image, model.image_shape[:2])[None], one).savefig(partial, dpi=150)

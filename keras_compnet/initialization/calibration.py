@@ -1,19 +1,19 @@
-"""Chooses concentration, prior, smoothing, temperature and the map's scale on held-out images."""
+"""Fits the head's scalar settings, its map and its unknown score to held-out images."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
 from keras import ops
 from scipy import optimize, special
-from sklearn.linear_model import LogisticRegression
+from sklearn.linear_model import LinearRegression, LogisticRegression
 
 from keras_compnet.batches import to_numpy
 from keras_compnet.initialization.features import Level, select
 from keras_compnet.initialization.fit import Fit
 from keras_compnet.layers.joint_head import JointHead
-from keras_compnet.layers.occlusion_map import ROUNDS
+from keras_compnet.layers.occlusion_map import ROUNDS, OcclusionMap
 
 # The first of each is the starting point. Concentrations are for the finest layer, prior log odds for each layer.
 _CONCENTRATIONS = (20.0, 14.0, 28.0)
@@ -61,10 +61,9 @@ def _chunks(levels: Sequence[Level]) -> list[list[Level]]:
     return [select(levels, slice(start, start + _CHUNK)) for start in range(0, len(levels[0]), _CHUNK)]
 
 
-def _likelihoods(head: JointHead, levels: Sequence[Level]) -> Iterator[tuple[list, list]]:
-    for chunk in _chunks(levels):
-        found = head.likelihoods([ops.convert_to_tensor(level.vectors) for level in chunk])
-        yield found, [ops.convert_to_tensor(level.norms) for level in chunk]
+def _likelihoods(head: JointHead, chunk: Sequence[Level]) -> tuple[list, list]:
+    found = head.likelihoods([ops.convert_to_tensor(level.vectors) for level in chunk])
+    return found, [ops.convert_to_tensor(level.norms) for level in chunk]
 
 
 def _set_concentration(head: JointHead, concentration: float) -> None:
@@ -78,8 +77,8 @@ def _try(head: JointHead, held: HeldOut, concentration: float, smoothing: float,
     current = float(to_numpy(head.reasoning.prior_log_odds.value))
     scores: list[list[np.ndarray]] = [[] for _ in priors]
     for levels in (held.clean, held.occluded):
-        for found, norms in _likelihoods(head, levels):
-            objects, occluders, importance = head.combine(found, norms)
+        for chunk in _chunks(levels):
+            objects, occluders, importance = head.combine(*_likelihoods(head, chunk))
             for rows, prior in zip(scores, priors, strict=True):
                 rows.append(
                     to_numpy(head.reasoning.reason(objects, occluders + (prior - current), importance)["scores"])
@@ -88,30 +87,43 @@ def _try(head: JointHead, held: HeldOut, concentration: float, smoothing: float,
     return min(Choice(loss, concentration, smoothing, prior, t) for (loss, t), prior in zip(fits, priors, strict=True))
 
 
-def _calibrate_map(head: JointHead, held: HeldOut) -> None:
-    layer, groups = head.occlusion_map, (held.clean, held.occluded)
-    cues, maps = [], []
-    for levels in groups:
-        for found, norms in _likelihoods(head, levels):
-            result = head.reasoning.reason(*head.combine(found, norms))
-            cues.append(layer.cues(found, norms, result))
-            maps.append(result["occlusion"])
-    vectors = [chunk[0].vectors for levels in groups for chunk in _chunks(levels)]
-    hidden = np.concatenate([levels[0].hidden.ravel() for levels in groups])
-    sizes = [levels[0].hidden.size for levels in groups]
-    weights = np.repeat([_CLEAN_WEIGHT * sizes[1] / sizes[0], 1], sizes)
-    regressions = []
+def _calibrate_explanations(head: JointHead, held: HeldOut) -> None:
+    groups = held.clean, held.occluded
+    chunks = [chunk for levels in groups for chunk in _chunks(levels)]
+    cues, maps, mismatches, labels = [], [], [], []
+    for chunk in chunks:
+        found, norms = _likelihoods(head, chunk)
+        result = head.reasoning.reason(*head.combine(found, norms))
+        cues.append(head.occlusion_map.cues(found, norms, chunk[0].vectors, result))
+        maps.append(to_numpy(result["occlusion"]))
+        mismatches.append(to_numpy(head.novelty.mismatch(head.parts[-1], chunk[-1].vectors, result)))
+        labels.append(to_numpy(result["scores"]).argmax(axis=1))
+    if head.settings.calibrate_map:
+        sizes = [levels[0].hidden.size for levels in groups]
+        weights = np.repeat([_CLEAN_WEIGHT * sizes[1] / sizes[0], 1], sizes)
+        maps = _fit_map(head.occlusion_map, [chunk[0] for chunk in chunks], cues, maps, weights)
+    correct = np.concatenate(labels) == held.labels
+    if correct.any():
+        shares = np.concatenate(maps).mean(axis=(1, 2))[correct, None]
+        slope = LinearRegression().fit(shares, np.concatenate(mismatches)[correct]).coef_[0]
+        head.novelty.allowance.assign(np.clip(slope, 0, 1))
+
+
+def _fit_map(layer: OcclusionMap, chunks: Sequence[Level], cues: list, maps: list, weights: np.ndarray) -> list:
+    """Fit each round on the maps of the round before, and return the last maps."""
+    hidden, regressions = np.concatenate([chunk.hidden.ravel() for chunk in chunks]), []
     for _ in range(ROUNDS):
-        chunks = [to_numpy(layer.terms(*chunk)) for chunk in zip(cues, vectors, maps, strict=True)]
-        terms = np.concatenate(chunks, dtype="float64").reshape(len(hidden), -1)
+        terms = [to_numpy(layer.terms(c, chunk.vectors, m)) for c, chunk, m in zip(cues, chunks, maps, strict=True)]
+        cells = np.concatenate(terms, dtype="float64").reshape(len(hidden), -1)
         # Each cell appears as hidden and as visible, weighted by how much of it is each.
         regression = LogisticRegression(solver="newton-cholesky").fit(
-            np.tile(terms, (2, 1)), np.repeat([1, 0], len(terms)), np.ravel([weights * hidden, weights * (1 - hidden)])
+            np.tile(cells, (2, 1)), np.repeat([1, 0], len(cells)), np.ravel([weights * hidden, weights * (1 - hidden)])
         )
-        maps = [special.expit(x @ regression.coef_[0] + regression.intercept_[0]).astype("float32") for x in chunks]
+        maps = [special.expit(x @ regression.coef_[0] + regression.intercept_[0]).astype("float32") for x in terms]
         regressions.append(regression)
     layer.kernel.assign(np.concatenate([regression.coef_ for regression in regressions]))
     layer.bias.assign(np.concatenate([regression.intercept_ for regression in regressions]))
+    return maps
 
 
 def calibrate(head: JointHead, fit: Fit, held: HeldOut, search: bool) -> None:
@@ -133,5 +145,4 @@ def calibrate(head: JointHead, fit: Fit, held: HeldOut, search: bool) -> None:
     head.reasoning.prior_log_odds.assign(best.prior_log_odds)
     head.temperature.assign(settings.temperature or best.temperature)
     head.smoothing.assign(best.smoothing)
-    if settings.calibrate_map:
-        _calibrate_map(head, held)
+    _calibrate_explanations(head, held)

@@ -23,7 +23,7 @@ def kernels_for_each_class(head: JointHead) -> int:
 
 def _copy_unchanged(old: JointHead, new: JointHead) -> None:
     for source, target in zip(old.weights, new.weights, strict=True):
-        if source.shape == target.shape and source is not old.rejection_threshold:
+        if source.shape == target.shape and source is not old.novelty.threshold:
             target.assign(to_numpy(source.value))
 
 

@@ -63,7 +63,7 @@ class CompositionalMixture(CoefficientLayer):
     def build(self, input_shape: Shape) -> None:
         checks.rank("CompositionalMixture", input_shape, "batch, height, width, kernels", slice(1, None))
         _, height, width, kernels = input_shape
-        self.grid = (height, width)
+        self.grid, self.num_kernels = (height, width), kernels
         self.input_spec = keras.InputSpec(shape=(None, height, width, kernels))
         used = min(self.kernels_per_class or kernels, kernels)
         check_size(height * width, self.num_classes, self.num_mixtures, used)
@@ -76,13 +76,26 @@ class CompositionalMixture(CoefficientLayer):
             # Indices are kept as floats because TensorFlow cannot place int32 variables on a GPU.
             self.support = self.add_state("support", (self.num_classes, used), consecutive)
 
+    def _seen_through(self, view: Tensor) -> Tensor:
+        return self.scaled_coefficients if view is None else framing.moved(self.scaled_coefficients, view)
+
+    def kernel_use(self, weights: Tensor, chosen: Tensor, view: Tensor = None) -> Tensor:
+        """`(B, K)`: the `α` of each image's `chosen` mixture (one-hot, `(B, C M, 1)`), under `(B, P)` weights."""
+        used = self.scaled_coefficients.shape[-1]
+        pooled = ops.matmul(weights, ops.reshape(self._seen_through(view), (weights.shape[1], -1)))
+        use = ops.sum(ops.reshape(pooled, (-1, chosen.shape[1], used)) * chosen, axis=1) / used
+        if not self.kernels_per_class:
+            return use
+        support = ops.sum(ops.repeat(self.support, self.num_mixtures, axis=0) * chosen, axis=1)
+        return ops.sum(use[..., None] * ops.one_hot(ops.cast(support, "int32"), self.num_kernels), axis=1)
+
     def mix(self, densities: Tensor, shift: Tensor, view: Tensor = None) -> Tensor:
         """`E` from scaled densities `(P, B, K)` and their shift `(P, B, 1)`.
 
         With positions first, the sum over kernels is one batched matrix product on weights as stored.
         `view` moves `α` over the grid.
         """
-        alpha = self.scaled_coefficients if view is None else framing.moved(self.scaled_coefficients, view)
+        alpha = self._seen_through(view)
         positions, used = math.prod(self.grid), self.scaled_coefficients.shape[-1]
         columns = self.num_classes * self.num_mixtures
         if self.kernels_per_class:

@@ -5,6 +5,7 @@ from keras import ops
 
 from keras_compnet import framing, math
 from keras_compnet.layers.base import Float32Layer
+from keras_compnet.layers.novelty import Novelty
 from keras_compnet.layers.occlusion_map import OcclusionMap
 from keras_compnet.layers.occlusion_reasoning import OcclusionReasoning
 from keras_compnet.layers.part_model import Likelihoods, PartModel
@@ -22,16 +23,10 @@ def _enlarge(values: Tensor, grid: Shape) -> Tensor:
     return values
 
 
-def _resize(maps: Tensor, grid: Shape, matrix: Any = math.interpolation_matrix) -> Tensor:
-    if tuple(maps.shape[1:]) == tuple(grid):
-        return maps
-    return math.resample(maps, matrix(maps.shape[1], grid[0]), matrix(maps.shape[2], grid[1]))
-
-
 def _mean_distance(closest: Tensor, hidden: Tensor) -> Tensor:
     if hidden is None:
         return 1 - ops.mean(closest, (1, 2))
-    seen = 1 - _resize(hidden, closest.shape[1:], math.area_matrix)
+    seen = 1 - math.resize(hidden, closest.shape[1:], math.area_matrix)
     return ops.sum(seen * (1 - closest), (1, 2)) / ops.maximum(ops.sum(seen, (1, 2)), 1e-6)
 
 
@@ -71,6 +66,7 @@ class JointHead(Float32Layer):
             prior=settings.prior or 0.5, occluder_choice=settings.occluder_choice, name="reasoning"
         )
         self.occlusion_map = OcclusionMap(len(self.shapes), self.grid, name="occlusion_map")
+        self.novelty = Novelty(name="novelty")
         self.build(self.shapes)
 
     def build(self, input_shape: Sequence[Shape]) -> None:
@@ -86,8 +82,6 @@ class JointHead(Float32Layer):
         self.temperature = self.add_state("temperature", (), self.settings.temperature or 1.0)
         self.smoothing = self.add_state("smoothing", (), "ones")
         self.adapted = self.add_state("adapted", (), "zeros")
-        # Unknown scores are never positive, so this starting value rejects nothing.
-        self.rejection_threshold = self.add_state("rejection_threshold", (), "ones")
 
     def prepare(self, features: Sequence[Tensor]) -> tuple[list[Tensor], list[Tensor]]:
         """The vectors that the kernels see, and the norms of the raw features, for each layer."""
@@ -107,11 +101,11 @@ class JointHead(Float32Layer):
     def combine(self, levels: Sequence[Likelihoods], norms: Sequence[Tensor]) -> tuple[Tensor, Tensor, Tensor]:
         """Joint `E` and `O`, and each position's importance."""
         objects, occluders = (sum(_enlarge(level[which], self.grid) for level in levels) for which in (0, 1))
-        return objects, occluders, _resize(norms[-1], self.grid) if self.settings.weight_by_norm else None
+        return objects, occluders, math.resize(norms[-1], self.grid) if self.settings.weight_by_norm else None
 
     def cells(self, hidden: Tensor) -> Tensor:
         """The hidden share of each cell, from a mask of pixels."""
-        return None if hidden is None else _resize(ops.cast(hidden, "float32"), self.grid, math.area_matrix)
+        return None if hidden is None else math.resize(ops.cast(hidden, "float32"), self.grid, math.area_matrix)
 
     def call(
         self,
@@ -134,13 +128,15 @@ class JointHead(Float32Layer):
             return outputs | {"visible_likelihood": result["visible_likelihood"], "kernel_distance": distance}
         occlusion = result["occlusion"]
         if self.settings.calibrate_map:
-            occlusion = self.occlusion_map(self.occlusion_map.cues(levels, norms, result), vectors[0], occlusion)
+            cues = self.occlusion_map.cues(levels, norms, vectors[0], result)
+            occlusion = self.occlusion_map(cues, vectors[0], occlusion)
             occlusion = occlusion if hidden is None else 1 - (1 - hidden) * (1 - occlusion)
+        mismatch = self.novelty.mismatch(self.parts[-1], vectors[-1], result, view)
         return outputs | {
             "mixtures": result["mixtures"],
             "occlusion": occlusion,
             "evidence": result["evidence"],
-            "unknown_score": -ops.sum(result["evidence"], axis=(1, 2)),
+            "unknown_score": self.novelty(mismatch, ops.mean(occlusion, axis=(1, 2))),
             "parts": ops.argmax(self.parts[0].kernels.similarities(vectors[0]), axis=-1),
             "part_similarity": levels[0].closest,
         }

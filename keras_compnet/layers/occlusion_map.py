@@ -13,6 +13,10 @@ ROUNDS = 2
 _BLUR = 0.05
 # Shrinks the mean feature of a region that covers about this share of the image or less.
 _SMALL_REGION = 0.05
+# Cues spread in a few hops to cells that are near (as a share of the side) and alike (by this factor on the cosine).
+_HOPS, _REACH, _LIKENESS = 3, 0.2, 10.0
+# Spreading compares every pair of cells, so larger grids go without.
+_MAX_SPREAD_CELLS = 1024
 
 
 class OcclusionMap(Float32Layer):
@@ -24,12 +28,14 @@ class OcclusionMap(Float32Layer):
     def __init__(self, levels: int, grid: Shape, **kwargs: Any) -> None:
         super().__init__(**kwargs)
         self.grid = grid
-        self.kernel = self.add_state("kernel", (ROUNDS, 3 * levels + 2), "zeros")
+        self.kernel = self.add_state("kernel", (ROUNDS, 6 * levels + 2), "zeros")
         self.bias = self.add_state("bias", (ROUNDS,), "zeros")
         self.built = True
 
-    def cues(self, levels: Sequence[Likelihoods], norms: Sequence[Tensor], result: dict[str, Tensor]) -> Tensor:
-        """`(B, H, W, 3 layers)`: `O − E` for the winner and for the average class, and the log norm, blurred."""
+    def cues(
+        self, levels: Sequence[Likelihoods], norms: Sequence[Tensor], vectors: Tensor, result: dict[str, Tensor]
+    ) -> Tensor:
+        """Each layer's `O − E` for the winner and for the average class, and its log norm: blurred, then spread."""
         cues = []
         for (objects, occluders, _), norm in zip(levels, norms, strict=True):
             height, width = norm.shape[1:]
@@ -39,12 +45,24 @@ class OcclusionMap(Float32Layer):
                 occluders = ops.matmul(occluders, result["winning_occluder"])
             rival = ops.max(occluders, axis=-1, keepdims=True)
             odds = rival - ops.matmul(objects, result["winner"]), rival - ops.mean(objects, axis=-1, keepdims=True)
-            rows, columns = (
-                np.dot(math.blur_matrix(size, _BLUR), math.interpolation_matrix(own, size))
-                for own, size in zip((height, width), self.grid, strict=True)
-            )
-            cues += [math.resample(ops.reshape(x, (-1, height, width)), rows, columns) for x in (*odds, ops.log(norm))]
-        return ops.stack(cues, axis=-1)
+            cues += [math.resize(ops.reshape(x, (-1, height, width)), self.grid) for x in (*odds, ops.log(norm))]
+        blurred = [math.resample(cue, *(math.blur_matrix(size, _BLUR) for size in self.grid)) for cue in cues]
+        return ops.concatenate([ops.stack(blurred, axis=-1), self._spread(ops.stack(cues, axis=-1), vectors)], axis=-1)
+
+    def _spread(self, cues: Tensor, vectors: Tensor) -> Tensor:
+        cells = self.grid[0] * self.grid[1]
+        if cells > _MAX_SPREAD_CELLS:
+            return cues
+        places = np.indices(self.grid).reshape(2, -1).T / self.grid
+        # A cell would otherwise keep nearly all the weight for itself.
+        penalty = np.square(places[:, None] - places).sum(axis=-1) / (2 * _REACH**2) + 50 * np.eye(cells)
+        vectors = math.unit(ops.reshape(vectors, (-1, cells, vectors.shape[-1])))
+        likeness = _LIKENESS * ops.matmul(vectors, ops.swapaxes(vectors, 1, 2))
+        affinity = ops.softmax(ops.subtract(likeness, penalty.astype("float32")))
+        spread = ops.reshape(cues, (-1, cells, cues.shape[-1]))
+        for _ in range(_HOPS):
+            spread = ops.matmul(affinity, spread)
+        return ops.reshape(spread, (-1, *cues.shape[1:]))
 
     def terms(self, cues: Tensor, vectors: Tensor, occlusion: Tensor) -> Tensor:
         """`cues`, and each cell's resemblance to the hidden and to the visible region of its own image.
@@ -59,6 +77,7 @@ class OcclusionMap(Float32Layer):
         return ops.concatenate([cues, ops.reshape(resemblances, (-1, *self.grid, 2))], axis=-1)
 
     def call(self, cues: Tensor, vectors: Tensor, occlusion: Tensor) -> Tensor:
-        for weights, bias in zip(ops.unstack(self.kernel), ops.unstack(self.bias), strict=True):
-            occlusion = ops.sigmoid(ops.sum(self.terms(cues, vectors, occlusion) * weights, axis=-1) + bias)
+        for step in range(ROUNDS):
+            terms = self.terms(cues, vectors, occlusion)
+            occlusion = ops.sigmoid(ops.sum(terms * self.kernel[step], axis=-1) + self.bias[step])
         return occlusion

@@ -7,7 +7,7 @@ from keras import ops
 
 from keras_compnet import checks
 from keras_compnet.layers.base import Float32Layer
-from keras_compnet.math import Shape, Tensor
+from keras_compnet.math import Shape, Tensor, first_maximum
 
 
 @keras.saving.register_keras_serializable(package="keras_compnet")
@@ -79,14 +79,11 @@ class OcclusionReasoning(Float32Layer):
         by_mixture = ops.reshape(ops.max(by_occluder, axis=1), (-1, classes, mixtures))
         scores = ops.max(by_mixture, axis=-1) - ops.softplus(self.prior_log_odds)
 
-        best_mixtures = ops.argmax(by_mixture, axis=-1)
-        is_best = ops.one_hot(best_mixtures, mixtures, dtype="float32")
-        is_winner = ops.one_hot(ops.argmax(scores, axis=-1), classes, dtype="float32")[..., None] * is_best
-        is_winner = ops.reshape(is_winner, (-1, classes * mixtures, 1))
+        is_best = first_maximum(by_mixture)
+        is_winner = ops.reshape(first_maximum(scores)[..., None] * is_best, (-1, classes * mixtures, 1))
         if rivals.shape[-1] > 1:
-            chosen = ops.one_hot(ops.argmax(by_occluder, axis=1), rivals.shape[-1], dtype="float32")
-            rival = ops.matmul(rivals, ops.swapaxes(chosen, 1, 2))
-            winning_occluder = ops.matmul(ops.swapaxes(chosen, 1, 2), is_winner)
+            chosen = ops.swapaxes(first_maximum(ops.swapaxes(by_occluder, 1, 2)), 1, 2)
+            rival, winning_occluder = ops.matmul(rivals, chosen), ops.matmul(chosen, is_winner)
         else:
             rival, winning_occluder = rivals, ops.ones_like(is_winner[:, :1])
         seen = ops.matmul(visible, objects * ops.cast(objects >= rival, "float32")) / positions
@@ -95,7 +92,7 @@ class OcclusionReasoning(Float32Layer):
         return {
             "scores": scores,
             "occlusion": 1 - visible * ops.sigmoid(margin),
-            "mixtures": best_mixtures,
+            "mixtures": ops.argmax(by_mixture, axis=-1),
             "visible_likelihood": ops.sum(ops.reshape(seen, (-1, classes, mixtures)) * is_best, axis=-1),
             "evidence": share * visible * ops.relu(margin),
             "winner": is_winner,

@@ -1,6 +1,7 @@
 import math
 from typing import Any, NamedTuple
 
+import keras
 from keras import ops
 
 from keras_compnet import checks
@@ -42,7 +43,9 @@ class PartModel(Float32Layer):
         self.num_mixtures, self.num_occluders = num_mixtures, num_occluders
         self.kernels = VMFKernel(num_kernels, name="kernels", **kernel_options)
         self.mixtures = CompositionalMixture(num_classes, num_mixtures, name="mixtures", **mixture_options)
-        self.occluders = OccluderModel(num_occluders, name="occluders")
+        # Seeded, because the processes of a distributed run must create equal weights.
+        start = keras.initializers.RandomUniform(0.5, 1.5, seed=0)
+        self.occluders = OccluderModel(num_occluders, coefficient_initializer=start, name="occluders")
 
     def build(self, input_shape: Shape) -> None:
         checks.rank(type(self).__name__, input_shape, "batch, height, width, channels", slice(1, None))

@@ -96,7 +96,7 @@ def test_adapt_does_not_learn_what_a_known_mask_hides(drawn):
 def test_fit_leaves_the_coefficients_under_a_known_mask(adapted_model, drawn, cache):
     model, (misleading, mask) = like(adapted_model), half_replaced(drawn[0])
     before = parameters(model.heads[0])[2]
-    model.compile(keras.optimizers.Adam(0.01))
+    model.compile(keras.optimizers.Adam(0.01), run_eagerly=bool(cache))
     model.fit(misleading, drawn[1], hidden=mask, validation_split=0.25, cache=cache, verbose=0)
     change = np.abs(parameters(model.heads[0])[2] - before).max(axis=(1, 2, 3, 4))
     assert change[:5].max() < 1e-6 and change[5:].min() > 1e-4

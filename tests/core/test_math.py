@@ -8,7 +8,7 @@ from scipy import special, stats
 from keras_compnet import math
 
 
-@pytest.mark.parametrize("dimension", [2, 3, 16, 49, 50, 64, 512, 2048])
+@pytest.mark.parametrize("dimension", [2, 3, 15, 16, 17, 64, 512, 2048])
 def test_log_normalizer_matches_the_bessel_series(dimension):
     concentrations = np.array([1e-3, 0.5, 5, 30, 120, 500, 2000])
     found = values(math.log_normalizer(concentrations.astype("float32"), dimension))

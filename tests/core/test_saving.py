@@ -89,8 +89,12 @@ def test_format_1_keeps_its_layout(tmp_path):
         "parts/part_model/mixtures/vars/1": (3, 4),
         "parts/part_model/occluders/vars/0": (1, 32),
         "reasoning/vars/0": (),
-        **{f"vars/{index}": (2,) if index == 2 else () for index in range(6)},
+        "occlusion_map/vars/0": (2, 8),
+        "occlusion_map/vars/1": (2,),
+        "novelty/vars/0": (),
+        "novelty/vars/1": (),
+        **{f"vars/{index}": () for index in range(3)},
     }
-    assert [weight.name for weight in make_model().head.weights[:6]] == (
-        "temperature smoothing map_weights map_bias adapted rejection_threshold".split()
-    )
+    head = make_model().head
+    scalars = [weight.name for weight in head.weights[:3] + head.novelty.weights]
+    assert scalars == ["temperature", "smoothing", "adapted", "allowance", "threshold"]

@@ -105,7 +105,7 @@ def test_label_forms_and_loss_strings_agree(fresh_model, drawn):
         ("sparse_categorical_crossentropy", labels),
         ("categorical_crossentropy", np.eye(3)[labels]),
     ]:
-        fresh_model.compile("adam", loss, metrics=["accuracy"])
+        fresh_model.compile("adam", loss, metrics=["accuracy"], run_eagerly=True)
         found.append(fresh_model.evaluate(images, targets, verbose=0, return_dict=True))
     assert all(logs == pytest.approx(found[0], rel=1e-4) for logs in found)
 
@@ -137,7 +137,7 @@ def test_a_resumed_run_does_not_adapt_again(drawn, tmp_path, monkeypatch):
             raise KeyboardInterrupt
 
     first, second = make_model(), make_model()
-    first.compile(), second.compile()
+    first.compile(run_eagerly=True), second.compile(run_eagerly=True)
     stop = keras.callbacks.LambdaCallback(on_epoch_begin=interrupt)
     with pytest.raises(KeyboardInterrupt):
         first.fit(*drawn, epochs=3, callbacks=[keras.callbacks.BackupAndRestore(tmp_path), stop], verbose=0)
@@ -152,7 +152,7 @@ def test_a_resumed_run_does_not_adapt_again(drawn, tmp_path, monkeypatch):
 def test_cached_training_equals_plain_training(adapted_model, drawn, tmp_path, on_disk):
     models, logs = [like(adapted_model), like(adapted_model)], []
     for model, cache in zip(models, (None, tmp_path if on_disk else True), strict=True):
-        model.compile(keras.optimizers.SGD(0.01))
+        model.compile(keras.optimizers.SGD(0.01), run_eagerly=on_disk or not cache)
         logs.append(model.fit(*drawn, epochs=2, shuffle=False, validation_split=0.25, cache=cache, verbose=0).history)
     close(*models)
     assert logs[0]["val_loss"] == pytest.approx(logs[1]["val_loss"], rel=1e-4)

@@ -1,0 +1,15 @@
+"""Settings that must precede the import of any backend. Processes that the tests start inherit them."""
+
+import os
+import tempfile
+
+# The test models are tiny, so threads would only wait for each other, and compiling would dominate JAX.
+_COMPILED = tempfile.TemporaryDirectory(prefix="compnet-jax-")
+for name, value in {
+    "OMP_NUM_THREADS": "1",
+    "OPENBLAS_NUM_THREADS": "1",
+    "TF_NUM_INTRAOP_THREADS": "1",
+    "JAX_COMPILATION_CACHE_DIR": _COMPILED.name,
+    "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS": "0",
+}.items():
+    os.environ.setdefault(name, value)
