@@ -90,13 +90,13 @@ def aspect(trial):
         pairs = (pair for x, _ in batches.as_numpy_iterator() for pair in zip(x["images"], x["sizes"], strict=True))
         return [image[:height, :width] for image, (height, width) in pairs]
 
-    model, clean = trial.adapted(crops("train"), trial.train_labels, keep_aspect=True), crops("test")
+    padded, clean = trial.adapted(crops("train"), trial.train_labels, keep_aspect=True), crops("test")
     # Both models get the same occluded crops.
     occluded = trial.occlude(clean, LEVELS)[0]
     stretched = [data.resize_image(image, trial.test.shape[1:3]) for image in occluded]
     for name, (model, *sets) in {
         "Stretched": (trial.whole, trial.test, stretched),
-        "Padded": (model, clean, occluded),
+        "Padded": (padded, clean, occluded),
     }.items():
         yield name, {"Clean": trial.right(model, sets[0]).mean(), "Occluded": trial.right(model, sets[1]).mean()}
 

@@ -48,8 +48,9 @@ def _log_bessel_growth(concentration: Tensor, order: float) -> Tensor:
 
     series = _DEBYE_TERMS.T @ order ** -np.arange(1.0, 5)
     powers = ops.power(1 / root[..., None], np.arange(1, 13, dtype="float32"))
+    terms = ops.multiply(powers, series.astype("float32"))
     leading = order * (excess - ops.log1p(excess / 2)) - ops.log1p(squared) / 4
-    return leading + ops.log1p(ops.sum(powers * series.astype("float32"), axis=-1)) - math.log1p(series.sum())
+    return leading + ops.log1p(ops.sum(terms, axis=-1)) - math.log1p(series.sum())
 
 
 def log_normalizer(concentration: Tensor, dimension: int) -> Tensor:

@@ -163,6 +163,9 @@ class CompNet(keras.Model):
         if self.extractor.trainable_weights:
             training.slow_down(self.optimizer, self.extractor.trainable_weights, self.settings.backbone_rate)
 
+    def get_compile_config(self) -> dict[str, Any] | None:
+        return training.portable(super().get_compile_config())
+
     def compile_from_config(self, config: dict[str, Any]) -> None:
         self.compile(**keras.saving.deserialize_keras_object(config))
         self.optimizer.build(self.trainable_variables)

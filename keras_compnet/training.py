@@ -36,6 +36,15 @@ def slow_down(optimizer: keras.optimizers.Optimizer, variables: Sequence[keras.V
     optimizer._backend_update_step = update_in_two_groups
 
 
+def portable(config: Any) -> Any:
+    """On PyTorch, Keras saves optimizers under modules that no other backend can import."""
+    if not isinstance(config, dict):
+        return config
+    if str(config.get("module")).startswith("keras.src.backend.torch.optimizers"):
+        return config | {"module": "keras.optimizers", "registered_name": None}
+    return {name: portable(value) for name, value in config.items()}
+
+
 def split_off_validation(data: tuple, fraction: float) -> tuple[tuple, tuple]:
     """Keras's `validation_split`, done early so that `adapt` never sees the validation rows."""
     checks.between("validation_split", fraction, 0, 1)

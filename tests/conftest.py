@@ -70,6 +70,15 @@ def run_python(code, *arguments, **environment):
 # torch.compile needs a C++ toolchain and minutes for each model.
 JIT_MODES = [False] if keras.backend.backend() == "torch" else [False, True]
 
+_RUN_EAGERLY = keras.Model.run_eagerly
+
+
+def pytest_runtest_setup(item):
+    """On TensorFlow, tracing a tiny model takes far longer than running it, so only some tests trace."""
+    traced = item.get_closest_marker("traced") or "jit" in item.fixturenames
+    eager = keras.backend.backend() == "tensorflow" and not traced
+    keras.Model.run_eagerly = _RUN_EAGERLY.getter(lambda model: True) if eager else _RUN_EAGERLY
+
 
 @pytest.fixture(scope="session")
 def drawn():

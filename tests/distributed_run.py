@@ -30,7 +30,7 @@ if mode in ("devices", "process"):
 scope = tf.distribute.MirroredStrategy(["CPU:0", "CPU:1"]).scope() if mode == "mirrored" else contextlib.nullcontext()
 images, labels = draw_stripes()
 with scope:
-    model = make_model(trainable_backbone=True, temperature=0.2, weight_decay=0.01)
+    model = make_model(feature_layers="coarse", trainable_backbone=True, temperature=0.2, weight_decay=0.01)
     model.compile(keras.optimizers.SGD(0.02))
 
 if mode == "process":

@@ -1,5 +1,6 @@
 """Settings that must precede the import of any backend. Processes that the tests start inherit them."""
 
+import gc
 import os
 import tempfile
 
@@ -13,3 +14,6 @@ for name, value in {
     "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS": "0",
 }.items():
     os.environ.setdefault(name, value)
+
+# Traced graphs leave millions of objects, and at the default rate collecting them doubles the tests' time.
+gc.set_threshold(100_000, 20, 20)

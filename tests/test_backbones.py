@@ -287,5 +287,5 @@ def test_errors(make, options, message):
 
 def test_preset_without_keras_hub(monkeypatch):
     monkeypatch.setitem(sys.modules, "keras_hub", None)
-    with pytest.raises(ImportError, match=r"keras-compnet\[hub\]"):
+    with pytest.raises(ImportError, match=r"`hub` extra"):
         build_extractor("resnet_18_imagenet")

@@ -48,6 +48,7 @@ def test_example(name, arguments, result, monkeypatch):
     assert any(Path().glob(result))
 
 
+@pytest.mark.traced
 def test_readme_code(monkeypatch):
     [code] = python_blocks("README.md")
     assert len(code.splitlines()) <= 10

@@ -36,7 +36,7 @@ def load(preset: str, shape: tuple | None, weights: str | None) -> keras.Model:
         import keras_hub
     except ImportError as error:
         raise ImportError(
-            f"KerasHub presets need the `hub` extra: pip install 'keras-compnet[hub]'. Received: backbone={preset!r}"
+            f"KerasHub presets need the `hub` extra; in a clone, pip install '.[hub]'. Received: backbone={preset!r}"
         ) from error
     # DINO presets interpolate their position embeddings while loading, and would default to 518 pixels.
     options = {"image_shape": shape or (224, 224, 3)} if re.search(r"dino_?v[23]", preset.lower()) else {}

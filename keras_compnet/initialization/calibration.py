@@ -1,14 +1,16 @@
 """Fits the head's scalar settings, its map and its unknown score to held-out images."""
 
-from collections.abc import Sequence
+import functools
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
+import keras
 import numpy as np
-from keras import ops
 from scipy import optimize, special
 from sklearn.linear_model import LinearRegression, LogisticRegression
 
+from keras_compnet import devices
 from keras_compnet.batches import to_numpy
 from keras_compnet.initialization.features import Level, select
 from keras_compnet.initialization.fit import Fit
@@ -37,9 +39,9 @@ class Choice(NamedTuple):
 class HeldOut:
     """Clean images and occluded copies of them, none of which the fit has seen."""
 
-    clean: Sequence[Level]
-    occluded: Sequence[Level]
-    labels: np.ndarray  # the clean images', then the occluded ones'
+    levels: Sequence[Level]
+    labels: np.ndarray
+    clean: int  # how many of them are clean; those come first
 
 
 def fit_temperature(scores: np.ndarray, labels: np.ndarray) -> tuple[float, float]:
@@ -57,13 +59,39 @@ def fit_temperature(scores: np.ndarray, labels: np.ndarray) -> tuple[float, floa
     return float(best.fun), float(np.exp(best.x))
 
 
-def _chunks(levels: Sequence[Level]) -> list[list[Level]]:
-    return [select(levels, slice(start, start + _CHUNK)) for start in range(0, len(levels[0]), _CHUNK)]
+class _Probe(keras.Model):
+    """Runs `function(head, vectors, norms)` over the held-out images, with the head's weights of the moment."""
+
+    def __init__(self, head: JointHead, function: Callable) -> None:
+        super().__init__(dtype="float32")
+        self.head, self.function, self.built = head, function, True
+        # JAX would compile every operation by itself. Elsewhere, tracing costs more than it saves.
+        self.run_eagerly = keras.backend.backend() != "jax"
+
+    def call(self, inputs: Any) -> Any:
+        return self.function(self.head, *inputs)
+
+    def over(self, held: HeldOut) -> list[np.ndarray]:
+        outputs, count = [], len(held.labels)
+        for start in range(0, count, _CHUNK):
+            # The last chunk wraps round, so that all have one shape.
+            chunk = select(held.levels, np.arange(start, start + _CHUNK) % count)
+            inputs = tuple(level.vectors for level in chunk), tuple(level.norms for level in chunk)
+            outputs.append(devices.predict_once(self, inputs))
+        return [np.concatenate(parts)[:count] for parts in zip(*outputs, strict=True)]
 
 
-def _likelihoods(head: JointHead, chunk: Sequence[Level]) -> tuple[list, list]:
-    found = head.likelihoods([ops.convert_to_tensor(level.vectors) for level in chunk])
-    return found, [ops.convert_to_tensor(level.norms) for level in chunk]
+def _scores(priors: Sequence[float], head: JointHead, vectors: Sequence, norms: Sequence) -> tuple:
+    objects, occluders, importance = head.combine(head.likelihoods(vectors), norms)
+    occluders = occluders - head.reasoning.prior_log_odds
+    return tuple(head.reasoning.reason(objects, occluders + prior, importance)["scores"] for prior in priors)
+
+
+def _explanations(head: JointHead, vectors: Sequence, norms: Sequence) -> tuple:
+    found = head.likelihoods(vectors)
+    result = head.reasoning.reason(*head.combine(found, norms))
+    cues = head.occlusion_map.cues(found, norms, vectors[0], result)
+    return result["scores"], result["occlusion"], cues, head.novelty.mismatch(head.parts[-1], vectors[-1], result)
 
 
 def _set_concentration(head: JointHead, concentration: float) -> None:
@@ -72,58 +100,31 @@ def _set_concentration(head: JointHead, concentration: float) -> None:
         part.kernels.set_concentration(head.settings.concentration or calibrated)
 
 
-def _try(head: JointHead, held: HeldOut, concentration: float, smoothing: float, priors: Sequence[float]) -> Choice:
-    _set_concentration(head, concentration)
-    current = float(to_numpy(head.reasoning.prior_log_odds.value))
-    scores: list[list[np.ndarray]] = [[] for _ in priors]
-    for levels in (held.clean, held.occluded):
-        for chunk in _chunks(levels):
-            objects, occluders, importance = head.combine(*_likelihoods(head, chunk))
-            for rows, prior in zip(scores, priors, strict=True):
-                rows.append(
-                    to_numpy(head.reasoning.reason(objects, occluders + (prior - current), importance)["scores"])
-                )
-    fits = [fit_temperature(np.concatenate(rows), held.labels) for rows in scores]
-    return min(Choice(loss, concentration, smoothing, prior, t) for (loss, t), prior in zip(fits, priors, strict=True))
-
-
-def _calibrate_explanations(head: JointHead, held: HeldOut) -> None:
-    groups = held.clean, held.occluded
-    chunks = [chunk for levels in groups for chunk in _chunks(levels)]
-    cues, maps, mismatches, labels = [], [], [], []
-    for chunk in chunks:
-        found, norms = _likelihoods(head, chunk)
-        result = head.reasoning.reason(*head.combine(found, norms))
-        cues.append(head.occlusion_map.cues(found, norms, chunk[0].vectors, result))
-        maps.append(to_numpy(result["occlusion"]))
-        mismatches.append(to_numpy(head.novelty.mismatch(head.parts[-1], chunk[-1].vectors, result)))
-        labels.append(to_numpy(result["scores"]).argmax(axis=1))
-    if head.settings.calibrate_map:
-        sizes = [levels[0].hidden.size for levels in groups]
-        weights = np.repeat([_CLEAN_WEIGHT * sizes[1] / sizes[0], 1], sizes)
-        maps = _fit_map(head.occlusion_map, [chunk[0] for chunk in chunks], cues, maps, weights)
-    correct = np.concatenate(labels) == held.labels
-    if correct.any():
-        shares = np.concatenate(maps).mean(axis=(1, 2))[correct, None]
-        slope = LinearRegression().fit(shares, np.concatenate(mismatches)[correct]).coef_[0]
-        head.novelty.allowance.assign(np.clip(slope, 0, 1))
-
-
-def _fit_map(layer: OcclusionMap, chunks: Sequence[Level], cues: list, maps: list, weights: np.ndarray) -> list:
+def _fit_map(layer: OcclusionMap, held: HeldOut, cues: np.ndarray, maps: np.ndarray) -> np.ndarray:
     """Fit each round on the maps of the round before, and return the last maps."""
-    hidden, regressions = np.concatenate([chunk.hidden.ravel() for chunk in chunks]), []
+    finest, regressions = held.levels[0], []
+    sizes = [held.clean, len(held.labels) - held.clean]
+    weights = np.repeat([_CLEAN_WEIGHT * sizes[1] / sizes[0], 1], sizes)[:, None, None]
+    # Each cell appears as hidden and as visible, weighted by how much of it is each.
+    weights = np.ravel([weights * finest.hidden, weights * (1 - finest.hidden)])
     for _ in range(ROUNDS):
-        terms = [to_numpy(layer.terms(c, chunk.vectors, m)) for c, chunk, m in zip(cues, chunks, maps, strict=True)]
-        cells = np.concatenate(terms, dtype="float64").reshape(len(hidden), -1)
-        # Each cell appears as hidden and as visible, weighted by how much of it is each.
-        regression = LogisticRegression(solver="newton-cholesky").fit(
-            np.tile(cells, (2, 1)), np.repeat([1, 0], len(cells)), np.ravel([weights * hidden, weights * (1 - hidden)])
-        )
-        maps = [special.expit(x @ regression.coef_[0] + regression.intercept_[0]).astype("float32") for x in terms]
-        regressions.append(regression)
+        terms = to_numpy(layer.terms(cues, finest.vectors, maps)).reshape(maps.size, -1).astype("float64")
+        regression = LogisticRegression(solver="newton-cholesky")
+        regressions.append(regression.fit(np.tile(terms, (2, 1)), np.repeat([1, 0], len(terms)), weights))
+        maps = regression.predict_proba(terms)[:, 1].reshape(maps.shape).astype("float32")
     layer.kernel.assign(np.concatenate([regression.coef_ for regression in regressions]))
     layer.bias.assign(np.concatenate([regression.intercept_ for regression in regressions]))
     return maps
+
+
+def _calibrate_explanations(head: JointHead, held: HeldOut) -> None:
+    scores, maps, cues, mismatches = _Probe(head, _explanations).over(held)
+    if head.settings.calibrate_map:
+        maps = _fit_map(head.occlusion_map, held, cues, maps)
+    correct = scores.argmax(axis=1) == held.labels
+    if correct.any():
+        slope = LinearRegression().fit(maps.mean(axis=(1, 2))[correct, None], mismatches[correct]).coef_[0]
+        head.novelty.allowance.assign(np.clip(slope, 0, 1))
 
 
 def calibrate(head: JointHead, fit: Fit, held: HeldOut, search: bool) -> None:
@@ -134,11 +135,18 @@ def calibrate(head: JointHead, fit: Fit, held: HeldOut, search: bool) -> None:
     priors = [len(head.parts) * odds for odds in _PRIOR_LOG_ODDS[:reach]]
     priors = priors if settings.prior is None else [float(special.logit(settings.prior))]
 
+    probe = _Probe(head, functools.partial(_scores, priors))
+
+    def attempt(concentration: float, smoothing: float) -> Choice:
+        _set_concentration(head, concentration)
+        fits = zip((fit_temperature(scores, held.labels) for scores in probe.over(held)), priors, strict=True)
+        return min(Choice(loss, concentration, smoothing, prior, temperature) for (loss, temperature), prior in fits)
+
     fit.assign(head.parts, smoothings[0])
-    best = min(_try(head, held, concentration, smoothings[0], priors) for concentration in concentrations)
+    best = min(attempt(concentration, smoothings[0]) for concentration in concentrations)
     for smoothing in smoothings[1:]:
         fit.assign(head.parts, smoothing)
-        best = min(best, _try(head, held, best.concentration, smoothing, priors))
+        best = min(best, attempt(best.concentration, smoothing))
     if best.smoothing != smoothings[-1]:
         fit.assign(head.parts, best.smoothing)
     _set_concentration(head, best.concentration)

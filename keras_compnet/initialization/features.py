@@ -33,6 +33,9 @@ class Level:
     def __len__(self) -> int:
         return len(self.norms)
 
+    def followed_by(self, other: "Level") -> "Level":
+        return Level(**{name: np.concatenate([own, getattr(other, name)]) for name, own in vars(self).items()})
+
     def weights(self, by_norm: bool) -> np.ndarray:
         """How much each cell counts in the fit."""
         visible = 1 - self.hidden

@@ -54,7 +54,8 @@ def fit_head(
         # With too few images to hold any out, the scales are set on the training images themselves.
         clean_rows = held if len(held) else np.unique(sources)
         trial = Fit.of(select(levels, rest), labels[rest], occluders, head.settings, rng)
-        held_out = HeldOut(select(levels, clean_rows), copies, labels[np.concatenate([clean_rows, sources])])
+        both = [level[clean_rows].followed_by(copy) for level, copy in zip(levels, copies, strict=True)]
+        held_out = HeldOut(both, labels[np.concatenate([clean_rows, sources])], len(clean_rows))
         calibrate(head, trial, held_out, search=len(held) >= 16)
     else:
         head.smoothing.assign(head.settings.smoothing)

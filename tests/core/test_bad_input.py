@@ -87,7 +87,7 @@ def test_an_adapt_that_fails_late_changes_nothing(fresh_model, monkeypatch):
         raise KeyboardInterrupt
 
     before = fresh_model.get_weights()
-    monkeypatch.setattr("keras_compnet.initialization.calibration._calibrate_map", interrupt)
+    monkeypatch.setattr("keras_compnet.initialization.calibration._fit_map", interrupt)
     with pytest.raises(KeyboardInterrupt):
         fresh_model.adapt(*draw_stripes(seed=1), verbose=0)
     for old, new in zip(before, fresh_model.get_weights(), strict=True):

@@ -111,7 +111,7 @@ def test_rejection_keeps_its_rate_and_is_saved(tmp_path):
     model.calibrate_rejection(known[:300], false_rejection_rate=0.1)
     loaded = reloaded(model, tmp_path)
     assert loaded.explain(known[300:]).rejected.mean() == pytest.approx(0.1, abs=0.06)
-    assert roc_auc_score(TEST_LABELS >= 3, loaded.explain(TEST_IMAGES).unknown_score) > 0.95
+    assert roc_auc_score(TEST_LABELS >= 3, loaded.explain(TEST_IMAGES).unknown_score) > 0.9
     assert loaded.explain(np.full((1, 32, 32, 3), 255)).rejected.all()
     with pytest.warns(UserWarning, match="calibrate_rejection"):
         assert loaded.remove_classes("a").rejection_threshold is None

@@ -45,6 +45,7 @@ def test_crops_of_any_shape_are_classified_alike_alone_in_batches_and_after_load
     np.testing.assert_allclose(loaded.explain(crops[1][None]).evidence[0], found.evidence[1], atol=1e-4)
 
 
+@pytest.mark.traced
 def test_padding_reaches_neither_scores_nor_losses_nor_adapt(aspect_model, drawn):
     images, labels = drawn
     # Here the padding is the rest of each picture instead of grey.
@@ -96,7 +97,7 @@ def test_adapt_does_not_learn_what_a_known_mask_hides(drawn):
 def test_fit_leaves_the_coefficients_under_a_known_mask(adapted_model, drawn, cache):
     model, (misleading, mask) = like(adapted_model), half_replaced(drawn[0])
     before = parameters(model.heads[0])[2]
-    model.compile(keras.optimizers.Adam(0.01), run_eagerly=bool(cache))
+    model.compile(keras.optimizers.Adam(0.01))
     model.fit(misleading, drawn[1], hidden=mask, validation_split=0.25, cache=cache, verbose=0)
     change = np.abs(parameters(model.heads[0])[2] - before).max(axis=(1, 2, 3, 4))
     assert change[:5].max() < 1e-6 and change[5:].min() > 1e-4

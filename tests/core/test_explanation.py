@@ -1,5 +1,6 @@
 """The calibrated map, the unknown score and the search over views."""
 
+import keras
 import numpy as np
 import pytest
 import reference
@@ -24,7 +25,7 @@ def test_a_view_interpolates_about_the_centre(view):
     np.testing.assert_allclose(values(framing.moved(ops.array(layout), ops.array(view))), expected, atol=1e-5)
 
 
-def dots(shift, seed):
+def squares(shift, seed):
     """Two classes that differ only in whether the red square is left of the blue one."""
     images = np.random.default_rng(seed).integers(100, 140, (24, 32, 32, 3), "uint8")
     images[::2, 12:20, 12:16] = images[1::2, 12:20, 16:20] = 255, 0, 0
@@ -33,10 +34,17 @@ def dots(shift, seed):
 
 
 @pytest.mark.parametrize("options", [{}, {"kernels_per_class": 12}])
+@pytest.mark.traced
 def test_the_search_finds_an_object_that_is_off_centre(options):
-    model = make_model(class_names=["a", "b"], feature_layers="fine", **options)
-    model.adapt(*dots(0, seed=0), verbose=0)
-    images, labels = dots(4, seed=1)
+    # Each cell sees its own pixels only, so that nothing but position tells the classes apart.
+    cells = [
+        keras.Input((32, 32, 3)),
+        keras.layers.Rescaling(1 / 127.5, -1),
+        keras.layers.AveragePooling2D(4, name="a"),
+    ]
+    model = make_model(backbone=keras.Sequential(cells), class_names=["a", "b"], feature_layers="a", **options)
+    model.adapt(*squares(0, seed=0), verbose=0)
+    images, labels = squares(4, seed=1)
     plain, searched = model.explain(images), model.explain(images, search=True)
     assert np.mean(plain.labels == labels) < 0.7 and (searched.labels == labels).all()
     assert (searched.evidence.sum(axis=(1, 2)) > plain.evidence.sum(axis=(1, 2))).all()

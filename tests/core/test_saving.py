@@ -39,7 +39,7 @@ def test_models_load_in_a_new_process_and_go_on_training(drawn, tmp_path):
     images, labels = drawn[0].astype("float32"), drawn[1]
     names = ["vélo", "<b>", "=1"]
     models = [make_model(class_names=names, trainable_backbone=True, temperature=0.2), hand_stacked(drawn)]
-    models[0].compile(keras.optimizers.Adam(1e-3))
+    models[0].compile(keras.optimizers.Adam(3e-3))
     paths = [tmp_path / f"{index}.keras" for index in range(2)]
     for model, path in zip(models, paths, strict=True):
         model.fit(images, labels, verbose=0)

@@ -56,6 +56,7 @@ def test_default_recipe_matches_the_equations(adapted_model, drawn):
     np.testing.assert_allclose(np.log(adapted_model.predict(images, verbose=0)), expected, atol=5e-3)
 
 
+@pytest.mark.traced
 def test_fit_adapts_once_on_the_training_rows_and_logs_each_term(drawn):
     images, labels = drawn
     model, twin = make_model(), make_model()
@@ -105,11 +106,12 @@ def test_label_forms_and_loss_strings_agree(fresh_model, drawn):
         ("sparse_categorical_crossentropy", labels),
         ("categorical_crossentropy", np.eye(3)[labels]),
     ]:
-        fresh_model.compile("adam", loss, metrics=["accuracy"], run_eagerly=True)
+        fresh_model.compile("adam", loss, metrics=["accuracy"])
         found.append(fresh_model.evaluate(images, targets, verbose=0, return_dict=True))
     assert all(logs == pytest.approx(found[0], rel=1e-4) for logs in found)
 
 
+@pytest.mark.traced
 def test_class_weight_equals_sample_weight_and_scales_every_term(adapted_model, drawn):
     images, labels = drawn
     logs = []
@@ -137,7 +139,7 @@ def test_a_resumed_run_does_not_adapt_again(drawn, tmp_path, monkeypatch):
             raise KeyboardInterrupt
 
     first, second = make_model(), make_model()
-    first.compile(run_eagerly=True), second.compile(run_eagerly=True)
+    first.compile(), second.compile()
     stop = keras.callbacks.LambdaCallback(on_epoch_begin=interrupt)
     with pytest.raises(KeyboardInterrupt):
         first.fit(*drawn, epochs=3, callbacks=[keras.callbacks.BackupAndRestore(tmp_path), stop], verbose=0)
@@ -152,7 +154,7 @@ def test_a_resumed_run_does_not_adapt_again(drawn, tmp_path, monkeypatch):
 def test_cached_training_equals_plain_training(adapted_model, drawn, tmp_path, on_disk):
     models, logs = [like(adapted_model), like(adapted_model)], []
     for model, cache in zip(models, (None, tmp_path if on_disk else True), strict=True):
-        model.compile(keras.optimizers.SGD(0.01), run_eagerly=on_disk or not cache)
+        model.compile(keras.optimizers.SGD(0.01))
         logs.append(model.fit(*drawn, epochs=2, shuffle=False, validation_split=0.25, cache=cache, verbose=0).history)
     close(*models)
     assert logs[0]["val_loss"] == pytest.approx(logs[1]["val_loss"], rel=1e-4)
@@ -174,6 +176,7 @@ def test_a_cache_is_reused_but_never_stale(fresh_model, drawn, tmp_path, monkeyp
 
 
 @pytest.mark.parametrize("policy", ["mixed_float16", "mixed_bfloat16"])
+@pytest.mark.traced
 def test_mixed_precision_trains_and_agrees_with_float32(adapted_model, drawn, policy):
     keras.config.set_dtype_policy(policy)
     try:
