@@ -10,7 +10,7 @@ from keras_compnet.math import Tensor
 # Above any score, so that a model rejects nothing until its threshold is calibrated.
 NO_THRESHOLD = 100.0
 # From this hidden share up, the score rises by one to that of an image with nothing to see.
-TOO_HIDDEN = 0.8
+TOO_HIDDEN = 0.6
 
 
 class Novelty(Float32Layer):
