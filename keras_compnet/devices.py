@@ -1,6 +1,7 @@
 """Lets `adapt` and `explain`, which work on one device, run while a model is distributed."""
 
 import contextlib
+import logging
 import math
 from collections.abc import Iterator
 from typing import Any
@@ -39,7 +40,17 @@ def from_first_process(weights: list[np.ndarray]) -> list[np.ndarray]:
     return [np.asarray(weight) for weight in multihost_utils.broadcast_one_to_all(weights)]
 
 
+def _not_about_retracing(record: logging.LogRecord) -> bool:
+    return "triggered tf.function retracing" not in record.getMessage()
+
+
 def predict_once(model: keras.Model, inputs: Any) -> Any:
     """`predict_on_batch`, which under `tf.distribute` returns the batch once for each replica."""
     count = len(keras.tree.flatten(inputs)[0])
-    return keras.tree.map_structure(lambda output: output[:count], model.predict_on_batch(inputs))
+    # TensorFlow counts the traces of all Keras models together, and warns although each traces at most twice.
+    logger = logging.getLogger("tensorflow")
+    logger.addFilter(_not_about_retracing)
+    try:
+        return keras.tree.map_structure(lambda output: output[:count], model.predict_on_batch(inputs))
+    finally:
+        logger.removeFilter(_not_about_retracing)

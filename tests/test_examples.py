@@ -48,14 +48,25 @@ def test_example(name, arguments, result, monkeypatch):
     assert any(Path().glob(result))
 
 
-@pytest.mark.traced
-def test_readme_code(monkeypatch):
-    [code] = python_blocks("README.md")
-    assert len(code.splitlines()) <= 10
+@pytest.fixture
+def small_resnet(monkeypatch):
     # ResNet50's weights would need a download, so a small network stands in for it.
     small = keras.Sequential([keras.Input((224, 224, 3)), keras.layers.AveragePooling2D(7), make_backbone()])
     build = functools.partial(keras_compnet.build_compnet, small)
     monkeypatch.setattr(keras_compnet, "build_compnet", lambda name, **options: build(**options))
+
+
+def test_guide_code(small_resnet):
+    names = {}
+    for code in python_blocks("docs/guide.md"):
+        exec(code, names)
+    assert names["hidden_pixels"].shape == (6, 224, 224) and names["stacked"].history.epoch == [0]
+
+
+@pytest.mark.traced
+def test_readme_code(small_resnet):
+    [code] = python_blocks("README.md")
+    assert len(code.splitlines()) <= 10
     exec(code, {})
     assert keras.saving.load_model("model.keras").class_names == ["a", "b", "c"]
     assert Image.open("overlays.png").width > 224

@@ -1,0 +1,10 @@
+"""Pictures of a model and of its results.
+
+Each function returns a matplotlib `Figure` that pyplot does not know of, so it needs no screen and no closing.
+"""
+
+from keras_compnet.plots.charts import accuracy_by_occlusion, roc_curves
+from keras_compnet.plots.galleries import kernel_patches, mixture_images
+from keras_compnet.plots.maps import evidence, overlays
+
+__all__ = ["accuracy_by_occlusion", "evidence", "kernel_patches", "mixture_images", "overlays", "roc_curves"]

@@ -1,0 +1,25 @@
+"""Limits and text handling that all figures share."""
+
+import textwrap
+from typing import Any
+
+import numpy as np
+
+# Layout takes tens of milliseconds a panel, and a larger figure cannot be read.
+MAX_PANELS = 100
+# Without this, matplotlib reads a name with two dollar signs as a formula.
+PLAIN: dict[str, Any] = {"parse_math": False, "usetex": False}
+
+
+def at_most(name: str, value: int, limit: int) -> int:
+    if value > limit:
+        raise ValueError(f"A figure holds at most {limit} of `{name}`; draw several figures. Received: {value}")
+    return value
+
+
+def short(name: str) -> str:
+    return "\n".join(textwrap.wrap(name, 24, max_lines=2, placeholder="…"))
+
+
+def as_uint8(images: np.ndarray) -> np.ndarray:
+    return images if images.dtype == np.uint8 else np.clip(np.rint(images), 0, 255).astype(np.uint8)

@@ -1,0 +1,99 @@
+"""Maps drawn over images."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+from matplotlib.axes import Axes
+from matplotlib.cm import ScalarMappable
+from matplotlib.colors import ListedColormap, Normalize
+from matplotlib.figure import Figure
+from matplotlib.patches import Rectangle
+
+from keras_compnet import checks
+from keras_compnet.plots.common import MAX_PANELS, PLAIN, as_uint8, at_most, short
+
+if TYPE_CHECKING:
+    from keras_compnet.explanation import Explanation
+    from keras_compnet.model import CompNet
+
+
+_TINT = ListedColormap([(1.0, 0.0, 0.6, alpha) for alpha in np.linspace(0, 0.6, 256)])
+_SHADE = ListedColormap([(0.0, 0.0, 0.1, alpha) for alpha in np.linspace(0.85, 0, 256)])
+
+
+def overlays(model: CompNet, images: Any, explanation: Explanation | None = None, *, columns: int = 4) -> Figure:
+    """Tints what the model takes to be hidden, under each image's label and confidence."""
+    images, explanation = _explained(model, images, explanation)
+    figure, panels = _captioned_panels(model, images, explanation, columns)
+    for panel, occlusion in zip(panels, explanation.occlusion, strict=True):
+        panel.imshow(occlusion, cmap=_TINT, vmin=0, vmax=1)
+        if occlusion.min() < 0.5 < occlusion.max():
+            panel.contour(occlusion, [0.5], colors="white", linewidths=1.2)
+    scale = ScalarMappable(Normalize(0, 1), _TINT)
+    figure.colorbar(scale, ax=panels, label="P(hidden)", fraction=0.05, pad=0.02, shrink=0.7, ticks=[0, 0.5, 1])
+    return figure
+
+
+def evidence(
+    model: CompNet, images: Any, explanation: Explanation | None = None, *, parts: int = 3, columns: int = 4
+) -> Figure:
+    """Lights each cell by its share in the winning score, and numbers the `parts` kernels with the largest shares."""
+    parts = checks.count("parts", parts, 0)
+    images, explanation = _explained(model, images, explanation)
+    figure, panels = _captioned_panels(model, images, explanation, columns)
+    height, width = images.shape[1:3]
+    for panel, shares, kernels in zip(panels, explanation.evidence, explanation.parts, strict=True):
+        extent = (-0.5, width - 0.5, height - 0.5, -0.5)
+        panel.imshow(shares, cmap=_SHADE, vmin=0, vmax=shares.max() or 1, extent=extent, interpolation="bilinear")
+        cell_height, cell_width = height / shares.shape[0], width / shares.shape[1]
+        totals = np.bincount(kernels.ravel(), shares.ravel())
+        leading = [kernel for kernel in np.argsort(-totals, kind="stable")[:parts] if totals[kernel] > 0]
+        boxes = []
+        for rank, kernel in enumerate(leading):
+            row, column = np.unravel_index(np.argmax(shares * (kernels == kernel)), shares.shape)
+            corner = (float(column * cell_width - 0.5), float(row * cell_height - 0.5))
+            colour = ("gold", "cyan", "lime", "magenta", "orangered")[rank % 5]
+            boxes.append(panel.add_patch(Rectangle(corner, cell_width, cell_height, fill=False, color=colour, lw=1.5)))
+        if boxes:
+            labels = [f"kernel {kernel}: {totals[kernel] / totals.sum():.0%}" for kernel in leading]
+            panel.legend(boxes, labels, loc="upper center", bbox_to_anchor=(0.5, 0), fontsize=8, frameon=False)
+    figure.set_figheight(figure.get_figheight() + 0.2 * parts * -(-len(panels) // columns))
+    return figure
+
+
+def _explained(model: CompNet, images: Any, explanation: Explanation | None) -> tuple[np.ndarray, Explanation]:
+    array = np.asarray(images)
+    if array.ndim != 4 or array.shape[-1] != 3 or not len(array):
+        raise ValueError(
+            "`images` must be an array of shape (count, height, width, 3); for one image, pass `image[None]`. "
+            f"Received: {type(images).__name__} of shape {array.shape}"
+        )
+    at_most("images", len(array), MAX_PANELS)
+    if explanation is None:
+        explanation = model.explain(array)
+    if explanation.occlusion.shape != array.shape[:3]:
+        raise ValueError(
+            "`explanation` must be that of `images`. "
+            f"Received: images of shape {array.shape}, occlusion maps of shape {explanation.occlusion.shape}"
+        )
+    return as_uint8(array), explanation
+
+
+def _captioned_panels(
+    model: CompNet, images: np.ndarray, explanation: Explanation, columns: int
+) -> tuple[Figure, list[Axes]]:
+    columns = min(checks.count("columns", columns), len(images))
+    rows = -(-len(images) // columns)
+    panel_height = 2.3 * np.clip(images.shape[1] / images.shape[2], 0.3, 2)
+    figure = Figure(figsize=(2.3 * columns + 0.8, (panel_height + 0.5) * rows), layout="constrained")
+    panels = [figure.add_subplot(rows, columns, index + 1) for index in range(len(images))]
+    for index, panel in enumerate(panels):
+        label = explanation.labels[index]
+        verdict = f"{short(model.class_names[label])} {explanation.probabilities[index, label]:.0%}"
+        remark = f"{explanation.occluded_fraction[index]:.0%} hidden"
+        panel.set_title(f"{verdict}\n{remark}{', rejected' * bool(explanation.rejected[index])}", size=10, **PLAIN)
+        panel.imshow(images[index])
+        panel.set_axis_off()
+    return figure, panels
