@@ -213,3 +213,14 @@ def test_csv_errors_name_the_cause(root, text, message):
 def test_nothing_left_after_skipping(root):
     with pytest.warns(UserWarning, match="absent.png"), pytest.raises(ValueError, match="None of the 1 images"):
         load_table(root, "path,label\nabsent.png,bus\n", skip_broken=True)
+
+
+@pytest.mark.parametrize(("on_disk", "in_table"), [("NFC", "NFD"), ("NFD", "NFC")])
+def test_csv_finds_a_file_however_its_accents_are_stored(root, on_disk, in_table):
+    expected = load_images([root / "vélo" / "n 0.png"], SIZE)
+    (root / "vélo" / "n 0.png").rename(root / unicodedata.normalize(on_disk, "été.png"))
+    rows = "path,label\nbus/n 0.png,bus\nété.png,vélo\n"
+    (root / "table.csv").write_text(unicodedata.normalize(in_table, rows), encoding="utf-8")
+    data = from_csv(root / "table.csv", image_size=SIZE)
+    assert data.class_names == ["bus", "vélo"]
+    np.testing.assert_array_equal(arrays(data.all)[0][1:], expected)

@@ -2,6 +2,7 @@
 
 import csv
 import io
+import os
 import re
 import unicodedata
 from collections.abc import Sequence
@@ -113,7 +114,13 @@ def _entry(cells: dict[str, str], folder: Path, delimiter: str, origin: str) -> 
                 f"Received: {name}={cells[name][:80]!r}"
             )
     box = _box(cells, delimiter, origin) if any(cells.get(edge) for edge in EDGES) else None
-    return Entry(folder / cells["path"].replace("\\", "/"), cells["label"], box, origin)
+    return Entry(_file(folder, cells["path"].replace("\\", "/")), cells["label"], box, origin)
+
+
+def _file(folder: Path, name: str) -> Path:
+    """macOS stores an accent apart from its letter, so a table and the disk may spell one name differently."""
+    paths = [folder / spelling for spelling in (name, composed(name), unicodedata.normalize("NFD", name))]
+    return next(filter(os.path.exists, paths), paths[0])
 
 
 def _box(cells: dict[str, str], delimiter: str, origin: str) -> Box:
