@@ -23,6 +23,21 @@ class Extractor(keras.Model):
         switch(inputs, training=training)
         return outputs
 
+    @classmethod
+    def from_config(cls, config: dict[str, Any], custom_objects: Any = None) -> "Extractor":
+        extractor = super().from_config(config, custom_objects)
+        # A frozen layer that makes its own sublayers is rebuilt with those trainable.
+        for layer in extractor.layers:
+            if not layer.trainable:
+                _set_trainable(layer, False)
+        return extractor
+
+
+def _set_trainable(layer: keras.Layer, value: bool) -> None:
+    # On TensorFlow, assigning the value that a layer already has would not reach its sublayers.
+    layer.trainable = not value
+    layer.trainable = value
+
 
 def build_extractor(
     backbone: str | keras.Model | Callable[..., keras.Model],
@@ -111,9 +126,7 @@ def build_extractor(
     extractor = Extractor(images, grids if len(grids) > 1 else grids[0], name="extractor")
     # A partly frozen backbone stays so.
     if not trainable or not extractor.trainable_weights:
-        # On TensorFlow, assigning the value that it already has would not reach the layers.
-        extractor.trainable = False
-        extractor.trainable = bool(trainable)
+        _set_trainable(extractor, bool(trainable))
     hub.freeze_unsaveable(extractor)
     return extractor
 
