@@ -1,4 +1,4 @@
-"""What the command does before it needs Keras."""
+"""What the command does before it starts its work."""
 
 import subprocess
 import sys
@@ -44,3 +44,11 @@ def test_usage_errors_are_one_line(capsys, argv, cause):
     out, err = capsys.readouterr()
     assert (stop.value.code, out, len(err.splitlines())) == (2, "", 1)
     assert cause in err
+
+
+def test_tensorflow_adds_nothing_to_an_error(tmp_path):
+    (tmp_path / "keras_compnet_cli").symlink_to(Path(cli.__file__).parent)
+    script = "from keras_compnet_cli.main import main; main(['train', 'missing'])"
+    done = subprocess.run([sys.executable, "-c", script], cwd=tmp_path, capture_output=True, text=True)
+    [line] = done.stderr.splitlines()
+    assert line.startswith("keras-compnet: error:") and "missing" in line

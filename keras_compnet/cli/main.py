@@ -5,13 +5,26 @@ import importlib
 import os
 import sys
 import warnings
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 from .arguments import parser
 
 
 def _one_line(kind: str, message: object) -> str:
     return f"keras-compnet: {kind}: {' '.join(str(message).split())}"
+
+
+@contextlib.contextmanager
+def _native_stderr_muted() -> Iterator[None]:
+    """TensorFlow's libraries write a few lines while they load, whatever the log level."""
+    kept = os.dup(2)
+    try:
+        with open(os.devnull, "wb") as nowhere:
+            os.dup2(nowhere.fileno(), 2)
+        yield
+    finally:
+        os.dup2(kept, 2)
+        os.close(kept)
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -21,7 +34,9 @@ def main(argv: Sequence[str] | None = None) -> int:
         # Keras prints its progress to stdout, which is kept for results.
         with contextlib.redirect_stdout(sys.stderr), warnings.catch_warnings():
             warnings.showwarning = lambda message, *_: print(_one_line("warning", message))  # type: ignore[assignment]
-            results = importlib.import_module(f".{arguments.command}", __package__).run(arguments)
+            with contextlib.nullcontext() if arguments.traceback else _native_stderr_muted():
+                command = importlib.import_module(f".{arguments.command}", __package__)
+            results = command.run(arguments)
         print(results, flush=True)
     except KeyboardInterrupt:
         print("\nkeras-compnet: interrupted", file=sys.stderr)

@@ -7,7 +7,7 @@ from typing import Any
 import keras
 import numpy as np
 
-from keras_compnet import checks
+from keras_compnet import checks, devices
 from keras_compnet.batches import require_rereadable
 from keras_compnet.caching import FeatureCache, as_cache, feature_function
 from keras_compnet.evaluation import samples
@@ -23,7 +23,7 @@ INVERSE_PENALTY = 100.0
 def cached_predictor(baseline: keras.Model, cache: FeatureCache) -> Callable[[np.ndarray], np.ndarray]:
     _, extractor, head = baseline.layers
     extract = feature_function(extractor, cache)
-    return lambda images: head.predict_on_batch(extract(images)[-1])
+    return lambda images: devices.predict_once(head, extract(images)[-1])
 
 
 def _logistic_weights(features: np.ndarray, labels: np.ndarray) -> list[np.ndarray]:
@@ -83,7 +83,7 @@ def pooled_baseline(
     def encode(stream: Iterable[samples.Sample]) -> tuple[np.ndarray, np.ndarray]:
         vectors, labels = [], []
         for images, batch in samples.batched(stream, batch_size):
-            vectors.append(pool.predict_on_batch(extract(images)[-1]))
+            vectors.append(devices.predict_once(pool, extract(images)[-1]))
             labels += [sample.label for sample in batch]
         return np.concatenate(vectors), np.array(labels)
 

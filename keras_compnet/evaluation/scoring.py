@@ -9,7 +9,7 @@ import numpy as np
 from scipy.special import softmax
 from tqdm.auto import tqdm
 
-from keras_compnet import checks
+from keras_compnet import checks, devices
 from keras_compnet.caching import FeatureCache, as_cache
 from keras_compnet.evaluation import baselines, metrics, samples
 from keras_compnet.evaluation.report import ALL, OUTCOME, Report
@@ -45,7 +45,7 @@ class _Tally:
         if not hasattr(model, "predict_on_batch"):
             raise ValueError(f"`model` must be a Keras model. Received: model={model!r}")
         self.model, self.cache = model, cache
-        self.predict = lambda images: model.predict_on_batch(images.astype("float32"))
+        self.predict = lambda images: devices.predict_once(model, images.astype("float32"))
         if cache is not None and model.name == baselines.NAME:
             self.predict = baselines.cached_predictor(model, cache)
         names = getattr(model, "class_names", None) if class_names is None else class_names
