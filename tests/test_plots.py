@@ -168,3 +168,15 @@ def test_levels_of_one_name_must_agree(report, adapted_model, drawn):
 def test_mistakes_are_named(call, message):
     with pytest.raises(ValueError, match=message):
         call(Scripted())
+
+
+@pytest.mark.parametrize("name", ["bus", "Articulated Motorway Maintenance Wagon"])
+@pytest.mark.parametrize("plot", [plots.overlays, plots.evidence, plots.kernel_patches, plots.mixture_images])
+def test_no_text_is_cut_off(plot, name):
+    model = Scripted()
+    model.class_names = [name, "car"]
+    figure = plot(model, GREYS[::7])
+    figure.savefig(io.BytesIO(), format="png")
+    figure.set_layout_engine("none")
+    drawn, (width, height) = figure.get_tightbbox(), figure.get_size_inches()
+    assert 0 <= drawn.x0 and drawn.x1 <= width and 0 <= drawn.y0 and drawn.y1 <= height

@@ -127,7 +127,7 @@ def _tile_rows(rows: list[tuple[str, list]], count: int) -> Figure:
     for row, (_, heap) in enumerate(rows):
         for column, (*_, picture) in enumerate(sorted(heap, reverse=True)):
             mosaic.paste(Image.fromarray(picture).resize((_TILE, _TILE)), (column * pitch + 2, row * pitch + 2))
-    figure = Figure(figsize=(0.9 * count + 1.7, 0.9 * len(rows) + 0.1), layout="constrained")
+    figure = Figure(figsize=(0.9 * count + 1.7, 0.9 * len(rows) + 0.1), layout="compressed")
     axes = figure.add_subplot(frameon=False, xticks=[])
     axes.imshow(mosaic, extent=(0, count, len(rows), 0))
     axes.set_yticks(np.arange(len(rows)) + 0.5, [label for label, _ in rows], size=9, **PLAIN)

@@ -87,7 +87,7 @@ def _captioned_panels(
     columns = min(checks.count("columns", columns), len(images))
     rows = -(-len(images) // columns)
     panel_height = 2.3 * np.clip(images.shape[1] / images.shape[2], 0.3, 2)
-    figure = Figure(figsize=(2.3 * columns + 0.8, (panel_height + 0.5) * rows), layout="constrained")
+    figure = Figure(figsize=(2.3 * columns + 0.8, (panel_height + 0.6) * rows), layout="constrained")
     panels = [figure.add_subplot(rows, columns, index + 1) for index in range(len(images))]
     for index, panel in enumerate(panels):
         label = explanation.labels[index]
