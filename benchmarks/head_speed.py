@@ -1,29 +1,39 @@
 """Times `CompositionalHead` against its two matrix products in NumPy, and against a broadcast-and-sum head."""
 
 import argparse
+import functools
 import math
 
 import keras
 import numpy as np
 from keras import ops
-from measuring import in_new_process, median_seconds, print_machine, print_table
+from measuring import best_seconds, in_new_process, print_machine, print_table
 
 from keras_compnet import CompositionalHead
 from keras_compnet.losses import ClassLoss
 from keras_compnet.math import TINY, Tensor, scaled_densities
 
 MIXTURES = 4
+BROADCASTS = {"All classes at once": False, "Class by class": True}
 
 
 class BroadcastHead(keras.layers.Wrapper):
-    """The same scores, through a tensor of batch x positions x mixtures x kernels for each class."""
+    """The same scores, through a tensor of batch x positions x classes x mixtures x kernels, whole or in slices."""
+
+    def __init__(self, head: CompositionalHead, by_class: bool) -> None:
+        super().__init__(head)
+        self.by_class = by_class
 
     def call(self, features: Tensor) -> Tensor:
         head = self.layer
         log_densities = head.kernels(features)
         densities, shift = scaled_densities(log_densities)
-        by_class = ops.unstack(head.mixtures.coefficients, axis=2)
-        mixed = ops.stack([ops.sum(densities[:, :, :, None] * alpha, axis=-1) for alpha in by_class], axis=3)
+        alpha = head.mixtures.coefficients
+        if self.by_class:
+            sums = [ops.sum(densities[:, :, :, None] * one, axis=-1) for one in ops.unstack(alpha, axis=2)]
+            mixed = ops.stack(sums, axis=3)
+        else:
+            mixed = ops.sum(densities[:, :, :, None, None] * alpha, axis=-1)
         return head.reasoning([ops.log(mixed + TINY) + shift[..., None], head.occluders(log_densities)])
 
 
@@ -44,12 +54,13 @@ def measure(classes: int, shape: list[int], kernels: int, rounds: int, broadcast
         "forward": lambda: model.predict_on_batch(tensor),
     }
     if broadcast:
-        slow = keras.Sequential([keras.Input(shape[1:]), BroadcastHead(head)])
-        np.testing.assert_allclose(slow.predict_on_batch(tensor), model.predict_on_batch(tensor), rtol=1e-3)
-        functions["broadcast"] = lambda: slow.predict_on_batch(tensor)
+        for name, by_class in BROADCASTS.items():
+            slow = keras.Sequential([keras.Input(shape[1:]), BroadcastHead(head, by_class)])
+            np.testing.assert_allclose(slow.predict_on_batch(tensor), model.predict_on_batch(tensor), rtol=1e-3)
+            functions[name] = functools.partial(slow.predict_on_batch, tensor)
     else:
         functions["training"] = lambda: model.train_on_batch(tensor, labels)
-    return median_seconds(functions, rounds, burst=5)
+    return best_seconds(functions, rounds, burst=5)
 
 
 def main(argv: list[str] | None = None) -> None:
@@ -68,8 +79,8 @@ def main(argv: list[str] | None = None) -> None:
     print_machine()
     print_table(["Classes", "Forward / products", "Training step / products", "Peak GiB"], rows)
     print_table(
-        ["Classes", "Broadcast / forward", "Peak GiB"],
-        [(options.classes[0], took["broadcast"] / took["forward"], peak)],
+        [f"Broadcast head, {options.classes[0]} classes", "Broadcast / forward", "Peak GiB of both"],
+        [(name, took[name] / took["forward"], peak) for name in BROADCASTS],
     )
 
 

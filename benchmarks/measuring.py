@@ -4,7 +4,6 @@ import multiprocessing
 import os
 import platform
 import resource
-import statistics
 import sys
 import time
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -26,16 +25,14 @@ def seconds(function: Callable[[], Any]) -> float:
     return time.perf_counter() - start
 
 
-def median_seconds(functions: Mapping[str, Callable[[], Any]], rounds: int, burst: int = 1) -> dict[str, float]:
-    """The functions take turns, so that a drift in the machine's speed touches all alike.
+def best_seconds(functions: Mapping[str, Callable[[], Any]], rounds: int, burst: int = 1) -> dict[str, float]:
+    """Each function's shortest time. They take turns, so that a drift in the machine's speed touches all alike.
 
-    Each turn keeps the best of `burst` calls: NumPy's threads spin for a while after their work,
-    and would slow the first call of whatever comes next.
+    A median would not do: for seconds on end, a virtual machine may run all threads on one core.
+    A turn has `burst` calls, since NumPy's threads spin after their work and slow the next call.
     """
-    for function in functions.values():
-        function()
     turns = [[min(seconds(f) for _ in range(burst)) for f in functions.values()] for _ in range(rounds)]
-    return dict(zip(functions, map(statistics.median, zip(*turns, strict=True)), strict=True))
+    return dict(zip(functions, map(min, zip(*turns, strict=True)), strict=True))
 
 
 def _with_peak(function: Callable, *arguments: Any) -> tuple[Any, float]:

@@ -6,7 +6,7 @@ from argparse import Namespace
 
 import keras
 import numpy as np
-from measuring import RESNET_18, Drawings, build, in_new_process, median_seconds, print_machine, print_table, seconds
+from measuring import RESNET_18, Drawings, best_seconds, build, in_new_process, print_machine, print_table, seconds
 
 from keras_compnet import CompNet
 
@@ -35,13 +35,15 @@ def time_prediction(options: Namespace) -> dict[str, float]:
         "predict": lambda: model.predict(images, verbose=0),
         "explain": lambda: model.explain(images),
     }
-    return median_seconds(functions, options.rounds)
+    return best_seconds(functions, options.rounds)
 
 
 def time_adapt(options: Namespace, count: int, with_pass: bool) -> tuple[float, float]:
     model, data = compnet(options), Drawings(count, options.classes, options.size)
     took = seconds(lambda: model.adapt(data, verbose=0))
-    return took, seconds(lambda: pooled(model).predict(data, verbose=0)) if with_pass else 0.0
+    if not with_pass:
+        return took, 0.0
+    return took, min(seconds(lambda: pooled(model).predict(data, verbose=0)) for _ in range(2))
 
 
 def time_epochs(options: Namespace) -> dict[str, float]:
@@ -66,7 +68,7 @@ def time_many_classes(options: Namespace) -> dict[str, float]:
         "predict": lambda: model.predict(images, verbose=0),
         "fit": lambda: model.fit(images, labels, verbose=0),
     }
-    return median_seconds(functions, 2)
+    return best_seconds(functions, options.rounds)
 
 
 def prediction(options: Namespace) -> list[tuple]:
@@ -109,7 +111,7 @@ def main(argv: list[str] | None = None) -> None:
     add("--many-classes", type=int, default=1000)
     add("--images", type=int, default=2000, help="for adapt")
     add("--few", type=int, default=256, help="images for prediction and for the epochs")
-    add("--rounds", type=int, default=3)
+    add("--rounds", type=int, default=7)
     options = parser.parse_args(argv)
     rows = (row for name in options.parts for row in PARTS[name](options))
     print_machine()
