@@ -179,4 +179,4 @@ def test_no_text_is_cut_off(plot, name):
     figure.savefig(io.BytesIO(), format="png")
     figure.set_layout_engine("none")
     drawn, (width, height) = figure.get_tightbbox(), figure.get_size_inches()
-    assert 0 <= drawn.x0 and drawn.x1 <= width and 0 <= drawn.y0 and drawn.y1 <= height
+    assert min(drawn.x0, drawn.y0, width - drawn.x1, height - drawn.y1) >= 0
