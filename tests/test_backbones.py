@@ -84,10 +84,13 @@ FAMILIES = [
     ("VGG16", "vgg16", 32, ["block5_conv3", "block5_pool"]),
     ("Xception", "xception", 71, None),
 ]
+DEEPEST = {"DenseNet121", "InceptionResNetV2", "InceptionV3", "NASNetMobile"}
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize(("name", "module", "size", "expected"), FAMILIES, ids=[row[0] for row in FAMILIES])
+@pytest.mark.parametrize(
+    ("name", "module", "size", "expected"),
+    [pytest.param(*row, id=row[0], marks=[pytest.mark.slow] if row[0] in DEEPEST else []) for row in FAMILIES],
+)
 def test_family_matches_its_own_preprocessing_and_trains(name, module, size, expected):
     backbone = getattr(applications, name)(weights=None, include_top=False, input_shape=(size, size, 3))
     model = build_compnet(backbone, num_classes=2, num_kernels=4, num_mixtures=1, num_occluders=1)
