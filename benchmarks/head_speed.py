@@ -79,7 +79,7 @@ def main(argv: list[str] | None = None) -> None:
     print_machine()
     print_table(["Classes", "Forward / products", "Training step / products", "Peak GiB"], rows)
     print_table(
-        [f"Broadcast head, {options.classes[0]} classes", "Broadcast / forward", "Peak GiB of both"],
+        [f"Broadcast head, {options.classes[0]} classes", "Broadcast / forward", "Peak GiB of all"],
         [(name, took[name] / took["forward"], peak) for name in BROADCASTS],
     )
 

@@ -43,7 +43,7 @@ def time_adapt(options: Namespace, count: int, with_pass: bool) -> tuple[float, 
     took = seconds(lambda: model.adapt(data, verbose=0))
     if not with_pass:
         return took, 0.0
-    return took, min(seconds(lambda: pooled(model).predict(data, verbose=0)) for _ in range(2))
+    return took, best_seconds({"pass": lambda: pooled(model).predict(data, verbose=0)}, rounds=2)["pass"]
 
 
 def time_epochs(options: Namespace) -> dict[str, float]:
