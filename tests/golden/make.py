@@ -1,0 +1,113 @@
+"""Saves tiny models, with their answers, in the format of the `keras_compnet` that Python imports.
+
+    python tests/golden/make.py tests/golden/format_N [NAME ...]
+
+Run it once, when a format is introduced. It refuses to replace a file: old files are the point.
+`format_1` came from a checkout of commit c6e2699, given as PYTHONPATH.
+"""
+
+import sys
+from pathlib import Path
+
+import keras
+import numpy as np
+
+import keras_compnet as kc
+from keras_compnet.initialization import adapt_layers
+from keras_compnet.losses import ClassLoss
+from keras_compnet.regularizers import VMFRegularizer, WeightDecay
+from keras_compnet.synthetic.objects import draw_objects
+
+IMAGES, LABELS = draw_objects(96, size=32, num_classes=4)
+KNOWN = IMAGES[LABELS < 3], LABELS[LABELS < 3]
+
+
+def backbone():
+    layers = [
+        keras.layers.Conv2D(8, 5, 4, "same", activation="relu", name="fine"),
+        keras.layers.Conv2D(12, 3, 2, "same", name="mixing"),
+        keras.layers.BatchNormalization(name="coarse"),
+    ]
+    return keras.Sequential([keras.Input((32, 32, 3)), *layers])
+
+
+def unfitted(**options):
+    options = {"feature_layers": ["fine", "coarse"], "num_kernels": 16} | options
+    return kc.build_compnet(backbone(), class_names=["boat", "bus", "vélo"], preprocessing="tf", **options)
+
+
+def fitted(optimizer=None, **options):
+    model = unfitted(**options)
+    model.compile(optimizer)
+    model.fit(*KNOWN, verbose=0)
+    return model
+
+
+def grown():
+    model = fitted().add_classes(IMAGES[LABELS == 3], ["locomotive"] * 24, verbose=0)
+    model.calibrate_rejection(IMAGES, false_rejection_rate=0.7)
+    return model
+
+
+def stacked():
+    pixels, network = keras.Input((32, 32, 3)), keras.Sequential([keras.layers.Rescaling(1 / 127.5, -1), backbone()])
+    features = WeightDecay(network)(pixels)
+    kernels = kc.VMFKernel(16, trainable_concentration=True, similarity_regularizer=VMFRegularizer())
+    separate = [kernels, kc.CompositionalMixture(3, 2, kernels_per_class=6), kc.OccluderModel(2)]
+    fused = kc.CompositionalHead(3, 16, 2, prior=0.3)
+    densities = kernels(features)
+    scores = kc.OcclusionReasoning()([layer(densities) for layer in separate[1:]])
+    model = keras.Model(pixels, keras.layers.Average()([scores, fused(features)]))
+    for layers in (separate, fused):
+        adapt_layers(layers, *KNOWN, backbone=network, verbose=0)
+    model.compile("adam", ClassLoss(temperature=2))
+    model.fit(*KNOWN, verbose=0)
+    return model
+
+
+MODELS = {
+    "default.keras": fitted,
+    "paper.keras": lambda: fitted(recipe="paper", feature_layers="coarse"),
+    "keep_aspect.keras": lambda: fitted(keep_aspect=True),
+    "sparse.keras": lambda: fitted(kernels_per_class=6),
+    "trainable.keras": lambda: fitted(keras.optimizers.Adam(3e-3), trainable_backbone=True),
+    "grown.keras": grown,
+    "stacked.keras": stacked,
+    "default.weights.h5": fitted,
+}
+
+
+def questions():
+    """Half of the images are partly white, and the last is nearly all noise."""
+    images, labels = draw_objects(6, size=32, num_classes=3, seed=1)
+    images[::2, :14] = 255
+    images[-1, 3:] = np.random.default_rng(0).integers(0, 256, (29, 32, 3))
+    return {"images": images, "labels": labels}
+
+
+def answers(model, images, labels):
+    """What a model says and, if it is compiled, what it says after one more step, which shows the optimizer's state."""
+    x = images.astype("float32")
+    if isinstance(model, kc.CompNet) and model.settings.keep_aspect:
+        x = {"images": images, "sizes": np.resize([(32, 20), (17, 32), (32, 32)], (len(images), 2))}
+    found = {"predict": model.predict(x, verbose=0)}
+    if isinstance(model, kc.CompNet):
+        found |= {"class_names": model.class_names, **vars(model.explain(x))}
+    if model.compiled:
+        found["loss"] = model.train_on_batch(x, labels, return_dict=True)["loss"]
+        found["predict_after_a_step"] = model.predict(x, verbose=0)
+    return found
+
+
+def main(folder, *names):
+    Path(folder).mkdir(exist_ok=True)
+    for name in names or MODELS:
+        keras.utils.set_random_seed(0)
+        path, model, asked = Path(folder, name), MODELS[name](), questions()
+        path.touch(exist_ok=False)
+        (model.save if name.endswith(".keras") else model.save_weights)(path)
+        np.savez_compressed(f"{path}.npz", x=asked["images"], y=asked["labels"], **answers(model, **asked))
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])
