@@ -21,6 +21,7 @@ from keras_compnet.exporting import serving_model
 from keras_compnet.initialization import editing
 from keras_compnet.initialization.joint import adapt_head
 from keras_compnet.intake import Intake
+from keras_compnet.layers import migrations
 from keras_compnet.layers.joint_head import JointHead
 from keras_compnet.layers.novelty import NO_THRESHOLD
 from keras_compnet.layers.part_model import PartModel
@@ -30,7 +31,6 @@ from keras_compnet.recipes import Settings
 from keras_compnet.regularizers import squared_weights
 from keras_compnet.training import PerExample
 
-FORMAT_VERSION = 1
 _TERMS = ("class_loss", "weight_loss", "vmf_loss", "mixture_loss")
 _DEFAULT_LEARNING_RATE = 1e-4
 
@@ -349,7 +349,7 @@ class CompNet(keras.Model):
 
     def get_config(self) -> dict[str, Any]:
         return {
-            "format_version": FORMAT_VERSION,
+            "format_version": migrations.current_format(),
             "name": self.name,
             "trainable": self.trainable,
             "dtype": self.dtype_policy.name,
@@ -363,7 +363,7 @@ class CompNet(keras.Model):
     @classmethod
     def from_config(cls, config: dict[str, Any]) -> "CompNet":
         config = dict(config)
-        if (version := config.pop("format_version")) > FORMAT_VERSION:
-            raise ValueError(f"This model has format {version}, newer than {FORMAT_VERSION}. Upgrade keras_compnet.")
+        names = [field.name for field in dataclasses.fields(Settings)]
+        settings = migrations.saved_settings(config.pop("settings"), config.pop("format_version"), names)
         extractor = keras.saving.deserialize_keras_object(config.pop("extractor"))
-        return cls(extractor, settings=Settings(**config.pop("settings")), **config)
+        return cls(extractor, settings=Settings(**settings), **config)

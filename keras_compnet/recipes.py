@@ -29,6 +29,7 @@ class Settings:
     class_kernels: bool = True
     weight_by_norm: bool = True
     calibrate_map: bool = True
+    whitened_channels: int = 256
     keep_aspect: bool = False
     weight_decay: float = 1e-5
     vmf_weight: float = 3.0
@@ -42,6 +43,7 @@ class Settings:
 
         for name in ("num_mixtures", "num_occluders"):
             store(name, checks.count(name, getattr(self, name)))
+        store("whitened_channels", checks.count("whitened_channels", self.whitened_channels, 2))
         for name in ("weight_decay", "vmf_weight", "mixture_weight", "backbone_rate"):
             store(name, checks.between(name, getattr(self, name), 0, closed=True))
         for name in ("num_kernels", "kernels_per_class"):

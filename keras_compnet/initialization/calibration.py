@@ -132,7 +132,7 @@ def calibrate(head: JointHead, fit: Fit, held: HeldOut, search: bool) -> None:
     settings, reach = head.settings, None if search else 1
     concentrations = [settings.concentration] if settings.concentration else _CONCENTRATIONS[:reach]
     smoothings = _SMOOTHINGS[:reach] if settings.smoothing is None else [settings.smoothing]
-    priors = [len(head.parts) * odds for odds in _PRIOR_LOG_ODDS[:reach]]
+    priors = [len(head.shapes) * odds for odds in _PRIOR_LOG_ODDS[:reach]]
     priors = priors if settings.prior is None else [float(special.logit(settings.prior))]
 
     probe = _Probe(head, functools.partial(_scores, priors))

@@ -24,7 +24,7 @@ def hold_out(labels: np.ndarray, rng: np.random.Generator) -> np.ndarray:
 
 
 def whiten(head: JointHead, levels: Sequence[Level]) -> list[Level]:
-    if not head.whitenings:
+    if not head.settings.whiten:
         return list(levels)
     return [
         level.whitened(to_numpy(layer.centre.value), to_numpy(layer.projection.value))

@@ -1,16 +1,25 @@
 """What the head's layers share: float32 maths, and weights that are distributions over kernels."""
 
+import itertools
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import keras
+import numpy as np
 from keras import ops
 
 from keras_compnet.constraints import ScaledSimplex
+from keras_compnet.layers import migrations
 from keras_compnet.math import Shape, Tensor
 
 
 class Float32Layer(keras.layers.Layer):
-    """Computes in float32 under any dtype policy: log densities in the hundreds need the digits."""
+    """Computes in float32 under any dtype policy, since log densities in the hundreds need the digits.
+
+    Saves its weights by name beside the file's format, so that a later release can add some.
+    """
+
+    saved_as = ""  # what migrations call this layer
 
     def __init__(self, **kwargs: Any) -> None:
         kwargs["dtype"] = "float32"
@@ -35,6 +44,56 @@ class Float32Layer(keras.layers.Layer):
             return constraint(initializer(shape, dtype=dtype))
 
         return self.add_state(name, shape, initialize, constraint=constraint, **kwargs)
+
+    def _weights_by_name(self) -> dict[str, keras.Variable]:
+        own: dict[str, keras.Variable] = {}
+        super().save_own_variables(own)
+        # The weights of a user's subclass may have no lasting name, and then go by their order.
+        order = itertools.count()
+        return {one.name if getattr(self, one.name, None) is one else str(next(order)): one for one in own.values()}
+
+    def save_own_variables(self, store: Any) -> None:
+        for name, weight in {
+            "format_version": np.array(migrations.current_format()),
+            **self._weights_by_name(),
+        }.items():
+            store[name] = weight
+
+    def load_own_variables(self, store: Any) -> None:
+        weights, saved = self._weights_by_name(), {key: store[key] for key in list(store.keys())}
+        version = int(saved.pop("format_version", 1))
+        added = migrations.since(version).weights
+        filled = {
+            n: np.full(w.shape, added[key]) for n, w in weights.items() if (key := f"{self.saved_as}/{n}") in added
+        }
+        expected = [name for name in weights if name not in filled]
+        if version == 1 and len(saved) == len(expected):
+            saved = {name: saved[str(place)] for place, name in enumerate(expected)}
+        if set(saved) != set(expected):
+            # Keras retries a failed layer under other paths and shows the last error, so this names all causes.
+            raise ValueError(
+                f"The file does not hold the weights {expected} of layer {self.name!r}. It is damaged, or of another "
+                "model, or of a newer format. Upgrade keras_compnet if it is newer."
+            )
+        for name, value in (saved | filled).items():
+            weights[name].assign(value)
+
+
+class LayerList(Float32Layer):
+    """Keras files the layers of a plain list under their class's name. Here they go under `stem`, which outlasts it."""
+
+    def __init__(self, stem: str, layers: Sequence[keras.Layer]) -> None:
+        super().__init__(name=f"{stem}s")
+        self.places = [f"{stem}_{index}" if index else stem for index in range(len(layers))]
+        for place, layer in zip(self.places, layers, strict=True):
+            setattr(self, place, layer)
+        self.built = True
+
+    def __iter__(self) -> Iterator[Any]:
+        return (getattr(self, place) for place in self.places)
+
+    def __getitem__(self, index: int) -> Any:
+        return getattr(self, self.places[index])
 
 
 class CoefficientLayer(Float32Layer):

@@ -42,6 +42,8 @@ class CompositionalMixture(CoefficientLayer):
     True
     """
 
+    saved_as = "mixtures"
+
     def __init__(
         self,
         num_classes: int,

@@ -4,7 +4,8 @@ from typing import Any
 from keras import ops
 
 from keras_compnet import framing, math
-from keras_compnet.layers.base import Float32Layer
+from keras_compnet.layers.base import Float32Layer, LayerList
+from keras_compnet.layers.migrations import UNKNOWN
 from keras_compnet.layers.novelty import Novelty
 from keras_compnet.layers.occlusion_map import OcclusionMap
 from keras_compnet.layers.occlusion_reasoning import OcclusionReasoning
@@ -12,8 +13,6 @@ from keras_compnet.layers.part_model import Likelihoods, PartModel
 from keras_compnet.layers.whitening import Whitening
 from keras_compnet.math import Shape, Tensor
 from keras_compnet.recipes import Settings
-
-WHITENED_CHANNELS = 256
 
 
 def _enlarge(values: Tensor, grid: Shape) -> Tensor:
@@ -37,17 +36,19 @@ class JointHead(Float32Layer):
     layers share one viewpoint, and one occlusion variable at each position.
     """
 
+    saved_as = "head"
+
     def __init__(self, num_classes: int, settings: Settings, shapes: Sequence[Shape], **kwargs: Any) -> None:
         super().__init__(**kwargs)
         self.num_classes, self.settings = num_classes, settings
         self.shapes = tuple(tuple(shape) for shape in shapes)
         self.grid = self.shapes[0][1:3]
-        self.whitenings = [
-            Whitening(min(shape[-1], WHITENED_CHANNELS), name=f"whitening_{level}")
+        whitenings = [
+            Whitening(min(shape[-1], settings.whitened_channels), name=f"whitening_{level}")
             for level, shape in enumerate(self.shapes)
             if settings.whiten
         ]
-        self.parts = [
+        parts = [
             PartModel(
                 num_classes,
                 settings.num_kernels or 0,
@@ -62,6 +63,7 @@ class JointHead(Float32Layer):
             )
             for level in range(len(self.shapes))
         ]
+        self.whitenings, self.parts = LayerList("whitening", whitenings), LayerList("part_model", parts)
         self.reasoning = OcclusionReasoning(
             prior=settings.prior or 0.5, occluder_choice=settings.occluder_choice, name="reasoning"
         )
@@ -71,7 +73,7 @@ class JointHead(Float32Layer):
 
     def build(self, input_shape: Sequence[Shape]) -> None:
         for level, shape in enumerate(input_shape):
-            if self.whitenings:
+            if self.settings.whiten:
                 self.whitenings[level].build(shape)
                 shape = self.whitenings[level].compute_output_shape(shape)
             self.parts[level].build(shape)
@@ -82,12 +84,14 @@ class JointHead(Float32Layer):
         self.temperature = self.add_state("temperature", (), self.settings.temperature or 1.0)
         self.smoothing = self.add_state("smoothing", (), "ones")
         self.adapted = self.add_state("adapted", (), "zeros")
+        self.held_out_accuracy = self.add_state("held_out_accuracy", (2,), UNKNOWN)  # clean, and occluded
+        self.images_per_class = self.add_state("images_per_class", (self.num_classes,), UNKNOWN)
 
     def prepare(self, features: Sequence[Tensor]) -> tuple[list[Tensor], list[Tensor]]:
         """The vectors that the kernels see, and the norms of the raw features, for each layer."""
         features = [ops.cast(level, "float32") for level in features]
         norms = [math.lengths(level)[..., 0] for level in features]
-        if self.whitenings:
+        if self.settings.whiten:
             features = [whitening(level) for whitening, level in zip(self.whitenings, features, strict=True)]
         return list(features), norms
 

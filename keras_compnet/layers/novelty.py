@@ -16,6 +16,8 @@ TOO_HIDDEN = 0.6
 class Novelty(Float32Layer):
     """Scores "this is none of the classes, or too little is visible"."""
 
+    saved_as = "novelty"
+
     def __init__(self, **kwargs: Any) -> None:
         super().__init__(**kwargs)
         # How much a known object's mismatch grows with the share of it that is hidden.

@@ -24,6 +24,8 @@ class OccluderModel(CoefficientLayer):
     True
     """
 
+    saved_as = "occluders"
+
     def __init__(
         self,
         num_occluders: int = 1,

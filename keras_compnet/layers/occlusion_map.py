@@ -25,6 +25,8 @@ class OcclusionMap(Float32Layer):
     Each round is a logistic regression, fitted by `adapt`, on `terms`.
     """
 
+    saved_as = "occlusion_map"
+
     def __init__(self, levels: int, grid: Shape, **kwargs: Any) -> None:
         super().__init__(**kwargs)
         self.grid = grid

@@ -29,6 +29,8 @@ class OcclusionReasoning(Float32Layer):
     True
     """
 
+    saved_as = "reasoning"
+
     def __init__(
         self, *, prior: float = 0.6, occluder_choice: str = "position", return_maps: bool = False, **kwargs: Any
     ) -> None:

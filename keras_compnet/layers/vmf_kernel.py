@@ -28,6 +28,8 @@ class VMFKernel(Float32Layer):
     True
     """
 
+    saved_as = "kernels"
+
     def __init__(
         self,
         num_kernels: int,

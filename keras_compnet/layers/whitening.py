@@ -9,6 +9,8 @@ from keras_compnet.math import Shape, Tensor, unit
 class Whitening(Float32Layer):
     """Centres unit features and projects them on rescaled principal axes. `adapt` sets both."""
 
+    saved_as = "whitening"
+
     def __init__(self, units: int, **kwargs: Any) -> None:
         super().__init__(**kwargs)
         self.units = units

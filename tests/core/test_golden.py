@@ -1,11 +1,19 @@
 """Models saved by earlier releases open whole, and give the answers that they gave then."""
 
+import shutil
 from pathlib import Path
 
+import h5py
 import keras
 import numpy as np
 import pytest
 from golden import make
+
+from keras_compnet import CompNet, VMFKernel
+from keras_compnet.layers import joint_head, migrations
+from keras_compnet.layers.novelty import Novelty
+from keras_compnet.layers.part_model import PartModel
+from keras_compnet.layers.whitening import Whitening
 
 GOLDEN = Path(make.__file__).parent
 FILES = sorted(path.with_suffix("").relative_to(GOLDEN) for path in GOLDEN.glob("format_*/*.npz"))
@@ -52,3 +60,82 @@ def test_a_lost_optimizer_state_would_be_noticed():
 
 def test_no_kind_of_model_is_missing_from_the_first_format():
     assert len([name for name in FILES if name.parent.name == "format_1"]) == 8
+
+
+@pytest.mark.parametrize("name", ["format_1/default.keras", "format_1/default.weights.h5"])
+def test_an_older_file_is_whole_after_saving_it_again(name, tmp_path):
+    model, path = opened(GOLDEN / name), tmp_path / Path(name).name
+    (model.save if path.suffix == ".keras" else model.save_weights)(path)
+    assert_answers(opened(path), name)
+
+
+def add_a_weight(monkeypatch):
+    """Ahead of the layer's other weights, so that matching by position would shift them."""
+    add_state = Novelty.add_state
+
+    def with_margin(layer, name, *args):
+        if name == "allowance":
+            layer.margin = add_state(layer, "margin", (3,), 0.5)
+        return add_state(layer, name, *args)
+
+    monkeypatch.setattr(Novelty, "add_state", with_margin)
+
+
+@pytest.mark.parametrize("name", [name for name in FILES if name.stem.startswith("default")], ids=str)
+def test_a_later_release_can_add_a_weight_and_rename_its_private_layers(name, monkeypatch):
+    add_a_weight(monkeypatch)
+    for layer in (Novelty, PartModel, Whitening):
+        monkeypatch.setattr(joint_head, layer.__name__, type("Renamed", (layer,), {}))
+    with pytest.raises(ValueError, match="does not hold the weights .'margin'"):
+        opened(GOLDEN / name)
+    migration = migrations.Migration(weights={"novelty/margin": 2.0})
+    monkeypatch.setitem(migrations.MIGRATIONS, migrations.current_format() + 1, migration)
+    model = opened(GOLDEN / name)
+    assert model.head.novelty.margin.numpy().tolist() == [2, 2, 2]
+    assert_answers(model, name)
+
+
+def test_a_setting_that_a_file_lacks_comes_from_its_migration_and_never_from_the_default(adapted_model, monkeypatch):
+    config = adapted_model.get_config()
+    del config["settings"]["whitened_channels"]
+    with pytest.raises(ValueError, match=r"lacks the settings \['whitened_channels'\]"):
+        CompNet.from_config(config)
+    monkeypatch.setitem(migrations.MIGRATIONS[2].settings, "whitened_channels", 5)
+    assert CompNet.from_config(config | {"format_version": 1}).heads[0].kernels.dimension == 5
+
+
+def test_a_newer_format_is_refused(adapted_model, tmp_path):
+    newer = migrations.current_format() + 1
+    with pytest.raises(ValueError, match="Upgrade keras_compnet"):
+        CompNet.from_config(adapted_model.get_config() | {"format_version": newer})
+    adapted_model.save_weights(tmp_path / "newer.weights.h5")
+    with h5py.File(tmp_path / "newer.weights.h5", "r+") as file:
+        file["head/vars/format_version"][()] = newer
+    with pytest.raises(ValueError, match="Upgrade keras_compnet"):
+        adapted_model.load_weights(tmp_path / "newer.weights.h5")
+
+
+def test_a_file_that_lost_a_layer_is_refused(tmp_path):
+    path = Path(shutil.copy(GOLDEN / "format_1/default.weights.h5", tmp_path))
+    with h5py.File(path, "r+") as file:
+        del file["head/occlusion_map"]
+    with pytest.raises(ValueError, match="does not hold the weights .'kernel', 'bias'"):
+        opened(path)
+
+
+class ScaledKernel(VMFKernel):
+    def build(self, input_shape):
+        super().build(input_shape)
+        self.gain = self.add_weight(shape=(), initializer="random_normal")
+
+
+@pytest.mark.parametrize("form", ["by position", "by name", "in shards"])
+def test_a_subclass_keeps_its_own_weights(form, tmp_path, monkeypatch):
+    saved, loaded = (keras.Sequential([keras.Input((2, 2, 4)), ScaledKernel(3)]) for _ in range(2))
+    if form == "by position":
+        monkeypatch.setattr(ScaledKernel, "save_own_variables", keras.Layer.save_own_variables)
+    path = tmp_path / ("a.weights.json" if form == "in shards" else "a.weights.h5")
+    saved.save_weights(path, max_shard_size=5e-8 if form == "in shards" else None)
+    monkeypatch.undo()
+    loaded.load_weights(path)
+    np.testing.assert_equal(loaded.get_weights(), saved.get_weights())
