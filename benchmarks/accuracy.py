@@ -13,7 +13,7 @@ import keras
 import numpy as np
 
 from keras_compnet import FeatureCache, build_compnet, data
-from keras_compnet.caching import _fingerprint
+from keras_compnet.backbones.caching import _fingerprint
 from keras_compnet.evaluation import compare, pooled_baseline
 from keras_compnet.evaluation.report import pooled
 from keras_compnet.occlusion import KINDS, OcclusionGenerator

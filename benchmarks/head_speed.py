@@ -10,8 +10,8 @@ from keras import ops
 from measuring import best_seconds, in_new_process, print_machine, print_table
 
 from keras_compnet import CompositionalHead
+from keras_compnet._core.math import TINY, Tensor, scaled_densities
 from keras_compnet.losses import ClassLoss
-from keras_compnet.math import TINY, Tensor, scaled_densities
 
 MIXTURES = 4
 BROADCASTS = {"All classes at once": False, "Class by class": True}

@@ -13,12 +13,13 @@ import numpy as np
 from matplotlib.figure import Figure
 from PIL import Image
 
-from keras_compnet import checks, plots
-from keras_compnet.batches import check_images, class_indices
-from keras_compnet.caching import FeatureCache, as_cache
+from keras_compnet import plots
+from keras_compnet._core import checks
+from keras_compnet._inputs.batches import check_images, class_indices
+from keras_compnet.backbones.caching import FeatureCache, as_cache
 from keras_compnet.evaluation import samples
-from keras_compnet.explanation import Explanation
-from keras_compnet.model import CompNet
+from keras_compnet.inference.explanation import Explanation
+from keras_compnet.models.compnet import CompNet
 from keras_compnet.occlusion.generator import KINDS, LEVELS, OcclusionGenerator, checked_kinds
 
 __all__ = ["OcclusionMonitor"]

@@ -5,7 +5,7 @@ from typing import Any
 import keras
 from keras import ops
 
-from keras_compnet.math import Tensor, unit
+from keras_compnet._core.math import Tensor, unit
 
 register = keras.saving.register_keras_serializable(package="keras_compnet")
 

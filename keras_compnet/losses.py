@@ -5,8 +5,8 @@ from typing import Any
 import keras
 from keras import ops
 
-from keras_compnet import checks
-from keras_compnet.math import Tensor
+from keras_compnet._core import checks
+from keras_compnet._core.math import Tensor
 
 __all__ = ["ClassLoss", "MixtureLoss"]
 

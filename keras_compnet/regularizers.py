@@ -5,8 +5,8 @@ from typing import Any
 import keras
 from keras import ops
 
-from keras_compnet import checks
-from keras_compnet.math import Shape, Tensor
+from keras_compnet._core import checks
+from keras_compnet._core.math import Shape, Tensor
 
 __all__ = ["VMFRegularizer", "WeightDecay"]
 

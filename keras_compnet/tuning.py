@@ -10,13 +10,13 @@ import keras
 import keras_tuner
 import numpy as np
 
-from keras_compnet import recipes
+from keras_compnet._inputs.batches import batches
 from keras_compnet.backbones import applications, build_extractor, hub
-from keras_compnet.batches import batches
-from keras_compnet.builder import build_compnet
-from keras_compnet.caching import FeatureCache, as_cache
+from keras_compnet.backbones.caching import FeatureCache, as_cache
 from keras_compnet.callbacks import OcclusionMonitor
-from keras_compnet.model import CompNet
+from keras_compnet.models import recipes
+from keras_compnet.models.builder import build_compnet
+from keras_compnet.models.compnet import CompNet
 
 __all__ = ["OCCLUDED_ACCURACY", "CompNetHyperModel"]
 

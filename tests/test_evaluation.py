@@ -15,7 +15,8 @@ from sklearn.linear_model import LogisticRegression
 from sklearn.metrics import jaccard_score, roc_auc_score
 from sklearn.preprocessing import normalize
 
-from keras_compnet import FeatureCache, build_compnet, caching
+from keras_compnet import FeatureCache, build_compnet
+from keras_compnet.backbones import caching
 from keras_compnet.evaluation import baselines, compare, evaluate, metrics, pooled_baseline
 from keras_compnet.evaluation.report import pooled
 from keras_compnet.occlusion import OcclusionGenerator

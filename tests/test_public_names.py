@@ -64,7 +64,7 @@ def flag(action):
 
 
 def today():
-    from keras_compnet.recipes import RECIPES
+    from keras_compnet.models.recipes import RECIPES
 
     names = {name: arguments(name, item) for name, item in public_objects()}
     [commands] = (action.choices for action in parser()._actions if action.dest == "command")

@@ -7,7 +7,8 @@ import keras_tuner
 import numpy as np
 import pytest
 
-from keras_compnet import build_compnet, caching
+from keras_compnet import build_compnet
+from keras_compnet.backbones import caching
 from keras_compnet.callbacks import OcclusionMonitor
 from keras_compnet.tuning import OCCLUDED_ACCURACY, CompNetHyperModel
 

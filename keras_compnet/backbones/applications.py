@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 import keras
 
-from keras_compnet import checks
+from keras_compnet._core import checks
 from keras_compnet.backbones.graph import Step
 
 # Families are told by their layers' names, which survive renaming, nesting and saving. The first match counts.

@@ -5,7 +5,7 @@ from typing import Any
 
 import keras
 
-from keras_compnet import checks
+from keras_compnet._core import checks
 from keras_compnet.backbones import applications, graph, hub, selection
 from keras_compnet.backbones.scaling import MODES, PixelScaling
 

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from keras import layers
 
-from keras_compnet import checks
+from keras_compnet._core import checks
 from keras_compnet.backbones.graph import Step, ancestors, bottlenecks
 
 _POOLING = (layers.GlobalAveragePooling2D, layers.GlobalMaxPooling2D, layers.Flatten)

@@ -11,7 +11,7 @@ import numpy as np
 from tqdm import tqdm
 
 from keras_compnet import CompNet, Explanation, data
-from keras_compnet.framing import fitted_size
+from keras_compnet._inputs.framing import fitted_size
 
 from . import inputs, tables
 from .outputs import make_folder, replacing

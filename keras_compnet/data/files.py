@@ -11,8 +11,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from keras_compnet import checks
-from keras_compnet.data.images import Box, crop_image, read_image
+from keras_compnet._core import checks
+from keras_compnet._inputs.image_files import Box, crop_image, read_image
 from keras_compnet.data.splits import Options, Sample, Splits, build_splits, progress
 
 

@@ -7,8 +7,8 @@ from pathlib import Path
 
 from PIL import Image
 
+from keras_compnet._inputs.image_files import DECODING_ERRORS, FORMATS, AnyPath, as_list
 from keras_compnet.data.files import Entry, from_entries
-from keras_compnet.data.images import DECODING_ERRORS, FORMATS, AnyPath, as_list
 from keras_compnet.data.splits import Options, Splits
 
 # HEIC and the like cannot be read. They are listed so that they are reported, not passed over.

@@ -8,8 +8,9 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
-from keras_compnet import checks, framing
-from keras_compnet.data.images import check_size, resize_image
+from keras_compnet._core import checks
+from keras_compnet._inputs import framing
+from keras_compnet._inputs.image_files import check_size, resize_image
 
 if TYPE_CHECKING:
     import tensorflow as tf

@@ -8,8 +8,8 @@ import unicodedata
 from collections.abc import Sequence
 from pathlib import Path
 
+from keras_compnet._inputs.image_files import AnyPath, Box
 from keras_compnet.data.files import Entry, composed, from_entries
-from keras_compnet.data.images import AnyPath, Box
 from keras_compnet.data.splits import Options, Splits
 
 # Headers are compared in lower case, without spaces and punctuation. An earlier name wins.

@@ -6,8 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from keras_compnet import checks
-from keras_compnet.data.images import AnyPath, crop_image, decode_image
+from keras_compnet._core import checks
+from keras_compnet._inputs.image_files import AnyPath, crop_image, decode_image
 from keras_compnet.data.splits import Options, Sample, Splits, build_splits, progress
 
 Annotation = dict[str, Any]

@@ -7,9 +7,9 @@ from typing import Any
 import keras
 import numpy as np
 
-from keras_compnet import checks, devices
-from keras_compnet.batches import require_rereadable
-from keras_compnet.caching import FeatureCache, as_cache, feature_function
+from keras_compnet._core import checks, devices
+from keras_compnet._inputs.batches import require_rereadable
+from keras_compnet.backbones.caching import FeatureCache, as_cache, feature_function
 from keras_compnet.evaluation import samples
 from keras_compnet.occlusion.generator import KINDS, LEVELS, OcclusionGenerator
 

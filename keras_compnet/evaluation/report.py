@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from keras_compnet import checks
+from keras_compnet._core import checks
 from keras_compnet.evaluation import metrics
 from keras_compnet.evaluation.metrics import Estimate, Localisation
 from keras_compnet.evaluation.samples import CLEAN, REAL, Cell

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from keras_compnet.batches import batches
+from keras_compnet._inputs.batches import batches
 from keras_compnet.occlusion.generator import KINDS, Cover, OcclusionGenerator, checked_image
 
 CLEAN, REAL = "clean", "real"

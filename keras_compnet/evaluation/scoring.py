@@ -9,8 +9,8 @@ import numpy as np
 from scipy.special import softmax
 from tqdm.auto import tqdm
 
-from keras_compnet import checks, devices
-from keras_compnet.caching import FeatureCache, as_cache
+from keras_compnet._core import checks, devices
+from keras_compnet.backbones.caching import FeatureCache, as_cache
 from keras_compnet.evaluation import baselines, metrics, samples
 from keras_compnet.evaluation.report import ALL, OUTCOME, Report
 from keras_compnet.evaluation.samples import CLEAN, REAL, Cell, Sample

@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 from scipy import linalg
 
+from keras_compnet._core.math import area_matrix
 from keras_compnet.initialization.clustering import draw
-from keras_compnet.math import area_matrix
 
 Extract = Callable[[Sequence[np.ndarray]], Sequence[np.ndarray]]
 _CHUNK = 32

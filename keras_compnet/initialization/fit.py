@@ -10,7 +10,7 @@ from keras_compnet.initialization.features import Level, select
 from keras_compnet.initialization.mixtures import ClassFit, coefficients
 from keras_compnet.initialization.parts import fit_class_kernels, fit_kernels, fit_occluders
 from keras_compnet.layers import CompositionalMixture, OccluderModel, VMFKernel
-from keras_compnet.recipes import Settings
+from keras_compnet.models.recipes import Settings
 
 
 class Stack(NamedTuple):

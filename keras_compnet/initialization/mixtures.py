@@ -5,10 +5,10 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from keras_compnet._core.math import area_matrix, blur_matrix
 from keras_compnet.initialization.clustering import cluster
 from keras_compnet.initialization.features import Level
 from keras_compnet.initialization.parts import UNIFORM_SHARE, responsibilities
-from keras_compnet.math import area_matrix, blur_matrix
 
 _ROUNDS = 3
 # At smoothing 1: the blur as a share of the grid, and the share of the class's position-free average.

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from keras_compnet.batches import Batch, check_images, class_indices
+from keras_compnet._inputs.batches import Batch, check_images, class_indices
 
 SAMPLE_IMAGES = 1024
 _LEAST_PER_CLASS = 4

@@ -8,12 +8,12 @@ import keras
 import numpy as np
 from tqdm.auto import tqdm
 
-from keras_compnet import batches
+from keras_compnet._inputs import batches
 from keras_compnet.initialization.features import extract_levels
 from keras_compnet.initialization.fit import Fit, Stack
 from keras_compnet.initialization.sampling import Sample
 from keras_compnet.layers import CompositionalMixture, OccluderModel, VMFKernel
-from keras_compnet.recipes import Settings
+from keras_compnet.models.recipes import Settings
 from keras_compnet.synthetic.training import occluder_surfaces
 
 

@@ -8,9 +8,9 @@ import keras
 import numpy as np
 from keras import ops
 
+from keras_compnet._core.math import Shape, Tensor
 from keras_compnet.constraints import ScaledSimplex
 from keras_compnet.layers import migrations
-from keras_compnet.math import Shape, Tensor
 
 
 class Float32Layer(keras.layers.Layer):

@@ -2,9 +2,9 @@ from typing import Any
 
 import keras
 
+from keras_compnet._core.math import Shape, Tensor
 from keras_compnet.layers.occlusion_reasoning import OcclusionReasoning
 from keras_compnet.layers.part_model import PartModel
-from keras_compnet.math import Shape, Tensor
 
 
 @keras.saving.register_keras_serializable(package="keras_compnet")

@@ -4,9 +4,10 @@ from typing import Any
 import keras
 from keras import ops
 
-from keras_compnet import checks, framing
+from keras_compnet._core import checks
+from keras_compnet._core.math import TINY, Shape, Tensor, scaled_densities
+from keras_compnet._inputs import framing
 from keras_compnet.layers.base import CoefficientLayer
-from keras_compnet.math import TINY, Shape, Tensor, scaled_densities
 
 # Sparse coefficients leave this share to all kernels evenly, so that no part is impossible.
 SPARSE_REMAINDER = 0.1

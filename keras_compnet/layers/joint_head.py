@@ -3,7 +3,9 @@ from typing import Any
 
 from keras import ops
 
-from keras_compnet import framing, math
+from keras_compnet._core import math
+from keras_compnet._core.math import Shape, Tensor
+from keras_compnet._inputs import framing
 from keras_compnet.layers.base import Float32Layer, LayerList
 from keras_compnet.layers.migrations import UNKNOWN
 from keras_compnet.layers.novelty import Novelty
@@ -11,8 +13,7 @@ from keras_compnet.layers.occlusion_map import OcclusionMap
 from keras_compnet.layers.occlusion_reasoning import OcclusionReasoning
 from keras_compnet.layers.part_model import Likelihoods, PartModel
 from keras_compnet.layers.whitening import Whitening
-from keras_compnet.math import Shape, Tensor
-from keras_compnet.recipes import Settings
+from keras_compnet.models.recipes import Settings
 
 
 def _enlarge(values: Tensor, grid: Shape) -> Tensor:

@@ -2,10 +2,10 @@ from typing import Any
 
 from keras import ops
 
-from keras_compnet import math
+from keras_compnet._core import math
+from keras_compnet._core.math import Tensor
 from keras_compnet.layers.base import Float32Layer
 from keras_compnet.layers.part_model import PartModel
-from keras_compnet.math import Tensor
 
 # Above any score, so that a model rejects nothing until its threshold is calibrated.
 NO_THRESHOLD = 100.0

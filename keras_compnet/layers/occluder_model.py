@@ -3,9 +3,9 @@ from typing import Any
 import keras
 from keras import ops
 
-from keras_compnet import checks
+from keras_compnet._core import checks
+from keras_compnet._core.math import TINY, Shape, Tensor, scaled_densities
 from keras_compnet.layers.base import CoefficientLayer
-from keras_compnet.math import TINY, Shape, Tensor, scaled_densities
 
 
 @keras.saving.register_keras_serializable(package="keras_compnet")

@@ -4,10 +4,10 @@ from typing import Any
 import numpy as np
 from keras import ops
 
-from keras_compnet import math
+from keras_compnet._core import math
+from keras_compnet._core.math import Shape, Tensor
 from keras_compnet.layers.base import Float32Layer
 from keras_compnet.layers.part_model import Likelihoods
-from keras_compnet.math import Shape, Tensor
 
 ROUNDS = 2
 _BLUR = 0.05

@@ -5,9 +5,9 @@ from typing import Any
 import keras
 from keras import ops
 
-from keras_compnet import checks
+from keras_compnet._core import checks
+from keras_compnet._core.math import Shape, Tensor, first_maximum
 from keras_compnet.layers.base import Float32Layer
-from keras_compnet.math import Shape, Tensor, first_maximum
 
 
 @keras.saving.register_keras_serializable(package="keras_compnet")

@@ -4,12 +4,12 @@ from typing import Any, NamedTuple
 import keras
 from keras import ops
 
-from keras_compnet import checks
+from keras_compnet._core import checks
+from keras_compnet._core.math import Shape, Tensor
 from keras_compnet.layers.base import Float32Layer
 from keras_compnet.layers.compositional_mixture import CompositionalMixture
 from keras_compnet.layers.occluder_model import OccluderModel
 from keras_compnet.layers.vmf_kernel import VMFKernel
-from keras_compnet.math import Shape, Tensor
 
 _KERNEL_OPTIONS = (
     "concentration",

@@ -4,10 +4,10 @@ from typing import Any
 import keras
 from keras import ops
 
-from keras_compnet import checks
+from keras_compnet._core import checks
+from keras_compnet._core.math import Shape, Tensor, log_normalizer, scaled_densities, unit
 from keras_compnet.constraints import UnitColumns
 from keras_compnet.layers.base import Float32Layer
-from keras_compnet.math import Shape, Tensor, log_normalizer, scaled_densities, unit
 
 
 @keras.saving.register_keras_serializable(package="keras_compnet")

@@ -2,8 +2,8 @@ from typing import Any
 
 from keras import ops
 
+from keras_compnet._core.math import Shape, Tensor, unit
 from keras_compnet.layers.base import Float32Layer
-from keras_compnet.math import Shape, Tensor, unit
 
 
 class Whitening(Float32Layer):

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from keras_compnet import checks
+from keras_compnet._core import checks
 from keras_compnet.occlusion import pictures
 from keras_compnet.synthetic import shapes, textures
 

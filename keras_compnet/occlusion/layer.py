@@ -8,7 +8,7 @@ from typing import Any
 import keras
 import numpy as np
 
-from keras_compnet import checks
+from keras_compnet._core import checks
 from keras_compnet.occlusion.generator import KINDS, LEVELS, Levels, OcclusionGenerator, checked_kinds, checked_levels
 
 

@@ -11,14 +11,14 @@ import numpy as np
 from matplotlib.figure import Figure
 from PIL import Image
 
-from keras_compnet import checks
-from keras_compnet.batches import batches, class_indices
+from keras_compnet._core import checks
+from keras_compnet._inputs.batches import batches, class_indices
 from keras_compnet.plots.common import MAX_PANELS, PLAIN, as_uint8, at_most, short
 
 if TYPE_CHECKING:
-    from keras_compnet.caching import FeatureCache
-    from keras_compnet.explanation import Explanation
-    from keras_compnet.model import CompNet
+    from keras_compnet.backbones.caching import FeatureCache
+    from keras_compnet.inference.explanation import Explanation
+    from keras_compnet.models.compnet import CompNet
 
 
 _MAX_ROW_LENGTH = 16

@@ -11,12 +11,12 @@ from matplotlib.colors import ListedColormap, Normalize
 from matplotlib.figure import Figure
 from matplotlib.patches import Rectangle
 
-from keras_compnet import checks
+from keras_compnet._core import checks
 from keras_compnet.plots.common import MAX_PANELS, PLAIN, as_uint8, at_most, short
 
 if TYPE_CHECKING:
-    from keras_compnet.explanation import Explanation
-    from keras_compnet.model import CompNet
+    from keras_compnet.inference.explanation import Explanation
+    from keras_compnet.models.compnet import CompNet
 
 
 _TINT = ListedColormap([(1.0, 0.0, 0.6, alpha) for alpha in np.linspace(0, 0.6, 256)])

@@ -6,7 +6,7 @@ Colours and backgrounds are random and classes share parts, so a class is told b
 import numpy as np
 from PIL import Image, ImageDraw
 
-from keras_compnet import checks
+from keras_compnet._core import checks
 from keras_compnet.synthetic.textures import smooth_field
 
 # A part is a paint and an outline: (x, y) points in a 100 x 100 frame.

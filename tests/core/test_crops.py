@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 from conftest import draw_stripes, like, make_model, parameters, values
 
-from keras_compnet import framing
+from keras_compnet._inputs import framing
 
 SIZES = [(32, 16), (20, 32), (32, 32), (12, 32)]
 

@@ -9,7 +9,9 @@ from keras import ops
 from scipy import ndimage
 from sklearn.metrics import roc_auc_score
 
-from keras_compnet import framing, math, search
+from keras_compnet._core import math
+from keras_compnet._inputs import framing
+from keras_compnet.inference import search
 
 
 def test_first_maximum_breaks_ties_as_argmax_does():

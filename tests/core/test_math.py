@@ -5,7 +5,7 @@ from conftest import values
 from keras import ops
 from scipy import special, stats
 
-from keras_compnet import math
+from keras_compnet._core import math
 
 
 @pytest.mark.parametrize("dimension", [2, 3, 15, 16, 17, 64, 512, 2048])

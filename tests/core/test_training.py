@@ -5,7 +5,8 @@ import reference
 from conftest import JIT_MODES, draw_stripes, like, make_backbone, make_model, parameters, values
 from scipy import special
 
-from keras_compnet import FeatureCache, caching
+from keras_compnet import FeatureCache
+from keras_compnet.backbones import caching
 
 TERMS = ["class_loss", "weight_loss", "vmf_loss", "mixture_loss"]
 
@@ -143,7 +144,7 @@ def test_a_resumed_run_does_not_adapt_again(drawn, tmp_path, monkeypatch):
     stop = keras.callbacks.LambdaCallback(on_epoch_begin=interrupt)
     with pytest.raises(KeyboardInterrupt):
         first.fit(*drawn, epochs=3, callbacks=[keras.callbacks.BackupAndRestore(tmp_path), stop], verbose=0)
-    monkeypatch.setattr("keras_compnet.model.adapt_head", None)
+    monkeypatch.setattr("keras_compnet.models.compnet.adapt_head", None)
     assert second.fit(*drawn, epochs=3, callbacks=[keras.callbacks.BackupAndRestore(tmp_path)], verbose=0).epoch == [
         1,
         2,

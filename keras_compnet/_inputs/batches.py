@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import keras
 import numpy as np
 
-from keras_compnet import checks
+from keras_compnet._core import checks
 
 _TF_ENDLESS = -1
 

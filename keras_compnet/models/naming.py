@@ -6,8 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from keras_compnet import checks
-from keras_compnet.batches import Batch
+from keras_compnet._core import checks
+from keras_compnet._inputs.batches import Batch
 
 
 def _plain(labels: np.ndarray | None) -> np.ndarray:

@@ -7,12 +7,13 @@ import keras
 import numpy as np
 from scipy import special
 
-from keras_compnet import checks, devices, framing
-from keras_compnet.batches import Batch
-from keras_compnet.caching import FeatureCache, feature_function, pixels_of
+from keras_compnet._core import checks, devices
+from keras_compnet._core.math import Tensor, interpolation_matrix
+from keras_compnet._inputs import framing
+from keras_compnet._inputs.batches import Batch
+from keras_compnet.backbones.caching import FeatureCache, feature_function, pixels_of
+from keras_compnet.inference.search import best_of_views
 from keras_compnet.layers.joint_head import JointHead
-from keras_compnet.math import Tensor, interpolation_matrix
-from keras_compnet.search import best_of_views
 
 
 @dataclass(frozen=True)

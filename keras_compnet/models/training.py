@@ -6,8 +6,9 @@ from typing import Any
 import keras
 import numpy as np
 
-from keras_compnet import batches, checks
-from keras_compnet.math import Tensor
+from keras_compnet._core import checks
+from keras_compnet._core.math import Tensor
+from keras_compnet._inputs import batches
 
 
 class PerExample(keras.losses.Loss):

@@ -6,7 +6,7 @@ import numpy as np
 from keras import ops
 from PIL import Image
 
-from keras_compnet.math import Tensor
+from keras_compnet._core.math import Tensor
 
 PADDING = 128
 

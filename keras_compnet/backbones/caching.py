@@ -11,8 +11,9 @@ from typing import Any
 import keras
 import numpy as np
 
-from keras_compnet import devices, framing
-from keras_compnet.batches import Batch, to_numpy
+from keras_compnet._core import devices
+from keras_compnet._inputs import framing
+from keras_compnet._inputs.batches import Batch, to_numpy
 
 _NAME_KEYS = {"name", "keras_history", "shared_object_id", "input_layers", "output_layers", "trainable"}
 

@@ -13,23 +13,25 @@ import keras
 import numpy as np
 from keras import ops
 
-from keras_compnet import batches, checks, devices, framing, naming, training
+from keras_compnet._core import checks, devices
+from keras_compnet._core.math import Tensor
+from keras_compnet._inputs import batches, framing
+from keras_compnet._inputs.intake import Intake
+from keras_compnet.backbones.caching import CachedBatches, FeatureCache, as_cache, crop_features
 from keras_compnet.backbones.extractor import copy_extractor
-from keras_compnet.caching import CachedBatches, FeatureCache, as_cache, crop_features
-from keras_compnet.explanation import Explainer, Explanation, rejection_threshold
-from keras_compnet.exporting import serving_model
+from keras_compnet.inference.explanation import Explainer, Explanation, rejection_threshold
+from keras_compnet.inference.exporting import serving_model
 from keras_compnet.initialization import editing
 from keras_compnet.initialization.joint import adapt_head
-from keras_compnet.intake import Intake
 from keras_compnet.layers import migrations
 from keras_compnet.layers.joint_head import JointHead
 from keras_compnet.layers.novelty import NO_THRESHOLD
 from keras_compnet.layers.part_model import PartModel
 from keras_compnet.losses import ClassLoss, MixtureLoss
-from keras_compnet.math import Tensor
-from keras_compnet.recipes import Settings
+from keras_compnet.models import naming, training
+from keras_compnet.models.recipes import Settings
+from keras_compnet.models.training import PerExample
 from keras_compnet.regularizers import squared_weights
-from keras_compnet.training import PerExample
 
 _TERMS = ("class_loss", "weight_loss", "vmf_loss", "mixture_loss")
 _DEFAULT_LEARNING_RATE = 1e-4

@@ -4,7 +4,7 @@ import dataclasses
 from dataclasses import dataclass
 from typing import Any
 
-from keras_compnet import checks
+from keras_compnet._core import checks
 
 
 @dataclass(frozen=True)

@@ -8,7 +8,8 @@ from typing import IO
 import numpy as np
 from PIL import Image, ImageOps, UnidentifiedImageError
 
-from keras_compnet import checks, framing
+from keras_compnet._core import checks
+from keras_compnet._inputs import framing
 
 AnyPath = str | PathLike[str]
 Box = tuple[float, float, float, float]  # left, top, right, bottom, in pixels

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from keras_compnet import batches, framing
+from keras_compnet._inputs import batches, framing
 
 
 @dataclass(frozen=True)

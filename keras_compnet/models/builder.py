@@ -1,9 +1,10 @@
 from collections.abc import Sequence
 from typing import Any
 
-from keras_compnet import checks, recipes
+from keras_compnet._core import checks
 from keras_compnet.backbones import build_extractor
-from keras_compnet.model import CompNet
+from keras_compnet.models import recipes
+from keras_compnet.models.compnet import CompNet
 
 
 def build_compnet(

@@ -1,0 +1,1 @@
+"""Maths, argument checks, types and devices."""

@@ -1,0 +1,1 @@
+"""From a fitted head to explanations, rejections and a serving graph."""

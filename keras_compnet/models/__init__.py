@@ -1,0 +1,1 @@
+"""`CompNet`, and how it is built, trained, edited and saved."""
