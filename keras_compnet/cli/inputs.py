@@ -7,6 +7,7 @@ from typing import Any
 import keras
 
 from keras_compnet import CompNet, data
+from keras_compnet._inputs.listing import SUFFIXES
 
 
 def load_keras_file(path: Path) -> keras.Model:
@@ -37,7 +38,7 @@ def locate_data(path: Path, split: str) -> Path:
         return path
     # "train" is also a vehicle: a folder of that name with photos in it is a class.
     children = [child for child in inner.iterdir() if not child.name.startswith(".")]
-    photos = any(child.suffix.lower() in data.folders.SUFFIXES for child in children)
+    photos = any(child.suffix.lower() in SUFFIXES for child in children)
     return inner if any(child.is_dir() for child in children) and not photos else path
 
 

@@ -7,7 +7,8 @@ from typing import Any
 import numpy as np
 from PIL import Image, ImageOps
 
-from keras_compnet import data
+from keras_compnet._inputs.image_files import read_image
+from keras_compnet._inputs.listing import find_images
 from keras_compnet.synthetic.textures import Size
 
 Pictures = str | os.PathLike | Iterable[str | os.PathLike | np.ndarray]
@@ -24,7 +25,7 @@ def _listed(name: str, pictures: Pictures, channels: int) -> Iterator[Any]:
         raise ValueError(f"`{name}` must hold at least one picture, or be None for drawn ones. Received: {name}=[]")
     for item in items:
         if isinstance(item, str | os.PathLike):
-            yield from data.find_images([item])
+            yield from find_images([item])
             continue
         array = np.asarray(item)
         if array.dtype != np.uint8 or array.ndim != 3 or array.shape[-1] != channels or not array.size:
@@ -42,7 +43,7 @@ def _shrunk(picture: Image.Image) -> Image.Image:
 
 def load_textures(pictures: Pictures) -> list[Image.Image]:
     return [
-        _shrunk(Image.fromarray(item if isinstance(item, np.ndarray) else data.read_image(item)))
+        _shrunk(Image.fromarray(item if isinstance(item, np.ndarray) else read_image(item)))
         for item in _listed("textures", pictures, 3)
     ]
 

@@ -1,0 +1,1 @@
+"""A reader for each format of label file. Each gives a list of `Entry`."""
