@@ -10,7 +10,8 @@ from keras import ops
 from measuring import best_seconds, in_new_process, print_machine, print_table
 
 from keras_compnet import CompositionalHead
-from keras_compnet._core.math import TINY, Tensor, scaled_densities
+from keras_compnet._core.math import TINY, scaled_densities
+from keras_compnet._core.types import Tensor
 from keras_compnet.losses import ClassLoss
 
 MIXTURES = 4

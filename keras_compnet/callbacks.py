@@ -1,12 +1,8 @@
 """Watches how a CompNet copes with occlusion while it trains."""
 
-from __future__ import annotations
-
 import io
-import os
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
 
 import keras
 import numpy as np
@@ -15,9 +11,10 @@ from PIL import Image
 
 from keras_compnet import plots
 from keras_compnet._core import checks
-from keras_compnet._inputs.batches import check_images, class_indices
+from keras_compnet._core.types import AnyPath, DataSource, Labels
+from keras_compnet._inputs.batches import join
 from keras_compnet.backbones.caching import FeatureCache, as_cache
-from keras_compnet.evaluation import samples
+from keras_compnet.evaluation import streams
 from keras_compnet.inference.explanation import Explanation
 from keras_compnet.models.compnet import CompNet
 from keras_compnet.occlusion.generator import KINDS, LEVELS, OcclusionGenerator, checked_kinds
@@ -47,10 +44,10 @@ class OcclusionMonitor(keras.callbacks.Callback):
 
     def __init__(
         self,
-        x: Any,
-        y: Any = None,
+        x: DataSource,
+        y: Labels | None = None,
         *,
-        log_dir: str | os.PathLike | None = None,
+        log_dir: AnyPath | None = None,
         kinds: Sequence[str] = KINDS,
         generator: OcclusionGenerator | None = None,
         max_images: int = 256,
@@ -64,21 +61,20 @@ class OcclusionMonitor(keras.callbacks.Callback):
         self.log_dir = log_dir
         self.cache = as_cache(cache)
         generator = generator or OcclusionGenerator(seed=seed)
-        kept = samples.subset(samples.read(x, y, 32), checks.count("max_images", max_images), seed)
+        kept = streams.subset(streams.read(x, y, 32), checks.count("max_images", max_images), seed)
         # Shuffled, so that the first few, which are drawn, are not all of one class.
-        kept = [kept[at] for at in np.random.default_rng(seed).permutation(len(kept))]
-        self._labels = np.array([sample.label for sample in kept])
-        self._images = {"clean": np.stack([sample.image for sample in kept])}
+        kept = kept[np.random.default_rng(seed).permutation(len(kept))]
+        self._labels, self._batches = kept.parts["labels"], {"clean": kept.replace(true_masks=None)}
         for turn, (level, cover) in enumerate(LEVELS.items()):
-            cells = zip(kept, samples.deal(kinds, [level], seed + turn), strict=False)
-            self._images[level] = np.stack([samples.occlude(one, cell, cover, generator).image for one, cell in cells])
+            cells = zip(kept, streams.deal(kinds, [level], seed + turn), strict=False)
+            occluded = join([streams.occlude(one, cell, cover, generator) for one, cell in cells])
+            self._batches[level] = occluded.replace(true_masks=None)
 
     def on_train_begin(self, logs: dict | None = None) -> None:
         if not isinstance(self.model, CompNet):
             raise TypeError(f"OcclusionMonitor watches a CompNet. Received: model={type(self.model).__name__}")
         # Here, so that a mistake does not cost an epoch.
-        check_images(self._images["clean"], self.model.image_shape)
-        class_indices(self._labels, self.model.num_classes)
+        self.model._intake.check(self._batches["clean"].inputs, self._labels, None, None, labelled=True, replicas=1)
 
     def on_epoch_end(self, epoch: int, logs: dict | None = None) -> None:
         accuracy = {level: self._accuracy(self._explain(level)) for level in LEVELS}
@@ -88,7 +84,7 @@ class OcclusionMonitor(keras.callbacks.Callback):
             self._write(Path(self.log_dir, "occlusion"), epoch, accuracy)
 
     def _explain(self, level: str) -> Explanation:
-        return self.model.explain(self._images[level], cache=self.cache)
+        return self.model.explain(self._batches[level].inputs, cache=self.cache)
 
     def _accuracy(self, found: Explanation) -> float:
         return float(np.mean(found.labels == self._labels))
@@ -100,10 +96,9 @@ class OcclusionMonitor(keras.callbacks.Callback):
         kernel_use, mixture_use = _use(self.model, clean)
         # A class with no image in the sample says nothing about its mixtures.
         sampled = np.unique(self._labels)
-        shown = np.concatenate([images[:_OVERLAYS] for images in self._images.values()])
-        overlays = plots.overlays(
-            self.model, shown, self.model.explain(shown, cache=self.cache), columns=len(shown) // len(self._images)
-        )
+        shown = join([batch[:_OVERLAYS] for batch in self._batches.values()])
+        found = self.model.explain(shown.inputs, cache=self.cache)
+        overlays = plots.overlays(self.model, shown.inputs, found, columns=len(shown) // len(self._batches))
         writer = tf.summary.create_file_writer(str(run))
         with writer.as_default(step=epoch):
             for level, value in {"clean": self._accuracy(clean), **accuracy}.items():

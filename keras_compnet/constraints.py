@@ -5,7 +5,8 @@ from typing import Any
 import keras
 from keras import ops
 
-from keras_compnet._core.math import Tensor, unit
+from keras_compnet._core.math import unit
+from keras_compnet._core.types import Tensor
 
 register = keras.saving.register_keras_serializable(package="keras_compnet")
 

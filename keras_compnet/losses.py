@@ -6,7 +6,7 @@ import keras
 from keras import ops
 
 from keras_compnet._core import checks
-from keras_compnet._core.math import Tensor
+from keras_compnet._core.types import Tensor
 
 __all__ = ["ClassLoss", "MixtureLoss"]
 

@@ -6,7 +6,7 @@ import keras
 from keras import ops
 
 from keras_compnet._core import checks
-from keras_compnet._core.math import Shape, Tensor
+from keras_compnet._core.types import Shape, Tensor
 
 __all__ = ["VMFRegularizer", "WeightDecay"]
 

@@ -1,7 +1,5 @@
 """A KerasTuner search over the settings of a CompNet on a frozen backbone."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping, Sequence
 from numbers import Real
 from typing import Any
@@ -10,7 +8,7 @@ import keras
 import keras_tuner
 import numpy as np
 
-from keras_compnet._inputs.batches import batches
+from keras_compnet._inputs.reading import read
 from keras_compnet.backbones import applications, build_extractor, hub
 from keras_compnet.backbones.caching import FeatureCache, as_cache
 from keras_compnet.callbacks import OcclusionMonitor
@@ -97,13 +95,15 @@ class CompNetHyperModel(keras_tuner.HyperModel):
         given = kwargs.pop("callbacks", None) or []
         monitors = [callback for callback in given if isinstance(callback, OcclusionMonitor)]
         others = [callback for callback in given if callback not in monitors]
-        monitors = monitors or [self._default_monitor(kwargs.get("validation_data"), kwargs.get("validation_steps"))]
+        monitors = monitors or [
+            self._default_monitor(model, kwargs.get("validation_data"), kwargs.get("validation_steps"))
+        ]
         for monitor in monitors:
             monitor.cache = cache
         # First, so that the tuner's checkpoint and any early stopping find the objective in the logs.
         return model.fit(*args, callbacks=[*monitors, *others], **kwargs)
 
-    def _default_monitor(self, validation_data: Any, steps: int | None) -> OcclusionMonitor:
+    def _default_monitor(self, model: CompNet, validation_data: Any, steps: int | None) -> OcclusionMonitor:
         """The same one for every trial, so that all are scored on the same occluded images."""
         if validation_data is None:
             raise keras_tuner.errors.FatalValueError(
@@ -112,7 +112,7 @@ class CompNetHyperModel(keras_tuner.HyperModel):
             )
         if self._monitor is None or self._monitor[0] is not validation_data:
             x, y = validation_data[:2] if isinstance(validation_data, tuple | list) else (validation_data, None)
-            self._monitor = validation_data, OcclusionMonitor(batches(x, y, steps=steps))
+            self._monitor = validation_data, OcclusionMonitor(read(model._intake.inputs(x), y, steps=steps))
         return self._monitor[1]
 
 

@@ -82,17 +82,17 @@ def test_the_sample_spans_a_sorted_set_and_each_level_hides_its_share():
     images = np.broadcast_to(labels[:, None, None, None], (200, 32, 32, 3)).astype("uint8")
     monitor = OcclusionMonitor(images, np.eye(4)[labels], kinds="white", max_images=30)
     assert len(monitor._labels) == 30 and set(monitor._labels) == {0, 1, 2, 3}
-    np.testing.assert_array_equal(monitor._images["clean"][:, 0, 0, 0], monitor._labels)
+    np.testing.assert_array_equal(monitor._batches["clean"].images[:, 0, 0, 0], monitor._labels)
     for level, low in (("L1", 0.2), ("L2", 0.4), ("L3", 0.6)):
-        hidden = (monitor._images[level] > 3).mean(axis=(1, 2, 3))
+        hidden = (monitor._batches[level].images > 3).mean(axis=(1, 2, 3))
         assert (low <= hidden).all() and (hidden < low + 0.2).all()
     again = copy.deepcopy(OcclusionMonitor(images, labels, kinds="white", max_images=30))
-    np.testing.assert_array_equal(again._images["L2"], monitor._images["L2"])
+    np.testing.assert_array_equal(again._batches["L2"].images, monitor._batches["L2"].images)
 
 
 def test_mistakes_are_named_before_the_first_epoch(adapted_model, drawn):
     images, labels = (part[:4] for part in drawn)
-    with pytest.raises(ValueError, match="Labels are needed"):
+    with pytest.raises(ValueError, match="Labels are missing"):
         OcclusionMonitor(images)
     with pytest.raises(ValueError, match="at least one"):
         OcclusionMonitor(images, labels, kinds=[])

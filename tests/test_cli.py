@@ -16,6 +16,7 @@ from PIL import Image
 from keras_compnet import CompNet, build_compnet, data
 from keras_compnet.cli import checkpoints, inputs, outputs
 from keras_compnet.cli.main import main
+from keras_compnet.evaluation import evaluate
 from keras_compnet.synthetic.objects import draw_objects
 
 # Python hides these from users, but pytest shows them, on the stderr that these tests read.
@@ -289,4 +290,10 @@ def test_a_model_that_keeps_aspect_ratios_gets_unstretched_photos(command, home,
     [row] = json.loads(command("predict", tmp_path / "model.keras", tmp_path / "wide.png", *options).out)
     expected = model.explain([images[0, 8:24]], search=True)
     assert row["unknown_score"] == pytest.approx(expected.unknown_score[0], abs=1e-4)
-    assert "keep_aspect" in command("evaluate", tmp_path / "model.keras", home / "photos", status=1).err
+    for label, image in enumerate(images[:2]):
+        (tmp_path / "test" / str(label)).mkdir(parents=True)
+        Image.fromarray(image[8:24]).save(tmp_path / "test" / str(label) / "wide.png")
+    options = "--format", "json", "--html", tmp_path / "report.html"
+    clean = json.loads(command("evaluate", tmp_path / "model.keras", tmp_path / "test", *options).out)["rows"][0]
+    expected = evaluate(model, images[:2, 8:24], [0, 1], kinds=())
+    assert clean["calibration_error"] == pytest.approx(expected.calibration_error("clean"), abs=1e-4)

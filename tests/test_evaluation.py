@@ -142,8 +142,8 @@ def test_any_keras_classifier_gives_logits_or_probabilities():
 @pytest.mark.parametrize(
     "arguments, message",
     [
-        ({"y": None}, "Labels are needed"),
-        ({"y": LABELS + 1}, "below the model's 3 classes"),
+        ({"y": None}, "Labels are missing"),
+        ({"y": LABELS + 1}, "from 0 to 2"),
         ({"y": LABELS - 1}, "class numbers"),
         ({"x": COLOURS / 255}, "0..255"),
         ({"kinds": ["fog"]}, "must be one of"),
@@ -191,7 +191,8 @@ def test_compnet_and_baseline_score_the_same_with_a_cache(adapted_model, drawn):
     models = {"compnet": adapted_model, "baseline": pooled_baseline(adapted_model, *drawn)}
     plain, cached = (compare(models, *drawn, kinds="noise", levels="L2", cache=c) for c in (None, FeatureCache()))
     for name in models:
-        assert cached[name].accuracy().value == pytest.approx(plain[name].accuracy().value, abs=0.05)
+        assert cached[name].accuracy() == plain[name].accuracy()
+        assert cached[name].calibration_error() == pytest.approx(plain[name].calibration_error(), abs=1e-5)
     explanation = adapted_model.explain(drawn[0])
     assert plain["compnet"].class_names == ["a", "b", "c"]
     assert plain["compnet"].accuracy("clean").value == (explanation.labels == drawn[1]).mean()

@@ -4,10 +4,20 @@ import contextlib
 import logging
 import math
 from collections.abc import Iterator
-from typing import Any
+from typing import TypeVar
 
 import keras
 import numpy as np
+
+from keras_compnet._core.types import Tensor
+
+T = TypeVar("T")
+
+
+def to_numpy(value: Tensor) -> Tensor:
+    if value is None or isinstance(value, np.ndarray):
+        return value
+    return keras.ops.convert_to_numpy(value) if keras.ops.is_tensor(value) else np.asarray(value)
 
 
 def replicas(model: keras.Model) -> int:
@@ -31,20 +41,21 @@ def undistributed() -> Iterator[bool]:
         keras.distribution.set_distribution(distribution)
 
 
-def from_first_process(weights: list[np.ndarray]) -> list[np.ndarray]:
+def from_first_process(weights: T) -> T:
     """Workers may have read their data in different orders, and must start from the same weights."""
     if keras.distribution.distribution() is None or keras.backend.backend() != "jax":
         return weights
+    from jax import tree
     from jax.experimental import multihost_utils
 
-    return [np.asarray(weight) for weight in multihost_utils.broadcast_one_to_all(weights)]
+    return tree.map(np.asarray, multihost_utils.broadcast_one_to_all(weights))
 
 
 def _not_about_retracing(record: logging.LogRecord) -> bool:
     return "triggered tf.function retracing" not in record.getMessage()
 
 
-def predict_once(model: keras.Model, inputs: Any) -> Any:
+def predict_once(model: keras.Model, inputs: Tensor) -> Tensor:
     """`predict_on_batch`, which under `tf.distribute` returns the batch once for each replica."""
     count = len(keras.tree.flatten(inputs)[0])
     # TensorFlow counts the traces of all Keras models together, and warns although each traces at most twice.

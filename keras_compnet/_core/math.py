@@ -2,13 +2,11 @@
 
 import math
 from collections.abc import Callable
-from typing import Any
 
 import numpy as np
 from keras import ops
 
-Tensor = Any
-Shape = tuple[Any, ...]
+from keras_compnet._core.types import Shape, Tensor
 
 # A sum of densities is floored here, so that its logarithm and gradient stay finite in float32.
 TINY = 1e-30

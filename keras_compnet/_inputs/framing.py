@@ -6,14 +6,20 @@ import numpy as np
 from keras import ops
 from PIL import Image
 
-from keras_compnet._core.math import Tensor
+from keras_compnet._core.types import Tensor
 
 PADDING = 128
 
 
-def resize(image: np.ndarray, size: Sequence[int]) -> np.ndarray:
-    """Pillow's antialiased bilinear filter, for a uint8 image or a float32 mask."""
-    return np.array(Image.fromarray(image).resize((size[1], size[0]), Image.Resampling.BILINEAR))
+def as_uint8(images: np.ndarray) -> np.ndarray:
+    return images if images.dtype == np.uint8 else np.clip(np.rint(images), 0, 255).astype(np.uint8)
+
+
+def resize(picture: np.ndarray, size: Sequence[int]) -> np.ndarray:
+    """Pillow's antialiased bilinear filter. An image comes back as uint8, and a mask as float32 in 0..1."""
+    source = Image.fromarray(as_uint8(picture) if picture.ndim == 3 else picture.astype("float32"))
+    resized = np.array(source.resize((size[1], size[0]), Image.Resampling.BILINEAR))
+    return resized if picture.ndim == 3 else resized.clip(0, 1)
 
 
 def fitted_size(shape: Sequence[int], frame: Sequence[int]) -> tuple[int, int]:
@@ -22,16 +28,11 @@ def fitted_size(shape: Sequence[int], frame: Sequence[int]) -> tuple[int, int]:
     return max(1, round(shape[0] * scale)), max(1, round(shape[1] * scale))
 
 
-def pad(crops: Sequence[np.ndarray], frame: Sequence[int], value: float = PADDING) -> np.ndarray:
-    """One batch, with each crop in the top left corner of the frame."""
-    batch = np.full((len(crops), *frame[:2], *crops[0].shape[2:]), value, np.result_type(*crops))
-    for padded, crop in zip(batch, crops, strict=True):
-        padded[: crop.shape[0], : crop.shape[1]] = crop
-    return batch
-
-
-def sizes_of(crops: Sequence[np.ndarray]) -> np.ndarray:
-    return np.array([crop.shape[:2] for crop in crops], "int32")
+def pad(picture: np.ndarray, frame: Sequence[int]) -> np.ndarray:
+    """An image on grey, or a mask on zeros, in the top left corner of the frame."""
+    padded = np.full((*frame[:2], *picture.shape[2:]), PADDING if picture.ndim == 3 else 0, picture.dtype)
+    padded[: picture.shape[0], : picture.shape[1]] = picture
+    return padded
 
 
 def blank_padding(images: Tensor, sizes: Tensor) -> Tensor:

@@ -9,9 +9,9 @@ import numpy as np
 from PIL import Image, ImageOps, UnidentifiedImageError
 
 from keras_compnet._core import checks
+from keras_compnet._core.types import AnyPath
 from keras_compnet._inputs import framing
 
-AnyPath = str | PathLike[str]
 Box = tuple[float, float, float, float]  # left, top, right, bottom, in pixels
 
 MAX_PIXELS = 80_000_000

@@ -6,7 +6,8 @@ from pathlib import Path
 
 from PIL import Image
 
-from keras_compnet._inputs.image_files import DECODING_ERRORS, FORMATS, AnyPath, as_list
+from keras_compnet._core.types import AnyPath
+from keras_compnet._inputs.image_files import DECODING_ERRORS, FORMATS, as_list
 
 # HEIC and the like cannot be read. They are listed so that they are reported, not passed over.
 SUFFIXES = {".jpg", ".jpeg", ".jfif", ".png", ".webp", ".bmp", ".tif", ".tiff", ".gif", ".heic", ".heif", ".avif"}

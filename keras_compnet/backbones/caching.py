@@ -6,14 +6,16 @@ import os
 import tempfile
 from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
-from typing import Any
+from typing import TypeAlias
 
 import keras
 import numpy as np
 
 from keras_compnet._core import devices
+from keras_compnet._core.devices import to_numpy
+from keras_compnet._core.types import AnyPath
 from keras_compnet._inputs import framing
-from keras_compnet._inputs.batches import Batch, to_numpy
+from keras_compnet._inputs.batches import Batch, join
 
 _NAME_KEYS = {"name", "keras_history", "shared_object_id", "input_layers", "output_layers", "trainable"}
 
@@ -23,7 +25,7 @@ def run_extractor(extractor: keras.Model, images: np.ndarray) -> list[np.ndarray
     return [np.asarray(output, "float32") for output in outputs]
 
 
-def _without_names(config: Any) -> Any:
+def _without_names(config: object) -> object:
     if isinstance(config, dict):
         return {key: _without_names(value) for key, value in config.items() if key not in _NAME_KEYS}
     return [_without_names(item) for item in config] if isinstance(config, list | tuple) else config
@@ -46,7 +48,7 @@ class FeatureCache:
     pixels, so it cannot go stale. Entries are never evicted; delete the directory to free the space.
     """
 
-    def __init__(self, directory: str | os.PathLike | None = None) -> None:
+    def __init__(self, directory: AnyPath | None = None) -> None:
         self.directory = None if directory is None else Path(directory)
         self._entries: dict[str, list[np.ndarray]] = {}
         if self.directory:
@@ -85,7 +87,10 @@ class FeatureCache:
         return [np.stack(level) for level in zip(*map(entry, keys), strict=True)]
 
 
-def as_cache(cache: Any) -> FeatureCache | None:
+Cache: TypeAlias = FeatureCache | AnyPath | bool | None
+
+
+def as_cache(cache: Cache) -> FeatureCache | None:
     if cache is None or cache is False:
         return None
     return cache if isinstance(cache, FeatureCache) else FeatureCache(None if cache is True else cache)
@@ -104,11 +109,10 @@ def crop_features(extractor: keras.Model, cache: FeatureCache | None) -> Callabl
     extract, frame = feature_function(extractor, cache), tuple(extractor.inputs[0].shape[1:3])
 
     def aligned(crops: Sequence[np.ndarray]) -> list[np.ndarray]:
-        sizes = framing.sizes_of(crops)
+        grids, sizes = extract(np.stack([framing.pad(x, frame) for x in crops])), np.array([x.shape[:2] for x in crops])
         if (sizes == frame).all():
-            return extract(np.stack(crops))
-        extents = framing.extents_of(sizes, frame)
-        return [to_numpy(framing.align(grid, extents)) for grid in extract(framing.pad(crops, frame))]
+            return grids
+        return [to_numpy(framing.align(grid, framing.extents_of(sizes, frame))) for grid in grids]
 
     return aligned
 
@@ -121,7 +125,7 @@ def pixels_of(batch: Batch) -> np.ndarray:
 
 
 class CachedBatches(keras.utils.PyDataset):
-    """One pass over some data, replayed as features."""
+    """One pass over some data, replayed as features. In `examples`, cache keys stand for the images."""
 
     def __init__(
         self, cache: FeatureCache, extractor: keras.Model, source: Iterable[Batch], seed: int | None = None
@@ -130,13 +134,10 @@ class CachedBatches(keras.utils.PyDataset):
         super().__init__()
         fingerprint = _fingerprint(extractor)
         stored = [
-            batch._replace(images=np.array(cache._store(extractor, fingerprint, pixels_of(batch)))) for batch in source
+            batch.replace(images=np.array(cache._store(extractor, fingerprint, pixels_of(batch)))) for batch in source
         ]
-        self.cache, self.batch_size = cache, len(stored[0].images)
-        self.examples = Batch._make(
-            None if part[0] is None else np.concatenate(part) for part in zip(*stored, strict=True)
-        )
-        self.order = np.arange(len(self.examples.images))
+        self.cache, self.batch_size, self.examples = cache, len(stored[0]), join(stored)
+        self.order = np.arange(len(self.examples))
         self.rng = None if seed is None else np.random.default_rng(seed)
         self.on_epoch_end()
 
@@ -144,11 +145,9 @@ class CachedBatches(keras.utils.PyDataset):
         return -(-len(self.order) // self.batch_size)
 
     def __getitem__(self, index: int) -> tuple:
-        rows = self.order[index * self.batch_size : (index + 1) * self.batch_size]
-        keys, labels, weights, hidden, sizes = (None if part is None else part[rows] for part in self.examples)
-        inputs: dict[str, Any] = {"features": tuple(self.cache._load(np.asarray(keys)))}
-        inputs |= {name: part for name, part in (("hidden", hidden), ("sizes", sizes)) if part is not None}
-        return keras.utils.pack_x_y_sample_weight(inputs, labels, weights)
+        batch = self.examples[self.order[index * self.batch_size : (index + 1) * self.batch_size]]
+        inputs = {"features": tuple(self.cache._load(batch.images)), **batch.hints}
+        return keras.utils.pack_x_y_sample_weight(inputs, batch.labels, batch.sample_weight)
 
     def on_epoch_end(self) -> None:
         if self.rng is not None:

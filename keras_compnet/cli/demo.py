@@ -5,6 +5,7 @@ from argparse import Namespace
 import keras
 
 from keras_compnet import FeatureCache, build_compnet
+from keras_compnet._inputs.batches import Batch
 from keras_compnet.evaluation import Report, compare, pooled_baseline
 from keras_compnet.synthetic.objects import CLASS_NAMES, draw_objects
 
@@ -35,7 +36,7 @@ def run(arguments: Namespace) -> str:
     print("[4/4] Hiding parts of new drawings")
     reports = compare({"CompNet": model, "Pooled head": pooled}, test_images, test_labels, seed=seed, verbose=verbose)
     with replacing(arguments.out) as partial:
-        gallery.gallery(model, test_images, seed).savefig(partial, dpi=90)
+        gallery.gallery(model, Batch(test_images), seed).savefig(partial, dpi=90)
     return "\n".join(
         [
             f"Accuracy in % on {len(test_images)} drawn vehicles (not photos), by the share hidden",

@@ -11,13 +11,10 @@ from .outputs import check_writable, replacing
 def run(arguments: Namespace) -> str:
     source = inputs.locate_data(arguments.data, "test")
     model = inputs.load_compnet(arguments.model)
-    if model.settings.keep_aspect:
-        raise ValueError(f"`evaluate` stretches its images, and {arguments.model} was built with `keep_aspect=True`.")
     if arguments.html:
         check_writable("--html", arguments.html, ".html", ".htm")
-    images = inputs.load_data(
-        source, image_size=model.image_shape[:2], class_names=model.class_names, skip_broken=arguments.skip_broken
-    ).all
+    options = {"image_size": model.image_shape[:2], "keep_aspect": model.settings.keep_aspect}
+    images = inputs.load_data(source, class_names=model.class_names, skip_broken=arguments.skip_broken, **options).all
     print(f"Evaluating on {source}")
     report = evaluate(
         model, images, max_images=arguments.max_images, seed=arguments.seed, verbose=0 if arguments.quiet else "auto"

@@ -4,13 +4,12 @@ import base64
 import io
 from collections.abc import Iterable
 from html import escape
-from typing import Any
 
-import numpy as np
 from matplotlib.figure import Figure
 
 from keras_compnet import CompNet, plots
-from keras_compnet.evaluation import Report, samples
+from keras_compnet._core.types import DataSource
+from keras_compnet.evaluation import Report, streams
 
 from . import gallery
 
@@ -25,7 +24,7 @@ th:first-child { text-align: left; }
 """
 
 
-def page(title: str, model: CompNet, report: Report, dataset: Any, seed: int) -> str:
+def page(title: str, model: CompNet, report: Report, dataset: DataSource, seed: int) -> str:
     levels = [f"{name} ({low:.0%}–{high:.0%} hidden)" for name, (low, high) in report.levels.items()]
     accuracies = [
         [kind or "all", *(report.accuracy(level, kind) for level in [*report.levels, None])]
@@ -33,9 +32,7 @@ def page(title: str, model: CompNet, report: Report, dataset: Any, seed: int) ->
     ]
     maps = [[kind, f"{found.auroc:.3f}", f"{found.iou:.3f}"] for kind, found in (report.localisation or {}).items()]
     confusion = [[name, *counts] for name, counts in zip(report.class_names, report.confusion, strict=True)]
-    examples = np.stack(
-        [sample.image for sample in samples.subset(samples.read(dataset, None, 32), gallery.SIZE, seed)]
-    )
+    examples = streams.subset(streams.read(dataset, None, 32), gallery.SIZE, seed)
     return f"""<!doctype html>
 <html lang="en">
 <meta charset="utf-8">

@@ -11,6 +11,8 @@ import numpy as np
 from tqdm import tqdm
 
 from keras_compnet import CompNet, Explanation, data
+from keras_compnet._core.tables import as_csv
+from keras_compnet._inputs.batches import in_groups
 from keras_compnet._inputs.framing import fitted_size
 
 from . import inputs, tables
@@ -27,8 +29,7 @@ def run(arguments: Namespace) -> str:
     taken = {str(path.resolve()).casefold() for path in paths}
     rows = []
     with tqdm(desc="Predicting", total=len(paths), unit="image", delay=2, disable=arguments.quiet) as progress:
-        readable = _read(paths, model, arguments.skip_broken)
-        while batch := list(itertools.islice(readable, _BATCH_SIZE)):
+        for batch in in_groups(_read(paths, model, arguments.skip_broken), _BATCH_SIZE):
             found = model.explain([image for _, image in batch], search=arguments.search)
             for index, (path, image) in enumerate(batch):
                 rows.append(_row(model, path, found, index))
@@ -43,7 +44,7 @@ def run(arguments: Namespace) -> str:
         return json.dumps(rows, indent=2, allow_nan=False)
     for row in rows:
         del row["probabilities"]
-    return tables.as_csv(rows) if arguments.format == "csv" else tables.as_text(rows)
+    return as_csv(rows, quote_text=True).removesuffix("\n") if arguments.format == "csv" else tables.as_text(rows)
 
 
 def _read(paths: Iterable[Path], model: CompNet, skip_broken: bool) -> Iterator[tuple[Path, np.ndarray]]:

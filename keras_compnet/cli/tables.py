@@ -1,7 +1,5 @@
-"""Rows of results as aligned text or as CSV."""
+"""Rows of results as aligned text."""
 
-import csv
-import io
 from typing import Any
 
 
@@ -20,15 +18,3 @@ def _shown(value: Any) -> str:
         # A line break or an escape code in a file name must not reach the terminal.
         return "".join(character if character.isprintable() else ascii(character)[1:-1] for character in value)
     return f"{value:.3f}" if isinstance(value, float) else {None: "-", True: "yes", False: "no"}[value]
-
-
-def as_csv(rows: list[dict]) -> str:
-    text = io.StringIO()
-    writer = csv.writer(text, quoting=csv.QUOTE_NONNUMERIC, lineterminator="\n")
-    writer.writerows([list(rows[0]), *([_inert(value) for value in row.values()] for row in rows)])
-    return text.getvalue().removesuffix("\n")
-
-
-def _inert(value: Any) -> Any:
-    """Spreadsheets run a cell that starts like a formula, unless an apostrophe comes first."""
-    return f"'{value}" if isinstance(value, str) and value.lstrip().startswith(("=", "+", "-", "@")) else value

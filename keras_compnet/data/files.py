@@ -9,11 +9,10 @@ from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
-import numpy as np
-
 from keras_compnet._core import checks
+from keras_compnet._inputs.batches import Batch
 from keras_compnet._inputs.image_files import Box, crop_image, read_image
-from keras_compnet.data.splits import Options, Sample, Splits, build_splits, progress
+from keras_compnet.data.splits import Options, Splits, build_splits, progress
 
 
 class Entry(NamedTuple):
@@ -32,11 +31,7 @@ def from_entries(entries: Sequence[Entry], options: Options, skip_broken: bool) 
                 f"{entry.origin}Class {entry.label!r} of {entry.path} is not one of the known classes {names}. "
                 f"{checks.suggestion(entry.label, names)}Rename or remove it."
             )
-    samples = (
-        Sample(image, numbers[composed(entry.label)], entry.path)
-        for entry, image in _read_all(entries, options, skip_broken)
-    )
-    return build_splits(samples, names, options)
+    return build_splits(_read_all(entries, numbers, options, skip_broken), names, options)
 
 
 def composed(name: str) -> str:
@@ -44,14 +39,16 @@ def composed(name: str) -> str:
     return unicodedata.normalize("NFC", name)
 
 
-def _read_all(entries: Sequence[Entry], options: Options, skip_broken: bool) -> Iterator[tuple[Entry, np.ndarray]]:
+def _read_all(
+    entries: Sequence[Entry], numbers: dict[str, int], options: Options, skip_broken: bool
+) -> Iterator[Batch]:
     skipped = 0
     pool = ThreadPoolExecutor(min(8, os.cpu_count() or 1))  # Pillow releases the GIL
     try:
-        results = zip(entries, pool.map(partial(_read, options=options), entries), strict=True)
+        results = zip(entries, pool.map(partial(_read, numbers=numbers, options=options), entries), strict=True)
         for entry, result in progress(results, len(entries)):
-            if isinstance(result, np.ndarray):
-                yield entry, result
+            if isinstance(result, Batch):
+                yield result
             elif skip_broken:
                 skipped += 1
                 warnings.warn(f"Skipped. {entry.origin}{result}", stacklevel=1)
@@ -63,8 +60,8 @@ def _read_all(entries: Sequence[Entry], options: Options, skip_broken: bool) -> 
         raise ValueError(f"None of the {skipped} images could be read, such as {entries[0].path}.")
 
 
-def _read(entry: Entry, options: Options) -> np.ndarray | str:
-    """The pixels, or the reason why there are none."""
+def _read(entry: Entry, numbers: dict[str, int], options: Options) -> Batch | str:
+    """The image, or the reason why there is none."""
     try:
         image = read_image(entry.path)
     except OSError as error:
@@ -74,4 +71,4 @@ def _read(entry: Entry, options: Options) -> np.ndarray | str:
     crop = image if entry.box is None else crop_image(image, entry.box)
     if not crop.size:
         return f"The box {entry.box} covers no pixel of {entry.path}, which is {image.shape[1]}x{image.shape[0]}."
-    return options.resized(crop)
+    return options.example(crop, numbers[composed(entry.label)], str(entry.path))

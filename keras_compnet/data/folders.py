@@ -4,7 +4,7 @@ import warnings
 from collections.abc import Sequence
 from pathlib import Path
 
-from keras_compnet._inputs.image_files import AnyPath
+from keras_compnet._core.types import AnyPath
 from keras_compnet._inputs.listing import images_under, is_image, visible_children
 from keras_compnet.data.files import Entry, from_entries
 from keras_compnet.data.splits import Options, Splits

@@ -1,16 +1,19 @@
-"""Decoded samples to `tf.data` pipelines, with a stratified validation split."""
+"""Decoded images to `tf.data` pipelines, with a stratified validation split."""
 
 import tempfile
 from collections import Counter, defaultdict
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING
 
 import numpy as np
+from tqdm import tqdm
 
 from keras_compnet._core import checks
+from keras_compnet._core.types import Tensor
 from keras_compnet._inputs import framing
-from keras_compnet._inputs.image_files import check_size, resize_image
+from keras_compnet._inputs.batches import Batch, T, join
+from keras_compnet._inputs.image_files import check_size
 
 if TYPE_CHECKING:
     import tensorflow as tf
@@ -26,12 +29,6 @@ class Splits:
     validation: "tf.data.Dataset | None"  # None if `validation_split` is 0
     all: "tf.data.Dataset"  # every image, in the order of the source
     class_names: list[str]
-
-
-class Sample(NamedTuple):
-    image: np.ndarray
-    label: int
-    photo: Hashable  # crops of one photo stay on one side of the split
 
 
 class Options:
@@ -53,31 +50,29 @@ class Options:
         self.seed = checks.count("seed", seed, 0)
         self.keep_aspect = keep_aspect
 
-    def resized(self, image: np.ndarray) -> np.ndarray:
-        return resize_image(
-            image, framing.fitted_size(image.shape, self.image_size) if self.keep_aspect else self.image_size
-        )
+    def example(self, image: np.ndarray, label: int, photo: str | int) -> Batch:
+        """Crops of one `photo` stay on one side of the split."""
+        size = framing.fitted_size(image.shape, self.image_size) if self.keep_aspect else self.image_size
+        one = Batch(image[None], np.array([label], "int32"), sources=np.array([photo]))
+        return one.resized(size).padded(self.image_size)
 
 
-def progress(items: Iterable[Any], total: int) -> Iterable[Any]:
-    from tqdm import tqdm
-
+def progress(items: Iterable[T], total: int) -> Iterable[T]:
     return tqdm(items, "Reading images", total, unit="image", delay=2, leave=False, disable=None)
 
 
-def build_splits(samples: Iterable[Sample], class_names: list[str], options: Options) -> Splits:
+def build_splits(examples: Iterable[Batch], class_names: list[str], options: Options) -> Splits:
     import tensorflow as tf
 
-    images, sizes, labels, photos = _store(samples, options.image_size)
-    held_out = hold_out(labels, photos, options.validation_split, options.seed)
-    gather = _gatherer(images)
-    targets = np.array(labels, np.int32)
+    stored = _store(examples, options.image_size)
+    labels, sizes, gather = stored["labels"], stored["sizes"], _gatherer(stored["images"])
+    held_out = hold_out(labels.tolist(), stored["sources"].tolist(), options.validation_split, options.seed)
 
-    def inputs(rows: Any) -> Any:
+    def inputs(rows: Tensor) -> Tensor:
         return {"images": gather(rows), "sizes": tf.gather(sizes, rows)} if options.keep_aspect else gather(rows)
 
     def pipeline(indices: np.ndarray, shuffle: bool = False) -> "tf.data.Dataset":
-        dataset = tf.data.Dataset.from_tensor_slices((indices, targets[indices]))
+        dataset = tf.data.Dataset.from_tensor_slices((indices, labels[indices]))
         if shuffle:
             dataset = dataset.shuffle(len(indices), options.seed)
         dataset = dataset.batch(options.batch_size).map(lambda rows, batch_labels: (inputs(rows), batch_labels))
@@ -91,20 +86,18 @@ def build_splits(samples: Iterable[Sample], class_names: list[str], options: Opt
     )
 
 
-def _store(samples: Iterable[Sample], size: tuple[int, int]) -> tuple[np.ndarray, np.ndarray, list, list]:
+def _store(examples: Iterable[Batch], size: tuple[int, int]) -> dict[str, np.ndarray]:
     """Spool the pixels to a nameless file, so that a set larger than memory is still decoded only once."""
-    sizes, labels, photos = [], [], []
+    rest = []
     with tempfile.TemporaryFile() as spool:
-        for sample in samples:
-            spool.write(framing.pad([sample.image], size).tobytes())
-            sizes.append(sample.image.shape[:2])
-            labels.append(sample.label)
-            photos.append(sample.photo)
+        for one in examples:
+            spool.write(one.images.tobytes())
+            rest.append(one.replace(images=np.empty(1)))
         spool.flush()
-        return np.memmap(spool, np.uint8, "r", shape=(len(labels), *size, 3)), np.array(sizes, np.int32), labels, photos
+        return join(rest).replace(images=np.memmap(spool, np.uint8, "r", shape=(len(rest), *size, 3))).parts
 
 
-def _gatherer(images: np.ndarray) -> Callable[[Any], Any]:
+def _gatherer(images: np.ndarray) -> Callable[[Tensor], Tensor]:
     import tensorflow as tf
 
     if images.nbytes > MAX_BYTES_IN_MEMORY:

@@ -4,7 +4,7 @@ import unicodedata
 from collections.abc import Sequence
 from pathlib import Path
 
-from keras_compnet._inputs.image_files import AnyPath
+from keras_compnet._core.types import AnyPath
 from keras_compnet.data.files import Entry, composed, from_entries
 from keras_compnet.data.formats.csv_table import read_table
 from keras_compnet.data.splits import Options, Splits

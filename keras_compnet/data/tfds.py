@@ -1,14 +1,16 @@
 """TensorFlow Datasets by name, as whole images or as crops from their boxes."""
 
 import io
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
 from keras_compnet._core import checks
-from keras_compnet._inputs.image_files import AnyPath, crop_image, decode_image
-from keras_compnet.data.splits import Options, Sample, Splits, build_splits, progress
+from keras_compnet._core.types import AnyPath
+from keras_compnet._inputs.batches import Batch
+from keras_compnet._inputs.image_files import crop_image, decode_image
+from keras_compnet.data.splits import Options, Splits, build_splits, progress
 
 Annotation = dict[str, Any]
 
@@ -50,21 +52,21 @@ def from_tfds(
     # Pillow decodes, because TensorFlow's JPEG decoder gives other pixels than `read_image` does.
     examples = builder.as_dataset(split=split, decoders={"image": tfds.decode.SkipDecoding()})
 
-    def samples() -> Iterator[Sample]:
+    def crops() -> Iterator[Batch]:
         count = 0
         for index, example in enumerate(progress(tfds.as_numpy(examples), len(examples))):
             annotations = _unstack(example["objects"]) if objects else [example]
             chosen = [item for item in annotations if item["label"] in numbers and (keep is None or keep(item))]
             for annotation, crop in _crops(example["image"], chosen, f"example {index} of {name}"):
                 count += 1
-                yield Sample(options.resized(crop), numbers[annotation["label"]], index)
+                yield options.example(crop, numbers[annotation["label"]], index)
         if not count:
             raise ValueError(f"Split {split!r} of {name} has no labelled image that `class_names` and `keep` admit.")
 
-    return build_splits(samples(), names, options)
+    return build_splits(crops(), names, options)
 
 
-def _find_objects(name: str, features: Any) -> bool:
+def _find_objects(name: str, features: Mapping) -> bool:
     """Whether the labels are in `objects`, not on the whole image."""
     import tensorflow_datasets as tfds
 

@@ -2,15 +2,18 @@
 
 import math
 from collections.abc import Callable, Iterable
-from typing import Any
 
 import keras
 import numpy as np
+from sklearn.linear_model import LogisticRegression
 
 from keras_compnet._core import checks, devices
-from keras_compnet._inputs.batches import require_rereadable
+from keras_compnet._core.types import DataSource, Labels
+from keras_compnet._inputs.batches import Batch, in_groups, join
+from keras_compnet._inputs.intake import as_inputs
+from keras_compnet._inputs.reading import require_rereadable
 from keras_compnet.backbones.caching import FeatureCache, as_cache, feature_function
-from keras_compnet.evaluation import samples
+from keras_compnet.evaluation import streams
 from keras_compnet.occlusion.generator import KINDS, LEVELS, OcclusionGenerator
 
 POOLING = {"average": keras.layers.GlobalAveragePooling2D, "max": keras.layers.GlobalMaxPooling2D}
@@ -27,9 +30,6 @@ def cached_predictor(baseline: keras.Model, cache: FeatureCache) -> Callable[[np
 
 
 def _logistic_weights(features: np.ndarray, labels: np.ndarray) -> list[np.ndarray]:
-    # Imported here because it adds about a second to `import keras_compnet`.
-    from sklearn.linear_model import LogisticRegression
-
     fitted = LogisticRegression(C=INVERSE_PENALTY, max_iter=1000).fit(features, labels)
     kernel, bias = fitted.coef_.T, fitted.intercept_
     if len(bias) == 1:  # Two classes come back as one log-odds.
@@ -39,8 +39,8 @@ def _logistic_weights(features: np.ndarray, labels: np.ndarray) -> list[np.ndarr
 
 def pooled_baseline(
     model_or_extractor: keras.Model,
-    x: Any,
-    y: Any = None,
+    x: DataSource,
+    y: Labels | None = None,
     *,
     pooling: str = "average",
     occlusion_training: bool = False,
@@ -80,14 +80,16 @@ def pooled_baseline(
     unit = keras.layers.UnitNormalization(dtype="float32")(pooled)
     pool, extract = keras.Model(grid, unit), feature_function(extractor, as_cache(cache))
 
-    def encode(stream: Iterable[samples.Sample]) -> tuple[np.ndarray, np.ndarray]:
-        vectors, labels = [], []
-        for images, batch in samples.batched(stream, batch_size):
-            vectors.append(devices.predict_once(pool, extract(images)[-1]))
-            labels += [sample.label for sample in batch]
-        return np.concatenate(vectors), np.array(labels)
+    x = as_inputs(x, None, streams.frame_of(model_or_extractor))
 
-    features, labels = encode(samples.read(x, y, batch_size))
+    def encode(images: Iterable[Batch]) -> tuple[np.ndarray, np.ndarray]:
+        vectors, labels = [], []
+        for batch in map(join, in_groups(images, batch_size)):
+            vectors.append(devices.predict_once(pool, extract(batch.stretched().images)[-1]))
+            labels.append(batch.parts["labels"])
+        return np.concatenate(vectors), np.concatenate(labels)
+
+    features, labels = encode(streams.read(x, y, batch_size))
     present = np.unique(labels)
     num_classes = max(2, getattr(model_or_extractor, "num_classes", present[-1] + 1))
     if len(present) != num_classes or present[-1] >= num_classes:
@@ -99,10 +101,10 @@ def pooled_baseline(
         generator = generator or OcclusionGenerator()
         # The longer key keeps these occluders apart from those that `evaluate` draws with the same seed.
         occluded_features, occluded_labels = encode(
-            samples.occlude(sample, cell, LEVELS[cell[0]], generator, seed, repeat)
+            streams.occlude(one, cell, LEVELS[cell[0]], generator, seed, repeat)
             for repeat in range(math.ceil(FEWEST_OCCLUDED / len(labels)))
-            for sample, cell in zip(
-                samples.read(x, y, batch_size), samples.deal(KINDS, LEVELS, seed + repeat), strict=False
+            for one, cell in zip(
+                streams.read(x, y, batch_size), streams.deal(KINDS, LEVELS, seed + repeat), strict=False
             )
         )
         features, labels = np.concatenate([features, occluded_features]), np.concatenate([labels, occluded_labels])

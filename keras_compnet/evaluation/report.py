@@ -1,18 +1,17 @@
 """One model's results, and their text, JSON and CSV forms."""
 
-import csv
-import io
 import json
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
 
 import numpy as np
 
 from keras_compnet._core import checks
+from keras_compnet._core.tables import as_csv
+from keras_compnet._core.types import Config
 from keras_compnet.evaluation import metrics
 from keras_compnet.evaluation.metrics import Estimate, Localisation
-from keras_compnet.evaluation.samples import CLEAN, REAL, Cell
+from keras_compnet.evaluation.streams import CLEAN, REAL, Cell
 from keras_compnet.occlusion.generator import Cover
 
 Names = str | Iterable[str] | None
@@ -22,11 +21,6 @@ OUTCOME = np.dtype([("source", int), ("label", int), ("predicted", int), ("confi
 
 def _correct(outcomes: np.ndarray) -> np.ndarray:
     return outcomes["predicted"] == outcomes["label"]
-
-
-def _as_text(name: str) -> str:
-    """Spreadsheets run a cell that starts like a formula."""
-    return "'" + name if name.startswith(("=", "+", "-", "@", "\t", "\r")) else name
 
 
 @dataclass(repr=False, eq=False)
@@ -111,7 +105,7 @@ class Report:
     def _select(self, level: Names, kind: Names) -> np.ndarray:
         return np.concatenate([self._outcomes[cell] for cell in self._cells(level, kind)])
 
-    def _rows(self) -> list[dict[str, Any]]:
+    def _rows(self) -> list[Config]:
         """One for each cell and margin of the table. None stands for all."""
         groups: list[tuple[str | None, str | None]] = [(CLEAN, CLEAN)]
         if self.kinds:
@@ -137,7 +131,7 @@ class Report:
             )
         return rows
 
-    def to_dict(self) -> dict[str, Any]:
+    def to_dict(self) -> Config:
         curves = {
             kind: {name: np.asarray(value).tolist() for name, value in found._asdict().items()}
             for kind, found in (self.localisation or {}).items()
@@ -156,11 +150,7 @@ class Report:
         return json.dumps(self.to_dict(), allow_nan=False)
 
     def to_csv(self) -> str:
-        rows, text = self._rows(), io.StringIO()
-        writer = csv.DictWriter(text, list(rows[0]), lineterminator="\n")
-        writer.writeheader()
-        writer.writerows({**row, "level": _as_text(row["level"])} for row in rows)
-        return text.getvalue()
+        return as_csv(self._rows())
 
     def __repr__(self) -> str:
         lines = [

@@ -10,17 +10,21 @@ from scipy.special import softmax
 from tqdm.auto import tqdm
 
 from keras_compnet._core import checks, devices
+from keras_compnet._core.types import DataSource, Labels, Masks, Tensor, Verbosity
+from keras_compnet._inputs.batches import Batch, in_groups, join
+from keras_compnet._inputs.intake import as_inputs
+from keras_compnet._inputs.labels import class_indices
 from keras_compnet.backbones.caching import FeatureCache, as_cache
-from keras_compnet.evaluation import baselines, metrics, samples
+from keras_compnet.evaluation import baselines, metrics, streams
 from keras_compnet.evaluation.report import ALL, OUTCOME, Report
-from keras_compnet.evaluation.samples import CLEAN, REAL, Cell, Sample
+from keras_compnet.evaluation.streams import CLEAN, REAL, Cell
 from keras_compnet.occlusion.generator import KINDS, LEVELS, Levels, OcclusionGenerator, checked_kinds, checked_levels
 
 # With a cache, each call of `explain` hashes the backbone's weights, so it is given several batches at once.
 CACHED_BATCHES = 8
 
 
-def _probabilities(outputs: Any) -> np.ndarray:
+def _probabilities(outputs: Tensor) -> np.ndarray:
     shapes = [np.shape(output) for output in keras.tree.flatten(outputs)]
     if len(shapes) != 1 or len(shapes[0]) != 2:
         raise ValueError(f"A classifier must have one output, of shape (batch, classes). Received: shapes={shapes}")
@@ -53,52 +57,53 @@ class _Tally:
         self.outcomes: dict[Cell, list[tuple]] = {cell: [] for cell in cells}
         self.pixels: dict[Cell, np.ndarray] = {}
 
-    def add(self, images: np.ndarray, batch: list[Sample], batch_size: int) -> None:
+    def add(self, cells: Sequence[Cell], batch: Batch, plain: Batch, batch_size: int) -> None:
+        """`plain` is `batch` with any padded crops stretched."""
         if hasattr(self.model, "explain"):
-            explanation = self.model.explain(images, batch_size=batch_size, cache=self.cache)
+            inputs = (batch if streams.frame_of(self.model) else plain).inputs
+            explanation = self.model.explain(inputs, batch_size=batch_size, cache=self.cache)
             probabilities = _probabilities(explanation.probabilities)
-            for sample, occlusion in zip(batch, explanation.occlusion, strict=True):
-                self._add_map(sample, occlusion)
+            for cell, one, occlusion in zip(cells, plain, explanation.occlusion, strict=True):
+                if cell[1] != REAL:
+                    self.pixels[cell] = self.pixels.get(cell, 0) + _pixel_counts(cell, one, occlusion[None])
         else:
-            parts = np.split(images, range(batch_size, len(images), batch_size))
+            parts = np.split(plain.images, range(batch_size, len(plain), batch_size))
             probabilities = np.concatenate([_probabilities(self.predict(part)) for part in parts])
         size = probabilities.shape[1]
         self.class_names = self.class_names or [str(index) for index in range(size)]
         if len(self.class_names) != size:
             raise ValueError(f"The model has {size} classes. Received: class_names={self.class_names}")
-        for sample, row in zip(batch, probabilities, strict=True):
-            if sample.label >= size:
-                raise ValueError(f"Labels must be below the model's {size} classes. Received: label={sample.label}")
-            self.outcomes[sample.cell].append((sample.source, sample.label, row.argmax(), row.max()))
+        rows = zip(cells, batch.parts["sources"], class_indices(batch.labels, size), probabilities, strict=True)
+        for cell, source, label, row in rows:
+            self.outcomes[cell].append((source, label, row.argmax(), row.max()))
 
-    def _add_map(self, sample: Sample, occlusion: np.ndarray) -> None:
-        if sample.cell[1] == REAL:
-            return
-        hidden = np.zeros(occlusion.shape, bool) if sample.hidden is None else sample.hidden
-        if sample.hidden is not None and sample.object_mask is not None:
-            # Off the object there is nothing to hide, so neither answer is wrong there.
-            on_object = np.asarray(sample.object_mask) != 0
-            occlusion, hidden = occlusion[on_object], hidden[on_object]
-        self.pixels[sample.cell] = self.pixels.get(sample.cell, 0) + metrics.pixel_counts(occlusion, hidden)
+
+def _pixel_counts(cell: Cell, one: Batch, occlusion: np.ndarray) -> np.ndarray:
+    # No answer is right or wrong where the model was told it, or off the object, where there is nothing to hide.
+    judged = np.ones(occlusion.shape, bool) if one.hidden is None else one.hidden < 0.5
+    if cell[1] != CLEAN and one.object_masks is not None:
+        judged &= one.object_masks > 0.5
+    return metrics.pixel_counts(occlusion[judged], one.parts["true_masks"][judged] > 0.5)
 
 
 def compare(
     models: Mapping[str, keras.Model],
-    x: Any,
-    y: Any = None,
+    x: DataSource,
+    y: Labels | None = None,
     *,
     kinds: Iterable[str] = KINDS,
     levels: Levels = LEVELS,
     generator: OcclusionGenerator | None = None,
-    object_masks: Any = None,
-    occluded: Mapping[str, Any] | None = None,
+    hidden: Masks | None = None,
+    object_masks: Masks | None = None,
+    occluded: Mapping[str, DataSource | tuple[DataSource, Labels]] | None = None,
     class_names: Sequence[str] | None = None,
     max_images: int | None = None,
     copies: int | None = None,
     batch_size: int = 32,
     cache: FeatureCache | None = None,
     seed: int = 0,
-    verbose: str | int = "auto",
+    verbose: Verbosity = "auto",
 ) -> dict[str, Report]:
     """Scores several models on the same images, drawing each occluder once. See `evaluate` for the arguments."""
     if not isinstance(models, Mapping) or not models:
@@ -120,30 +125,32 @@ def compare(
     cache = as_cache(cache)
     tallies = {name: _Tally(model, cells, class_names, cache) for name, model in models.items()}
 
-    sources: Iterable[Sample] = samples.read(x, y, batch_size, object_masks)
+    frame, occluder = streams.frame_of(*models.values()), generator or OcclusionGenerator()
+    sources: Iterable[Batch] = streams.read(as_inputs(x, hidden, frame), y, batch_size, object_masks)
     count = len(x) if isinstance(x, np.ndarray) else None
     if max_images is not None:
-        sources = samples.subset(sources, checks.count("max_images", max_images), seed)
+        sources = streams.subset(sources, checks.count("max_images", max_images), seed)
         count = len(sources)
-    occluder = generator or OcclusionGenerator()
+    numbers, dealer = itertools.count(-1, -1), streams.deal(kind_names, covers, seed)
 
-    def stream() -> Iterator[Sample]:
-        # Real images go first, so that a mistake in them shows before the long part.
-        numbers = itertools.count(-1, -1)
-        for level, data in real.items():
-            images, labels = data if isinstance(data, tuple | list) and len(data) == 2 else (data, None)
-            for sample in samples.read(images, labels, batch_size):
-                yield sample._replace(source=next(numbers), cell=(level, REAL))
-        dealer = samples.deal(kind_names, covers, seed)
-        silent = None if verbose == "auto" else not verbose
-        for sample in tqdm(sources, "Evaluating", total=count, unit="image", disable=silent):
-            yield sample
+    def really_occluded(level: str, data: Any) -> Iterator[tuple[Cell, Batch]]:
+        images, labels = data if isinstance(data, tuple | list) and len(data) == 2 else (data, None)
+        for one in streams.read(as_inputs(images, None, frame), labels, batch_size):
+            yield (level, REAL), one.replace(sources=np.array([next(numbers)]))
+
+    def generated_copies() -> Iterator[tuple[Cell, Batch]]:
+        for one in tqdm(sources, "Evaluating", count, unit="image", disable=None if verbose == "auto" else not verbose):
+            yield (CLEAN, CLEAN), one
             for cell in itertools.islice(dealer, per_image):
-                yield samples.occlude(sample, cell, covers[cell[0]], occluder, seed)
+                yield cell, streams.occlude(one, cell, covers[cell[0]], occluder, seed)
 
-    for images, batch in samples.batched(stream(), batch_size if cache is None else CACHED_BATCHES * batch_size):
-        for tally in tallies.values():
-            tally.add(images, batch, batch_size)
+    # Real images go first, so that a mistake in them shows before the long part.
+    for stream in [*itertools.starmap(really_occluded, real.items()), generated_copies()]:
+        for group in in_groups(stream, batch_size if cache is None else CACHED_BATCHES * batch_size):
+            batch = join([one for _, one in group])
+            plain = batch.stretched()
+            for tally in tallies.values():
+                tally.add([cell for cell, _ in group], batch, plain, batch_size)
 
     reports = {}
     for name, tally in tallies.items():
@@ -159,21 +166,22 @@ def compare(
 
 def evaluate(
     model: keras.Model,
-    x: Any,
-    y: Any = None,
+    x: DataSource,
+    y: Labels | None = None,
     *,
     kinds: Iterable[str] = KINDS,
     levels: Levels = LEVELS,
     generator: OcclusionGenerator | None = None,
-    object_masks: Any = None,
-    occluded: Mapping[str, Any] | None = None,
+    hidden: Masks | None = None,
+    object_masks: Masks | None = None,
+    occluded: Mapping[str, DataSource | tuple[DataSource, Labels]] | None = None,
     class_names: Sequence[str] | None = None,
     max_images: int | None = None,
     copies: int | None = None,
     batch_size: int = 32,
     cache: FeatureCache | None = None,
     seed: int = 0,
-    verbose: str | int = "auto",
+    verbose: Verbosity = "auto",
 ) -> Report:
     """Scores a classifier on clean images and on occluded copies of them, one batch at a time.
 
@@ -194,20 +202,6 @@ def evaluate(
         seed: Picks the subset and the occluders.
         verbose: Whether to show progress; `"auto"` shows it on a terminal.
     """
-    return compare(
-        {"model": model},
-        x,
-        y,
-        kinds=kinds,
-        levels=levels,
-        generator=generator,
-        object_masks=object_masks,
-        occluded=occluded,
-        class_names=class_names,
-        max_images=max_images,
-        copies=copies,
-        batch_size=batch_size,
-        cache=cache,
-        seed=seed,
-        verbose=verbose,
-    )["model"]
+    # Only the arguments are local here.
+    options = dict(locals())
+    return compare({"model": options.pop("model")}, **options)["model"]

@@ -8,7 +8,8 @@ import numpy as np
 from scipy import special
 
 from keras_compnet._core import checks, devices
-from keras_compnet._core.math import Tensor, interpolation_matrix
+from keras_compnet._core.math import interpolation_matrix
+from keras_compnet._core.types import Tensor
 from keras_compnet._inputs import framing
 from keras_compnet._inputs.batches import Batch
 from keras_compnet.backbones.caching import FeatureCache, feature_function, pixels_of
@@ -59,11 +60,11 @@ class Explainer:
         extract = feature_function(self.extractor, cache)
 
         def run(batch: Batch) -> dict[str, np.ndarray]:
-            inputs: dict = {name: part.astype("float32") for name, part in batch.inputs.items() if name != "images"}
+            inputs: dict = {name: part.astype("float32") for name, part in batch.hints.items()}
             inputs["features"] = tuple(extract(pixels_of(batch)))
             if not search:
                 return devices.predict_once(self.head, inputs)
-            rows = len(batch.images), 1
+            rows = len(batch), 1
             return best_of_views(lambda view: devices.predict_once(self.head, inputs | {"view": np.tile(view, rows)}))
 
         outputs = [run(batch) for batch in source]

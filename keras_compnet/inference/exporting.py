@@ -5,7 +5,7 @@ from typing import Any
 import keras
 
 from keras_compnet._core import math
-from keras_compnet._core.math import Tensor
+from keras_compnet._core.types import Tensor
 from keras_compnet.layers.base import Float32Layer
 from keras_compnet.layers.joint_head import JointHead
 

@@ -11,7 +11,7 @@ from scipy import optimize, special
 from sklearn.linear_model import LinearRegression, LogisticRegression
 
 from keras_compnet._core import devices
-from keras_compnet._inputs.batches import to_numpy
+from keras_compnet._core.devices import to_numpy
 from keras_compnet.initialization.features import Level, select
 from keras_compnet.initialization.fit import Fit
 from keras_compnet.layers.joint_head import JointHead

@@ -5,7 +5,9 @@ from typing import Any
 
 import numpy as np
 
-from keras_compnet._inputs.batches import Batch, to_numpy, warn_if_scaled
+from keras_compnet._core.devices import to_numpy
+from keras_compnet._inputs.batches import Batch
+from keras_compnet._inputs.reading import warn_if_scaled
 from keras_compnet.initialization.calibration import HeldOut, calibrate
 from keras_compnet.initialization.features import Extract, Level, extract_levels, fit_whitening, select
 from keras_compnet.initialization.fit import Fit

@@ -7,7 +7,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from keras_compnet._inputs.batches import Batch, check_images, class_indices
+from keras_compnet._inputs.batches import Batch
+from keras_compnet._inputs.labels import class_indices
+from keras_compnet._inputs.reading import check_images
 
 SAMPLE_IMAGES = 1024
 _LEAST_PER_CLASS = 4

@@ -8,7 +8,8 @@ import keras
 import numpy as np
 from tqdm.auto import tqdm
 
-from keras_compnet._inputs import batches
+from keras_compnet._core import devices
+from keras_compnet._inputs import reading
 from keras_compnet.initialization.features import extract_levels
 from keras_compnet.initialization.fit import Fit, Stack
 from keras_compnet.initialization.sampling import Sample
@@ -29,8 +30,8 @@ def occluder_examples(shape: tuple, own: Any, rng: np.random.Generator, limit: i
 
 def _first_images(x: Any, shape: tuple, limit: int) -> list[np.ndarray]:
     images: list[np.ndarray] = []
-    for batch in batches.read(x, steps=limit):
-        batches.check_images(batch.images, shape)
+    for batch in reading.read(x, steps=limit):
+        reading.check_images(batch.images, shape)
         images.extend(batch.images)
         if len(images) >= limit:
             break
@@ -77,13 +78,13 @@ def adapt_layers(
     """
     stack, rng = _find_stack(layers), np.random.default_rng(seed)
     feature_shape = (*stack.mixtures.grid, stack.kernels.dimension)
-    batches.require_rereadable(x)
-    source = functools.partial(batches.read, x, y, batch_size, steps)
+    reading.require_rereadable(x)
+    source = functools.partial(reading.read, x, y, batch_size, steps)
     sample = Sample.of(source(), [str(label) for label in range(stack.mixtures.num_classes)], None, rng)
 
     def extract(group: Sequence[np.ndarray]) -> list[np.ndarray]:
         images = np.stack(group)
-        features = images if backbone is None else batches.to_numpy(backbone(images.astype("float32")))
+        features = images if backbone is None else devices.to_numpy(backbone(images.astype("float32")))
         if features.shape[1:] != feature_shape:
             raise ValueError(
                 f"The head takes features of shape {feature_shape}. Pass the `backbone` that makes them. "

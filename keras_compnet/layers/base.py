@@ -8,7 +8,7 @@ import keras
 import numpy as np
 from keras import ops
 
-from keras_compnet._core.math import Shape, Tensor
+from keras_compnet._core.types import Shape, Tensor
 from keras_compnet.constraints import ScaledSimplex
 from keras_compnet.layers import migrations
 
@@ -50,7 +50,7 @@ class Float32Layer(keras.layers.Layer):
         super().save_own_variables(own)
         # The weights of a user's subclass may have no lasting name, and then go by their order.
         order = itertools.count()
-        return {one.name if getattr(self, one.name, None) is one else str(next(order)): one for one in own.values()}
+        return {one.name if one is getattr(self, one.name, 0) else str(next(order)): one for one in own.values()}
 
     def save_own_variables(self, store: Any) -> None:
         for name, weight in {

@@ -2,7 +2,7 @@ from typing import Any
 
 import keras
 
-from keras_compnet._core.math import Shape, Tensor
+from keras_compnet._core.types import Shape, Tensor
 from keras_compnet.layers.occlusion_reasoning import OcclusionReasoning
 from keras_compnet.layers.part_model import PartModel
 

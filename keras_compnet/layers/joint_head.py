@@ -4,7 +4,7 @@ from typing import Any
 from keras import ops
 
 from keras_compnet._core import math
-from keras_compnet._core.math import Shape, Tensor
+from keras_compnet._core.types import Shape, Tensor
 from keras_compnet._inputs import framing
 from keras_compnet.layers.base import Float32Layer, LayerList
 from keras_compnet.layers.migrations import UNKNOWN

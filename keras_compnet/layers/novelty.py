@@ -3,7 +3,7 @@ from typing import Any
 from keras import ops
 
 from keras_compnet._core import math
-from keras_compnet._core.math import Tensor
+from keras_compnet._core.types import Tensor
 from keras_compnet.layers.base import Float32Layer
 from keras_compnet.layers.part_model import PartModel
 

@@ -4,7 +4,8 @@ import keras
 from keras import ops
 
 from keras_compnet._core import checks
-from keras_compnet._core.math import TINY, Shape, Tensor, scaled_densities
+from keras_compnet._core.math import TINY, scaled_densities
+from keras_compnet._core.types import Shape, Tensor
 from keras_compnet.layers.base import CoefficientLayer
 
 

@@ -5,7 +5,7 @@ import numpy as np
 from keras import ops
 
 from keras_compnet._core import math
-from keras_compnet._core.math import Shape, Tensor
+from keras_compnet._core.types import Shape, Tensor
 from keras_compnet.layers.base import Float32Layer
 from keras_compnet.layers.part_model import Likelihoods
 

@@ -6,7 +6,8 @@ import keras
 from keras import ops
 
 from keras_compnet._core import checks
-from keras_compnet._core.math import Shape, Tensor, first_maximum
+from keras_compnet._core.math import first_maximum
+from keras_compnet._core.types import Shape, Tensor
 from keras_compnet.layers.base import Float32Layer
 
 

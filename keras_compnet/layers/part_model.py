@@ -5,7 +5,7 @@ import keras
 from keras import ops
 
 from keras_compnet._core import checks
-from keras_compnet._core.math import Shape, Tensor
+from keras_compnet._core.types import Shape, Tensor
 from keras_compnet.layers.base import Float32Layer
 from keras_compnet.layers.compositional_mixture import CompositionalMixture
 from keras_compnet.layers.occluder_model import OccluderModel

@@ -5,7 +5,8 @@ import keras
 from keras import ops
 
 from keras_compnet._core import checks
-from keras_compnet._core.math import Shape, Tensor, log_normalizer, scaled_densities, unit
+from keras_compnet._core.math import log_normalizer, scaled_densities, unit
+from keras_compnet._core.types import Shape, Tensor
 from keras_compnet.constraints import UnitColumns
 from keras_compnet.layers.base import Float32Layer
 

@@ -2,7 +2,8 @@ from typing import Any
 
 from keras import ops
 
-from keras_compnet._core.math import Shape, Tensor, unit
+from keras_compnet._core.math import unit
+from keras_compnet._core.types import Shape, Tensor
 from keras_compnet.layers.base import Float32Layer
 
 

@@ -14,8 +14,8 @@ import numpy as np
 from keras import ops
 
 from keras_compnet._core import checks, devices
-from keras_compnet._core.math import Tensor
-from keras_compnet._inputs import batches, framing
+from keras_compnet._core.types import Tensor
+from keras_compnet._inputs import framing, reading
 from keras_compnet._inputs.intake import Intake
 from keras_compnet.backbones.caching import CachedBatches, FeatureCache, as_cache, crop_features
 from keras_compnet.backbones.extractor import copy_extractor
@@ -87,11 +87,11 @@ class CompNet(keras.Model):
 
     @property
     def adapted(self) -> bool:
-        return bool(batches.to_numpy(self.head.adapted.value))
+        return bool(devices.to_numpy(self.head.adapted.value))
 
     @property
     def rejection_threshold(self) -> float | None:
-        threshold = float(batches.to_numpy(self.head.novelty.threshold.value))
+        threshold = float(devices.to_numpy(self.head.novelty.threshold.value))
         return threshold if threshold < NO_THRESHOLD else None
 
     def _require_adapted(self) -> None:
@@ -122,7 +122,7 @@ class CompNet(keras.Model):
         if isinstance(inputs, np.ndarray):
             self._require_adapted()
             inputs = self._intake.inputs(inputs)
-            self._intake.check(inputs, labelled=False, replicas=1)
+            self._intake.check(inputs, None, None, None, labelled=False, replicas=1)
         return super().__call__(inputs, *args, **kwargs)
 
     def call(self, inputs: Any) -> Tensor:
@@ -193,7 +193,7 @@ class CompNet(keras.Model):
         self._adapt(source, occluder_images, as_cache(cache), verbose)
 
     def _adapt(self, source: tuple, occluder_images: Any, cache: FeatureCache | None, verbose: Any) -> None:
-        batches.require_rereadable(source[0])
+        reading.require_rereadable(source[0])
         read = functools.partial(self._intake.read, *source, labelled=True)
         with devices.undistributed() as was_distributed:
             extract = crop_features(copy_extractor(self.extractor) if was_distributed else self.extractor, cache)
@@ -227,7 +227,7 @@ class CompNet(keras.Model):
             validation = keras.utils.pack_x_y_sample_weight(val_x, val_y, val_weights)
             check(val_x, val_y, val_size, options["validation_steps"])
 
-        source = x, y, size, None if batches.has_length(x) else steps, weights
+        source = x, y, size, None if reading.has_length(x) else steps, weights
         if not self.adapted:
             training.restore_backups(self, options["callbacks"])
         # `adapt` makes the same checks, apart from the split among devices.
@@ -243,7 +243,7 @@ class CompNet(keras.Model):
                 validation = CachedBatches(cache, self.extractor, stream)
         options.update(x=x, y=y, sample_weight=weights, validation_data=validation, validation_split=0.0)
         # Keras cannot shuffle a tf.data pipeline or endless data, and warns about its own default.
-        options["shuffle"] = options["shuffle"] and not (hasattr(x, "cardinality") or batches.is_endless(x))
+        options["shuffle"] = options["shuffle"] and not (hasattr(x, "cardinality") or reading.is_endless(x))
         return super().fit(**options)
 
     def evaluate(self, x: Any = None, y: Any = None, batch_size: int | None = None, *args: Any, **kwargs: Any) -> Any:
@@ -308,7 +308,7 @@ class CompNet(keras.Model):
         Labels are new names, or continue the numbering, or count `class_names` from zero.
         """
         self._require_adapted()
-        batches.require_rereadable(x)
+        reading.require_rereadable(x)
         source = functools.partial(self._intake.read, self._intake.inputs(x, hidden), y, batch_size, labelled=False)
         names, read = naming.new_classes(source, self.class_names, class_names)
         kernels = self.head.parts[0].num_kernels + len(names) * editing.kernels_for_each_class(self.head)

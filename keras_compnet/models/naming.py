@@ -1,30 +1,19 @@
 """Works out which classes a call to `add_classes` or `remove_classes` means."""
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from numbers import Integral
-from typing import Any
 
 import numpy as np
 
 from keras_compnet._core import checks
 from keras_compnet._inputs.batches import Batch
-
-
-def _plain(labels: np.ndarray | None) -> np.ndarray:
-    if labels is None:
-        raise ValueError("Labels are missing. Pass `y`, or a dataset of (images, labels).")
-    if labels.ndim == 2:
-        labels = labels.argmax(axis=1) if labels.shape[1] > 1 else labels[:, 0]
-    if labels.dtype.kind in "OS":
-        return np.array([label.decode() if isinstance(label, bytes) else label for label in labels])
-    return labels
+from keras_compnet._inputs.labels import decoded
 
 
 def new_classes(
     source: Callable[[], Iterable[Batch]], known: Sequence[str], names: Sequence[str] | None
 ) -> tuple[list[str], Callable[[], Iterator[Batch]]]:
     """The new classes' names, and `source` with their labels numbered from zero."""
-    found = np.unique(np.concatenate([_plain(batch.labels) for batch in source()]))
+    found = np.unique(np.concatenate([decoded(batch.labels) for batch in source()]))
     if found.dtype.kind == "U":
         if names is not None:
             raise ValueError("The labels are names already. Leave `class_names` out.")
@@ -42,15 +31,15 @@ def new_classes(
     checks.class_names([*known, *names])
 
     def renumbered() -> Iterator[Batch]:
-        return (batch._replace(labels=np.searchsorted(found, _plain(batch.labels))) for batch in source())
+        return (batch.replace(labels=np.searchsorted(found, decoded(batch.labels))) for batch in source())
 
     return list(names), renumbered
 
 
-def remaining_labels(known: Sequence[str], removed: Any) -> list[int]:
+def remaining_labels(known: Sequence[str], removed: str | int | Sequence[str | int]) -> list[int]:
     """`removed` is a name or a label, or a list of them."""
     dropped = set()
-    for item in [removed] if isinstance(removed, str | Integral) else removed:
+    for item in [removed] if isinstance(removed, str | int | np.integer) else removed:
         if isinstance(item, str):
             dropped.add(known.index(checks.one_of("classes", item, known)))
         elif checks.count("classes", item, 0) < len(known):

@@ -7,8 +7,8 @@ import keras
 import numpy as np
 
 from keras_compnet._core import checks
-from keras_compnet._core.math import Tensor
-from keras_compnet._inputs import batches
+from keras_compnet._core.types import Tensor
+from keras_compnet._inputs import reading
 
 
 class PerExample(keras.losses.Loss):
@@ -49,7 +49,7 @@ def portable(config: Any) -> Any:
 def split_off_validation(data: tuple, fraction: float) -> tuple[tuple, tuple]:
     """Keras's `validation_split`, done early so that `adapt` never sees the validation rows."""
     checks.between("validation_split", fraction, 0, 1)
-    if not batches.is_array(data[0]):
+    if not reading.is_array(data[0]):
         raise ValueError("`validation_split` needs arrays. With a dataset, pass `validation_data`.")
     total = len(keras.tree.flatten(data[0])[0])
     cut = int(np.floor(total * (1 - fraction)))

@@ -1,18 +1,13 @@
 """Curves from evaluation reports."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping
-from typing import TYPE_CHECKING
 
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import PercentFormatter
 
+from keras_compnet.evaluation import Report
 from keras_compnet.plots.common import PLAIN
-
-if TYPE_CHECKING:
-    from keras_compnet.evaluation import Report
 
 
 def accuracy_by_occlusion(reports: Report | Mapping[str, Report], *, kind: str | None = None) -> Figure:

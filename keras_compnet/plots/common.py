@@ -3,8 +3,6 @@
 import textwrap
 from typing import Any
 
-import numpy as np
-
 # Layout takes tens of milliseconds a panel, and a larger figure cannot be read.
 MAX_PANELS = 100
 # Without this, matplotlib reads a name with two dollar signs as a formula.
@@ -19,7 +17,3 @@ def at_most(name: str, value: int, limit: int) -> int:
 
 def short(name: str) -> str:
     return "\n".join(textwrap.wrap(name, 24, max_lines=2, placeholder="…"))
-
-
-def as_uint8(images: np.ndarray) -> np.ndarray:
-    return images if images.dtype == np.uint8 else np.clip(np.rint(images), 0, 255).astype(np.uint8)

@@ -1,25 +1,22 @@
 """The images and patches behind kernels and mixtures."""
 
-from __future__ import annotations
-
 import heapq
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from matplotlib.figure import Figure
 from PIL import Image
 
 from keras_compnet._core import checks
-from keras_compnet._inputs.batches import batches, class_indices
-from keras_compnet.plots.common import MAX_PANELS, PLAIN, as_uint8, at_most, short
-
-if TYPE_CHECKING:
-    from keras_compnet.backbones.caching import FeatureCache
-    from keras_compnet.inference.explanation import Explanation
-    from keras_compnet.models.compnet import CompNet
-
+from keras_compnet._core.types import DataSource, Labels
+from keras_compnet._inputs.framing import as_uint8
+from keras_compnet._inputs.labels import class_indices
+from keras_compnet._inputs.reading import read
+from keras_compnet.backbones.caching import FeatureCache
+from keras_compnet.inference.explanation import Explanation
+from keras_compnet.models.compnet import CompNet
+from keras_compnet.plots.common import MAX_PANELS, PLAIN, at_most, short
 
 _MAX_ROW_LENGTH = 16
 _TILE = 96
@@ -27,7 +24,7 @@ _TILE = 96
 
 def kernel_patches(
     model: CompNet,
-    x: Any,
+    x: DataSource,
     *,
     kernels: int | Sequence[int] = 10,
     count: int = 8,
@@ -60,8 +57,8 @@ def kernel_patches(
 
 def mixture_images(
     model: CompNet,
-    x: Any,
-    y: Any = None,
+    x: DataSource,
+    y: Labels | None = None,
     *,
     classes: Sequence[str] | None = None,
     count: int = 8,
@@ -92,14 +89,14 @@ def mixture_images(
 
 
 def _explain_each(
-    model: CompNet, x: Any, y: Any, steps: int | None, cache: FeatureCache | None
+    model: CompNet, x: DataSource, y: Labels | None, steps: int | None, cache: FeatureCache | None
 ) -> Iterator[tuple[np.ndarray, int | None, Explanation, int]]:
     """Yields (image, label, its batch's explanation, its place in the batch), holding one batch at a time."""
     found = None
-    for images, labels in batches(x, y, steps=steps):
-        found = model.explain(images, cache=cache)
-        labels = None if labels is None else class_indices(labels, model.num_classes)
-        for at, image in enumerate(as_uint8(images)):
+    for batch in read(x, y, steps=steps):
+        found = model.explain(batch.inputs, cache=cache)
+        labels = None if batch.labels is None else class_indices(batch.labels, model.num_classes)
+        for at, image in enumerate(as_uint8(batch.stretched().images)):
             yield image, None if labels is None else int(labels[at]), found, at
     if found is None:
         raise ValueError("At least one image is needed. Received: an empty `x`")

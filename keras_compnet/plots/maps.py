@@ -1,8 +1,6 @@
 """Maps drawn over images."""
 
-from __future__ import annotations
-
-from typing import TYPE_CHECKING, Any
+from collections.abc import Mapping
 
 import numpy as np
 from matplotlib.axes import Axes
@@ -12,18 +10,19 @@ from matplotlib.figure import Figure
 from matplotlib.patches import Rectangle
 
 from keras_compnet._core import checks
-from keras_compnet.plots.common import MAX_PANELS, PLAIN, as_uint8, at_most, short
-
-if TYPE_CHECKING:
-    from keras_compnet.inference.explanation import Explanation
-    from keras_compnet.models.compnet import CompNet
-
+from keras_compnet._core.types import Inputs
+from keras_compnet._inputs.batches import join
+from keras_compnet._inputs.framing import as_uint8
+from keras_compnet._inputs.reading import read
+from keras_compnet.inference.explanation import Explanation
+from keras_compnet.models.compnet import CompNet
+from keras_compnet.plots.common import MAX_PANELS, PLAIN, at_most, short
 
 _TINT = ListedColormap([(1.0, 0.0, 0.6, alpha) for alpha in np.linspace(0, 0.6, 256)])
 _SHADE = ListedColormap([(0.0, 0.0, 0.1, alpha) for alpha in np.linspace(0.85, 0, 256)])
 
 
-def overlays(model: CompNet, images: Any, explanation: Explanation | None = None, *, columns: int = 4) -> Figure:
+def overlays(model: CompNet, images: Inputs, explanation: Explanation | None = None, *, columns: int = 4) -> Figure:
     """Tints what the model takes to be hidden, under each image's label and confidence."""
     images, explanation = _explained(model, images, explanation)
     figure, panels = _captioned_panels(model, images, explanation, columns)
@@ -37,7 +36,7 @@ def overlays(model: CompNet, images: Any, explanation: Explanation | None = None
 
 
 def evidence(
-    model: CompNet, images: Any, explanation: Explanation | None = None, *, parts: int = 3, columns: int = 4
+    model: CompNet, images: Inputs, explanation: Explanation | None = None, *, parts: int = 3, columns: int = 4
 ) -> Figure:
     """Lights each cell by its share in the winning score, and numbers the `parts` kernels with the largest shares."""
     parts = checks.count("parts", parts, 0)
@@ -63,8 +62,8 @@ def evidence(
     return figure
 
 
-def _explained(model: CompNet, images: Any, explanation: Explanation | None) -> tuple[np.ndarray, Explanation]:
-    array = np.asarray(images)
+def _explained(model: CompNet, images: Inputs, explanation: Explanation | None) -> tuple[np.ndarray, Explanation]:
+    array = join(list(read(images))).stretched().images if isinstance(images, Mapping) else np.asarray(images)
     if array.ndim != 4 or array.shape[-1] != 3 or not len(array):
         raise ValueError(
             "`images` must be an array of shape (count, height, width, 3); for one image, pass `image[None]`. "
@@ -72,7 +71,7 @@ def _explained(model: CompNet, images: Any, explanation: Explanation | None) -> 
         )
     at_most("images", len(array), MAX_PANELS)
     if explanation is None:
-        explanation = model.explain(array)
+        explanation = model.explain(images if isinstance(images, Mapping) else array)
     if explanation.occlusion.shape != array.shape[:3]:
         raise ValueError(
             "`explanation` must be that of `images`. "

@@ -1,0 +1,130 @@
+"""Reads arrays and datasets as checked batches."""
+
+import itertools
+import warnings
+from collections.abc import Iterator, Mapping
+
+import keras
+import numpy as np
+
+from keras_compnet._core import checks
+from keras_compnet._core.devices import to_numpy
+from keras_compnet._core.types import DataSource, Labels, Shape, Tensor
+from keras_compnet._inputs.batches import Batch
+
+_TF_ENDLESS = -1
+
+
+def is_array(x: DataSource) -> bool:
+    return isinstance(x, list | tuple | Mapping) or hasattr(x, "__array__")
+
+
+def is_endless(x: DataSource) -> bool:
+    if isinstance(x, keras.utils.PyDataset):
+        return x.num_batches is None
+    return hasattr(x, "cardinality") and int(x.cardinality()) == _TF_ENDLESS
+
+
+def has_length(x: DataSource) -> bool:
+    return int(x.cardinality()) >= 0 if hasattr(x, "cardinality") else not is_endless(x)
+
+
+def is_rereadable(x: DataSource) -> bool:
+    """False for generators, and for distributed datasets, whose batches are split among devices."""
+    return not isinstance(x, Iterator) and not type(x).__name__.startswith("Distributed")
+
+
+def _as_batch(x: Tensor, y: Tensor = None, sample_weight: Tensor = None) -> Batch:
+    hidden = sizes = None
+    if isinstance(x, Mapping):
+        if "images" not in x or set(x) - {"images", "hidden", "sizes"}:
+            raise ValueError(
+                'Inputs given as a dict have the key "images" and optionally "hidden" and "sizes"; labels go beside '
+                f"them, as (inputs, labels). Received keys: {sorted(x)}"
+            )
+        x, hidden, sizes = x["images"], x.get("hidden"), x.get("sizes")
+    batch = Batch(*map(to_numpy, (x, y, sample_weight, hidden, sizes)))
+    if batch.images.ndim != 4 or batch.images.dtype.kind not in "uif":
+        raise ValueError(
+            "Images must be numbers in a batch of rank 4, (count, height, width, channels). Use `image[None]` for "
+            "one image, `images[..., None].repeat(3, -1)` for grey ones and `.batch(32)` on a dataset. "
+            f"Received: shape={batch.images.shape}, dtype={batch.images.dtype}"
+        )
+    for name, part in (("labels", batch.labels), ("sample_weight", batch.sample_weight)):
+        if part is not None and part.shape[:1] != batch.images.shape[:1]:
+            raise ValueError(f"`{name}` must have a row for each of {len(batch.images)} images. Received: {part.shape}")
+    if batch.hidden is not None:
+        if batch.hidden.shape != batch.images.shape[:3]:
+            raise ValueError(
+                f"`hidden` must be a mask of shape {batch.images.shape[:3]}, one value for each pixel. "
+                f"Received: shape={batch.hidden.shape}"
+            )
+        if not ((batch.hidden >= 0) & (batch.hidden <= 1)).all():
+            raise ValueError("`hidden` must be boolean or lie in 0..1. Divide a 0..255 mask by 255.")
+    if batch.sizes is not None:
+        sizes, frame = batch.sizes, batch.images.shape[1:3]
+        if sizes.shape != (len(batch.images), 2) or not ((sizes >= 1) & (sizes <= frame) & (sizes % 1 == 0)).all():
+            raise ValueError(
+                f"`sizes` must hold each crop's whole height and width, at most {frame}. Received: {sizes.tolist()[:4]}"
+            )
+    return batch
+
+
+def read(
+    x: DataSource, y: Labels | None = None, batch_size: int = 32, steps: int | None = None, weights: Tensor = None
+) -> Iterator[Batch]:
+    """One pass over arrays, or over at most `steps` batches of a dataset."""
+    checks.count("batch_size", batch_size)
+    if is_array(x):
+        whole = _as_batch(x, y, weights)
+        yield from (whole[start : start + batch_size] for start in range(0, len(whole), batch_size))
+        return
+    if y is not None:
+        raise ValueError("A dataset yields its own labels, as (images, labels). Leave `y` out.")
+    if steps is None and is_endless(x):
+        raise ValueError(
+            "The dataset is endless, so one pass over it never finishes. Drop `.repeat()`, or say how many batches "
+            "to read: `steps` in `adapt`, `steps_per_epoch` in `fit`."
+        )
+    if isinstance(x, keras.utils.PyDataset):
+        x = map(x.__getitem__, itertools.count() if x.num_batches is None else range(x.num_batches))
+    elif isinstance(x, str) or not hasattr(x, "__iter__"):
+        raise TypeError(
+            "Data must be arrays, a tf.data.Dataset or a keras.utils.PyDataset; `keras_compnet.data` loads files. "
+            f"Received: x={x!r}"
+        )
+    for item in itertools.islice(x, steps):
+        yield item if isinstance(item, Batch) else _as_batch(*item if isinstance(item, tuple | list) else [item])
+
+
+def require_rereadable(x: DataSource) -> None:
+    if not is_rereadable(x):
+        raise ValueError(
+            "`adapt` reads its data twice, so it cannot use a one-shot generator or a distributed dataset. Pass "
+            "arrays, a keras.utils.PyDataset or `tf.data.Dataset.from_generator(function, ...)`, or call `adapt` on "
+            "one of those before `fit`."
+        )
+
+
+def check_images(images: np.ndarray, shape: Shape | None = None) -> None:
+    if shape is not None and images.shape[-1] != shape[-1]:
+        raise ValueError(
+            f"Images must have {shape[-1]} channels, last. Convert them to RGB, as `keras_compnet.data.read_image` "
+            f"does. Received: shape={images.shape}"
+        )
+    if shape is not None and images.shape[1:] != tuple(shape):
+        raise ValueError(
+            f"This model takes images of shape {tuple(shape)}. Resize them, or pass another `input_shape` to "
+            f"`build_compnet`. Received: shape={images.shape}"
+        )
+    if images.dtype.kind == "f" and not np.isfinite(images).all():
+        raise ValueError("Some pixels are NaN or infinite. Repair or drop those images.")
+
+
+def warn_if_scaled(brightest: float) -> None:
+    if brightest <= 1.0001:
+        warnings.warn(
+            "The training images look already scaled to 0..1 or -1..1. Pass RGB in 0..255: the backbone's own "
+            "scaling is inside the model.",
+            stacklevel=5,
+        )
