@@ -8,7 +8,7 @@ from keras import ops
 from keras_compnet._core.math import unit
 from keras_compnet._core.types import Tensor
 
-register = keras.saving.register_keras_serializable(package="keras_compnet")
+__all__ = ["ScaledSimplex", "UnitColumns"]
 
 
 class _Projection(keras.constraints.Constraint):
@@ -27,13 +27,13 @@ class _Projection(keras.constraints.Constraint):
         return {"first": keras.constraints.serialize(self.first)}
 
 
-@register
+@keras.saving.register_keras_serializable(package="keras_compnet")
 class UnitColumns(_Projection):
     def project(self, weight: Tensor) -> Tensor:
         return unit(weight, axis=0)
 
 
-@register
+@keras.saving.register_keras_serializable(package="keras_compnet")
 class ScaledSimplex(_Projection):
     """Positive with mean one over the last axis: a distribution times its length.
 

@@ -15,14 +15,15 @@ from keras_compnet.cli.arguments import parser
 
 RECORD = Path(__file__).with_name("public_names.json")
 MODULES = (
-    "backbones callbacks data evaluation initialization layers losses occlusion plots regularizers synthetic.objects "
-    "tuning"
+    "backbones callbacks constraints data evaluation inference initialization layers losses models occlusion plots "
+    "regularizers synthetic.objects tuning"
 ).split()
 # Classes that users are given and do not make, and the documented members of classes that have others too.
-NOT_CONSTRUCTED = {"CompNet", "Report"}
+NOT_CONSTRUCTED = {"Adaptation", "CompNet", "Report"}
 MEMBERS = {
     "CompNet": "compile adapt fit predict evaluate predict_on_batch train_on_batch test_on_batch explain add_classes "
-    "remove_classes calibrate_rejection export class_names adapted rejection_threshold heads",
+    "remove_classes calibrate_rejection export class_names adapted adaptation summary rejection_threshold heads",
+    "CompNetHead": "call",
     "FeatureCache": "features",
     "VMFKernel": "call concentration",
     "CompositionalMixture": "call coefficients",
@@ -39,7 +40,7 @@ MEMBERS = {
 def public_objects():
     for path in ["keras_compnet", *(f"keras_compnet.{name}" for name in MODULES)]:
         module = importlib.import_module(path)
-        for name in getattr(module, "__all__", ["CLASS_NAMES", "draw_objects"]):
+        for name in module.__all__:
             item = getattr(module, name)
             yield f"{path}.{name}", item
             for member in MEMBERS.get(name, "").split():

@@ -17,6 +17,7 @@ T = TypeVar("T")
 def to_numpy(value: Tensor) -> Tensor:
     if value is None or isinstance(value, np.ndarray):
         return value
+    value = value.value if isinstance(value, keras.Variable) else value
     return keras.ops.convert_to_numpy(value) if keras.ops.is_tensor(value) else np.asarray(value)
 
 

@@ -43,11 +43,3 @@ def family_scaling(model: keras.Model, steps: list[Step]) -> str | None:
     if model.name.startswith("efficientnetv2-b"):
         return "torch"
     return next((mode for markers, mode in _FAMILIES if names.issuperset(markers)), None)
-
-
-def scales_itself(steps: list[Step]) -> bool:
-    """Whether anything but resizing and augmentation comes before the first convolution."""
-    for step in steps:
-        if step.operation is not None and not type(step.operation).__name__.startswith(("Random", "Resizing")):
-            return not isinstance(step.operation, keras.layers.Conv2D | keras.layers.ZeroPadding2D)
-    return False

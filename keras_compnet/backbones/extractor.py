@@ -7,7 +7,7 @@ import keras
 
 from keras_compnet._core import checks
 from keras_compnet.backbones import applications, graph, hub, selection
-from keras_compnet.backbones.scaling import MODES, PixelScaling
+from keras_compnet.backbones.scaling import MODES, PixelScaling, own_scaling
 
 _DEFAULT_SHAPE = (224, 224, 3)
 
@@ -100,7 +100,7 @@ def build_extractor(
     if preprocessing == "auto" and hub.is_backbone(model):
         preprocessing = hub.scaling(model, preset)
     elif preprocessing == "auto":
-        preprocessing = None if applications.scales_itself(steps) else family
+        preprocessing = family if own_scaling(step.operation for step in steps) is None else None
     if isinstance(preprocessing, str):
         preprocessing = PixelScaling(*MODES[preprocessing])
 

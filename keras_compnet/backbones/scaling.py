@@ -1,6 +1,6 @@
 """The pixel scaling that a backbone was trained with."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import keras
@@ -35,3 +35,20 @@ class PixelScaling(keras.layers.Layer):
 
     def get_config(self) -> dict[str, Any]:
         return {**super().get_config(), "mean": self.mean, "deviation": self.deviation, "bgr": self.bgr}
+
+
+def own_scaling(operations: Iterable[keras.Operation | None]) -> keras.Operation | None:
+    """What comes first, resizing and augmentation aside, unless that is the first convolution."""
+    for operation in (one for one in operations if one is not None):
+        if not type(operation).__name__.startswith(("Random", "Resizing", "InputLayer")):
+            return None if isinstance(operation, keras.layers.Conv2D | keras.layers.ZeroPadding2D) else operation
+    return None
+
+
+def describe_scaling(extractor: keras.Model) -> str:
+    first = own_scaling(extractor.operations)
+    if not isinstance(first, PixelScaling):
+        return "none" if first is None else f"left to the first layer, {type(first).__name__} {first.name!r}"
+    mean, deviation = ([round(value, 3) for value in values] for values in (first.mean, first.deviation))
+    mode = next((f"{name!r}: " for name, known in MODES.items() if known == (mean, deviation, first.bgr)), "")
+    return f"{mode}({'BGR' if first.bgr else 'RGB'} - {mean}) / {deviation}"

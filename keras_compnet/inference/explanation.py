@@ -14,7 +14,7 @@ from keras_compnet._inputs import framing
 from keras_compnet._inputs.batches import Batch
 from keras_compnet.backbones.caching import FeatureCache, feature_function, pixels_of
 from keras_compnet.inference.search import best_of_views
-from keras_compnet.layers.joint_head import JointHead
+from keras_compnet.layers.compnet_head import CompNetHead
 
 
 @dataclass(frozen=True)
@@ -36,7 +36,7 @@ class Explanation:
 class _HeadModel(keras.Model):
     """Gives the head's outputs a compiled predict function on any backend."""
 
-    def __init__(self, head: JointHead, frame: tuple[int, ...]) -> None:
+    def __init__(self, head: CompNetHead, frame: tuple[int, ...]) -> None:
         super().__init__(dtype="float32", name="explainer")
         self.head, self.frame = head, frame
         self.built = True
@@ -44,13 +44,13 @@ class _HeadModel(keras.Model):
     def call(self, inputs: dict[str, Tensor]) -> dict[str, Tensor]:
         extents = framing.extents_of(inputs["sizes"], self.frame) if "sizes" in inputs else None
         view = inputs["view"][0] if "view" in inputs else None
-        return self.head(list(inputs["features"]), inputs.get("hidden"), extents, view, explain=True)
+        return self.head.details(list(inputs["features"]), inputs.get("hidden"), extents, view, explain=True)
 
 
 class Explainer:
     """Keeps its compiled functions between calls."""
 
-    def __init__(self, extractor: keras.Model, head: JointHead) -> None:
+    def __init__(self, extractor: keras.Model, head: CompNetHead) -> None:
         self.extractor, self.frame = extractor, tuple(extractor.inputs[0].shape[1:3])
         self.head = _HeadModel(head, self.frame)
 

@@ -7,11 +7,11 @@ import keras
 from keras_compnet._core import math
 from keras_compnet._core.types import Tensor
 from keras_compnet.layers.base import Float32Layer
-from keras_compnet.layers.joint_head import JointHead
+from keras_compnet.layers.compnet_head import CompNetHead
 
 
 class _Outputs(Float32Layer):
-    def __init__(self, head: JointHead, map_size: tuple | None) -> None:
+    def __init__(self, head: CompNetHead, map_size: tuple | None) -> None:
         super().__init__(name="outputs")
         self.head, self.map_size = head, map_size
 
@@ -19,7 +19,7 @@ class _Outputs(Float32Layer):
         """The head is built already."""
 
     def call(self, inputs: list[Tensor]) -> Any:
-        details = self.head(inputs, explain=self.map_size is not None)
+        details = self.head.details(inputs, explain=self.map_size is not None)
         probabilities = keras.ops.softmax(details["logits"])
         if self.map_size is None:
             return probabilities
@@ -27,7 +27,7 @@ class _Outputs(Float32Layer):
         return probabilities, math.resample(details["occlusion"], *matrices)
 
 
-def serving_model(extractor: keras.Model, head: JointHead, occlusion_map: bool) -> keras.Model:
+def serving_model(extractor: keras.Model, head: CompNetHead, occlusion_map: bool) -> keras.Model:
     images = keras.Input(extractor.inputs[0].shape[1:], dtype="float32", name="images")
     outputs = _Outputs(head, images.shape[1:3] if occlusion_map else None)(keras.tree.flatten(extractor(images)))
     if occlusion_map:

@@ -1,9 +1,10 @@
 """Fits the head's scalar settings, its map and its unknown score to held-out images."""
 
+import dataclasses
 import functools
+import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import keras
 import numpy as np
@@ -12,9 +13,12 @@ from sklearn.linear_model import LinearRegression, LogisticRegression
 
 from keras_compnet._core import devices
 from keras_compnet._core.devices import to_numpy
+from keras_compnet._core.types import Tensor
+from keras_compnet.initialization.counts import Counts
 from keras_compnet.initialization.features import Level, select
-from keras_compnet.initialization.fit import Fit
-from keras_compnet.layers.joint_head import JointHead
+from keras_compnet.initialization.result import NOT_MEASURED, Calibration, assign_parts
+from keras_compnet.layers.compnet_head import CompNetHead, head_with
+from keras_compnet.layers.head_settings import HeadSettings
 from keras_compnet.layers.occlusion_map import ROUNDS, OcclusionMap
 
 # The first of each is the starting point. Concentrations are for the finest layer, prior log odds for each layer.
@@ -35,8 +39,7 @@ class Choice(NamedTuple):
     temperature: float
 
 
-@dataclass
-class HeldOut:
+class HeldOut(NamedTuple):
     """Clean images and occluded copies of them, none of which the fit has seen."""
 
     levels: Sequence[Level]
@@ -62,13 +65,13 @@ def fit_temperature(scores: np.ndarray, labels: np.ndarray) -> tuple[float, floa
 class _Probe(keras.Model):
     """Runs `function(head, vectors, norms)` over the held-out images, with the head's weights of the moment."""
 
-    def __init__(self, head: JointHead, function: Callable) -> None:
+    def __init__(self, head: CompNetHead, function: Callable) -> None:
         super().__init__(dtype="float32")
         self.head, self.function, self.built = head, function, True
         # JAX would compile every operation by itself. Elsewhere, tracing costs more than it saves.
         self.run_eagerly = keras.backend.backend() != "jax"
 
-    def call(self, inputs: Any) -> Any:
+    def call(self, inputs: Tensor) -> Tensor:
         return self.function(self.head, *inputs)
 
     def over(self, held: HeldOut) -> list[np.ndarray]:
@@ -81,27 +84,56 @@ class _Probe(keras.Model):
         return [np.concatenate(parts)[:count] for parts in zip(*outputs, strict=True)]
 
 
-def _scores(priors: Sequence[float], head: JointHead, vectors: Sequence, norms: Sequence) -> tuple:
+def _scores(priors: Sequence[float], head: CompNetHead, vectors: Sequence, norms: Sequence) -> tuple:
     objects, occluders, importance = head.combine(head.likelihoods(vectors), norms)
     occluders = occluders - head.reasoning.prior_log_odds
     return tuple(head.reasoning.reason(objects, occluders + prior, importance)["scores"] for prior in priors)
 
 
-def _explanations(head: JointHead, vectors: Sequence, norms: Sequence) -> tuple:
+def _explanations(head: CompNetHead, vectors: Sequence, norms: Sequence) -> tuple:
     found = head.likelihoods(vectors)
     result = head.reasoning.reason(*head.combine(found, norms))
     cues = head.occlusion_map.cues(found, norms, vectors[0], result)
     return result["scores"], result["occlusion"], cues, head.novelty.mismatch(head.parts[-1], vectors[-1], result)
 
 
-def _set_concentration(head: JointHead, concentration: float) -> None:
-    for level, part in enumerate(head.parts):
-        calibrated = concentration * (_COARSE_CONCENTRATION if level else 1)
-        part.kernels.set_concentration(head.settings.concentration or calibrated)
+def _log_concentrations(settings: HeadSettings, levels: int, finest: float) -> list[float]:
+    return [math.log(settings.concentration or finest * (_COARSE_CONCENTRATION if at else 1)) for at in range(levels)]
 
 
-def _fit_map(layer: OcclusionMap, held: HeldOut, cues: np.ndarray, maps: np.ndarray) -> np.ndarray:
-    """Fit each round on the maps of the round before, and return the last maps."""
+def _candidates(settings: HeadSettings, levels: int, search: bool) -> tuple[Sequence[float], ...]:
+    """Concentrations, smoothings and prior log odds. Without `search`, only the starting points."""
+    reach = None if search else 1
+    priors = [levels * odds for odds in _PRIOR_LOG_ODDS[:reach]]
+    return (
+        [settings.concentration] if settings.concentration else _CONCENTRATIONS[:reach],
+        _SMOOTHINGS[:reach] if settings.smoothing is None else [settings.smoothing],
+        priors if settings.prior is None else [float(special.logit(settings.prior))],
+    )
+
+
+def _choose_scales(trial: CompNetHead, counts: Counts, held: HeldOut, search: bool) -> Choice:
+    """Tries values on `trial`, and leaves it with the parts of the best smoothing."""
+    concentrations, smoothings, priors = _candidates(trial.settings, len(held.levels), search)
+    probe = _Probe(trial, functools.partial(_scores, priors))
+
+    def attempt(concentration: float, smoothing: float) -> Choice:
+        Calibration(_log_concentrations(trial.settings, len(held.levels), concentration)).assign(trial)
+        fits = zip((fit_temperature(scores, held.labels) for scores in probe.over(held)), priors, strict=True)
+        return min(Choice(loss, concentration, smoothing, prior, temperature) for (loss, temperature), prior in fits)
+
+    assign_parts(trial, counts.parts(smoothings[0]))
+    best = min(attempt(concentration, smoothings[0]) for concentration in concentrations)
+    for smoothing in smoothings[1:]:
+        assign_parts(trial, counts.parts(smoothing))
+        best = min(best, attempt(best.concentration, smoothing))
+    if best.smoothing != smoothings[-1]:
+        assign_parts(trial, counts.parts(best.smoothing))
+    return best
+
+
+def _fit_map(layer: OcclusionMap, held: HeldOut, cues: np.ndarray, maps: np.ndarray) -> tuple[np.ndarray, ...]:
+    """Fit each round on the maps of the round before. Returns the kernel, the bias and the last maps."""
     finest, regressions = held.levels[0], []
     sizes = [held.clean, len(held.labels) - held.clean]
     weights = np.repeat([_CLEAN_WEIGHT * sizes[1] / sizes[0], 1], sizes)[:, None, None]
@@ -112,45 +144,47 @@ def _fit_map(layer: OcclusionMap, held: HeldOut, cues: np.ndarray, maps: np.ndar
         regression = LogisticRegression(solver="newton-cholesky")
         regressions.append(regression.fit(np.tile(terms, (2, 1)), np.repeat([1, 0], len(terms)), weights))
         maps = regression.predict_proba(terms)[:, 1].reshape(maps.shape).astype("float32")
-    layer.kernel.assign(np.concatenate([regression.coef_ for regression in regressions]))
-    layer.bias.assign(np.concatenate([regression.intercept_ for regression in regressions]))
-    return maps
+    return np.concatenate([x.coef_ for x in regressions]), np.concatenate([x.intercept_ for x in regressions]), maps
 
 
-def _calibrate_explanations(head: JointHead, held: HeldOut) -> None:
-    scores, maps, cues, mismatches = _Probe(head, _explanations).over(held)
-    if head.settings.calibrate_map:
-        maps = _fit_map(head.occlusion_map, held, cues, maps)
+def _with_explanations(scales: Calibration, trial: CompNetHead, held: HeldOut) -> Calibration:
+    """`scales`, with the map, the unknown score's allowance and the accuracy that they give."""
+    scales.assign(trial)
+    scores, maps, cues, mismatches = _Probe(trial, _explanations).over(held)
+    if trial.settings.calibrate_map:
+        kernel, bias, maps = _fit_map(trial.occlusion_map, held, cues, maps)
+        scales = scales._replace(map_kernel=kernel, map_bias=bias)
     correct = scores.argmax(axis=1) == held.labels
     if correct.any():
         slope = LinearRegression().fit(maps.mean(axis=(1, 2))[correct, None], mismatches[correct]).coef_[0]
-        head.novelty.allowance.assign(np.clip(slope, 0, 1))
+        scales = scales._replace(allowance=np.clip(slope, 0, 1))
+    return scales._replace(held_out_accuracy=np.array([part.mean() for part in np.split(correct, [held.clean])]))
 
 
-def calibrate(head: JointHead, fit: Fit, held: HeldOut, search: bool) -> None:
-    """Set whatever the head's settings leave open. Without `search`, keep the starting points."""
-    settings, reach = head.settings, None if search else 1
-    concentrations = [settings.concentration] if settings.concentration else _CONCENTRATIONS[:reach]
-    smoothings = _SMOOTHINGS[:reach] if settings.smoothing is None else [settings.smoothing]
-    priors = [len(head.shapes) * odds for odds in _PRIOR_LOG_ODDS[:reach]]
-    priors = priors if settings.prior is None else [float(special.logit(settings.prior))]
+def calibrate(
+    levels: Sequence[Level],
+    labels: np.ndarray,
+    occluders: Sequence[Level],
+    held: np.ndarray,
+    copies: Sequence[Level],
+    sources: np.ndarray,
+    settings: HeadSettings,
+    rng: np.random.Generator,
+) -> Calibration:
+    """Choose what `settings` leave open, on the rows `held` and on the occluded `copies` of the rows `sources`."""
 
-    probe = _Probe(head, functools.partial(_scores, priors))
+    def scales(concentration: float, smoothing: float, prior_log_odds: float, temperature: float = 1.0) -> Calibration:
+        concentrations = _log_concentrations(settings, len(levels), concentration)
+        return Calibration(concentrations, smoothing, prior_log_odds, settings.temperature or temperature)
 
-    def attempt(concentration: float, smoothing: float) -> Choice:
-        _set_concentration(head, concentration)
-        fits = zip((fit_temperature(scores, held.labels) for scores in probe.over(held)), priors, strict=True)
-        return min(Choice(loss, concentration, smoothing, prior, temperature) for (loss, temperature), prior in fits)
-
-    fit.assign(head.parts, smoothings[0])
-    best = min(attempt(concentration, smoothings[0]) for concentration in concentrations)
-    for smoothing in smoothings[1:]:
-        fit.assign(head.parts, smoothing)
-        best = min(best, attempt(best.concentration, smoothing))
-    if best.smoothing != smoothings[-1]:
-        fit.assign(head.parts, best.smoothing)
-    _set_concentration(head, best.concentration)
-    head.reasoning.prior_log_odds.assign(best.prior_log_odds)
-    head.temperature.assign(settings.temperature or best.temperature)
-    head.smoothing.assign(best.smoothing)
-    _calibrate_explanations(head, held)
+    if not copies:
+        return scales(*(values[0] for values in _candidates(settings, len(levels), False)))
+    rest, clean = np.setdiff1d(np.arange(len(labels)), held), held if len(held) else np.unique(sources)
+    counts = Counts.of(select(levels, rest), labels[rest], occluders, settings, rng)
+    both = [level[clean].followed_by(copy) for level, copy in zip(levels, copies, strict=True)]
+    held_out = HeldOut(both, labels[np.concatenate([clean, sources])], len(clean))
+    # The features are whitened already.
+    trial = head_with(dataclasses.replace(settings, whiten=False), len(counts.classes), [x.vectors.shape for x in both])
+    best = _choose_scales(trial, counts, held_out, search=len(held) >= 16)
+    found = _with_explanations(scales(*best[1:]), trial, held_out)
+    return found if len(held) else found._replace(held_out_accuracy=NOT_MEASURED)

@@ -2,13 +2,14 @@
 
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 from scipy import linalg
 
 from keras_compnet._core.math import area_matrix
+from keras_compnet._inputs.batches import Batch
 from keras_compnet.initialization.clustering import draw
+from keras_compnet.layers.head_settings import HeadSettings
 
 Extract = Callable[[Sequence[np.ndarray]], Sequence[np.ndarray]]
 _CHUNK = 32
@@ -27,7 +28,7 @@ class Level:
     norms: np.ndarray  # (N, H, W), before scaling
     hidden: np.ndarray  # (N, H, W), the share of each cell known to be occluded
 
-    def __getitem__(self, rows: Any) -> "Level":
+    def __getitem__(self, rows: np.ndarray) -> "Level":
         return Level(self.vectors[rows], self.norms[rows], self.hidden[rows])
 
     def __len__(self) -> int:
@@ -49,27 +50,26 @@ class Level:
         return Level(vectors, self.norms, self.hidden)
 
 
-def as_level(features: np.ndarray, masks: Sequence | None = None) -> Level:
-    """Each mask has any resolution, or is `None`."""
+def as_level(features: np.ndarray, images: Sequence[Batch]) -> Level:
     vectors, norms = _split_length(features.astype("float32", copy=False))
     if not np.isfinite(norms).all():
         raise ValueError("The backbone gave NaN or infinite features. Check its weights and its `preprocessing`.")
     hidden = np.zeros_like(norms)
-    for row, mask in enumerate(() if masks is None else masks):
-        if mask is not None:
-            rows, columns = map(area_matrix, mask.shape, norms.shape[1:])
-            hidden[row] = np.clip(rows @ mask.astype("float32") @ columns.T, 0, 1)
+    for row, one in enumerate(images):
+        if one.hidden is not None:
+            rows, columns = map(area_matrix, one.hidden.shape[1:], norms.shape[1:])
+            hidden[row] = np.clip(rows @ one.hidden[0].astype("float32") @ columns.T, 0, 1)
     return Level(vectors, norms, hidden)
 
 
 def extract_levels(
-    extract: Extract, images: Sequence, masks: Sequence | None, batch_size: int, report: Callable[[int], Any]
+    extract: Extract, images: Sequence[Batch], batch_size: int, report: Callable[[int], object]
 ) -> list[Level]:
     """Run the backbone over `images`, and `report` the size of each finished batch."""
     levels: list[Level] = []
     for start in range(0, len(images), batch_size):
         rows = slice(start, start + batch_size)
-        found = [as_level(features, None if masks is None else masks[rows]) for features in extract(images[rows])]
+        found = [as_level(features, images[rows]) for features in extract([one.images[0] for one in images[rows]])]
         levels = levels or [_allocate(level, len(images)) for level in found]
         for whole, part in zip(levels, found, strict=True):
             whole.vectors[rows], whole.norms[rows], whole.hidden[rows] = part.vectors, part.norms, part.hidden
@@ -82,11 +82,24 @@ def _allocate(like: Level, count: int) -> Level:
     return Level(np.empty(shape, "float32"), np.empty(shape[:3], "float32"), np.empty(shape[:3], "float32"))
 
 
-def select(levels: Iterable[Level], rows: Any) -> list[Level]:
+def select(levels: Iterable[Level], rows: np.ndarray) -> list[Level]:
     return [level[rows] for level in levels]
 
 
-def fit_whitening(clean: Level, occluded: Level, units: int, rng: np.random.Generator) -> tuple[np.ndarray, np.ndarray]:
+def whiten(levels: list[Level], whitenings: Sequence[tuple[np.ndarray, np.ndarray]]) -> list[Level]:
+    return [level.whitened(*one) for level, one in zip(levels, whitenings, strict=False)] if whitenings else levels
+
+
+def fit_whitenings(
+    clean: Sequence[Level], occluded: Sequence[Level], settings: HeadSettings, rng: np.random.Generator
+) -> list[tuple[np.ndarray, np.ndarray]]:
+    pairs = zip(clean, occluded, strict=True) if settings.whiten else []
+    return [_fit_whitening(*pair, settings.whitened_channels, rng) for pair in pairs]
+
+
+def _fit_whitening(
+    clean: Level, occluded: Level, units: int, rng: np.random.Generator
+) -> tuple[np.ndarray, np.ndarray]:
     """A centre and projection that damp the directions in which objects and occluders vary most."""
     count = min(8000, 4 * clean.norms.size)
     objects = draw(clean.vectors, 1 - clean.hidden, count, rng)
@@ -94,6 +107,6 @@ def fit_whitening(clean: Level, occluded: Level, units: int, rng: np.random.Gene
     spread = np.concatenate([objects, draw(occluded.vectors, occluded.hidden**4, count, rng)]) - centre
     covariance = (spread.T @ spread / len(spread)).astype("float64")
     size = len(covariance)
-    variances, axes = linalg.eigh(covariance, subset_by_index=(size - units, size - 1))
+    variances, axes = linalg.eigh(covariance, subset_by_index=(max(size - units, 0), size - 1))
     scales = (np.maximum(variances, 0) + 0.1 * np.trace(covariance) / size + 1e-12) ** -0.25
     return centre, (axes * scales).astype("float32")

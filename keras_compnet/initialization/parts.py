@@ -45,6 +45,18 @@ def fit_class_kernels(
     return np.concatenate(groups + ([fit_kernels(occluders, reserved, False, rng)] if reserved else []))
 
 
+def kernels_for_each_class(num_kernels: int, num_classes: int) -> int:
+    return max(1, (num_kernels - occluder_kernel_count(num_kernels)) // num_classes)
+
+
+def fit_added_kernels(
+    level: Level, labels: np.ndarray, known: np.ndarray, count: int, by_norm: bool, rng: np.random.Generator
+) -> np.ndarray:
+    """`known`, and an equal share of the rest of `count` for each class."""
+    share = (count - len(known)) // (labels.max() + 1)
+    return np.concatenate([known, *(fit_kernels(level[labels == y], share, by_norm, rng) for y in np.unique(labels))])
+
+
 def fit_occluders(
     levels: Sequence[Level], kernels: Sequence[np.ndarray], count: int, apart: int, rng: np.random.Generator
 ) -> list[np.ndarray]:

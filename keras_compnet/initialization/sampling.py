@@ -1,82 +1,104 @@
-"""A first pass over the training data that checks it and keeps a bounded sample of each class."""
+"""Which images the fit reads: a bounded sample of each class, the rest, held-out copies, and occluders."""
 
 import hashlib
+import itertools
 from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import NamedTuple
 
 import numpy as np
 
-from keras_compnet._inputs.batches import Batch
+from keras_compnet._core.types import DataSource, Shape, Verbosity
+from keras_compnet._inputs import reading
+from keras_compnet._inputs.batches import Batch, reservoirs
 from keras_compnet._inputs.labels import class_indices
-from keras_compnet._inputs.reading import check_images
+from keras_compnet.initialization.features import Extract
+from keras_compnet.layers.head_settings import HeadSettings
+from keras_compnet.synthetic.training import occluded_copy, occluder_surfaces
 
 SAMPLE_IMAGES = 1024
 _LEAST_PER_CLASS = 4
+_OWN_OCCLUDERS = 256
+_HELD_OUT, _OCCLUDED_COPIES, _COPIES_EACH = 192, 288, 6
 
 
-def _identity(image: np.ndarray) -> bytes:
-    return hashlib.sha1(np.ascontiguousarray(image).data, usedforsecurity=False).digest()
+class TrainingData(NamedTuple):
+    read: Callable[[], Iterable[Batch]]  # called once for each pass
+    extract: Extract
+    class_names: Sequence[str]
+    frame: Shape | None  # the shape that crops are padded to, where they may differ
+    are_pixels: bool  # or else `read` gives feature maps
+    occluder_images: DataSource | None
+    batch_size: int
+    group_size: int  # images beyond the sample that join the counts at once
+    seed: int
+    verbose: Verbosity
+
+    def crops(self) -> Iterator[Batch]:
+        """One pass, an image at a time, without padding and without images of no weight."""
+        for batch in self.read():
+            for one in batch.replace(labels=class_indices(batch.labels, len(self.class_names))):
+                if one.sample_weight is None or (one.sample_weight > 0).any():
+                    yield one.cropped()
 
 
-def _checked(source: Iterable[Batch], classes: int, shape: tuple | None) -> Iterator[tuple]:
-    for batch in source:
-        check_images(batch.images, shape)
-        weights = np.ones(len(batch.images)) if batch.sample_weight is None else batch.sample_weight.ravel()
-        labels = class_indices(batch.labels, classes)
-        for row in np.flatnonzero(weights > 0):
-            crop = () if batch.sizes is None else tuple(slice(int(side)) for side in batch.sizes[row])
-            yield batch.images[row][crop], labels[row], None if batch.hidden is None else batch.hidden[row][crop]
+def labels_of(images: Iterable[Batch]) -> np.ndarray:
+    return np.array([one.parts["labels"][0] for one in images], int)
 
 
-@dataclass
-class Sample:
-    images: list[np.ndarray]
-    labels: np.ndarray
-    masks: list[np.ndarray | None]
-    total: int
-    num_classes: int
+def draw_sample(data: TrainingData, rng: np.random.Generator) -> tuple[list[Batch], np.ndarray]:
+    """An equal quota of each class, class by class, and how many images each has in all."""
+    labels = range(len(data.class_names))
+    quota = max(SAMPLE_IMAGES // len(labels), _LEAST_PER_CLASS)
+    kept, seen = reservoirs(data.crops(), quota, rng, lambda one: int(one.parts["labels"][0]))
+    if empty := [data.class_names[label] for label in labels if not seen[label]]:
+        raise ValueError(
+            f"Every class needs training images, and these have no images: {empty[:10]}. Add some, or build the "
+            "model without them. `validation_split` takes the last rows, so shuffle sorted data first."
+        )
+    return [one for label in labels for one in kept[label]], np.array([seen[label] for label in labels])
 
-    @classmethod
-    def of(
-        cls, source: Iterable[Batch], names: Sequence[str], shape: tuple | None, rng: np.random.Generator
-    ) -> "Sample":
-        """Reservoir sampling for each class, so that sorted or lopsided data does no harm."""
-        quota = max(SAMPLE_IMAGES // len(names), _LEAST_PER_CLASS)
-        kept: list[list[tuple]] = [[] for _ in names]
-        seen = np.zeros(len(names), int)
-        for image, label, mask in _checked(source, len(names), shape):
-            seen[label] += 1
-            slot = seen[label] - 1 if seen[label] <= quota else rng.integers(seen[label])
-            if slot < quota:
-                kept[label][slot : slot + 1] = [(image.copy(), label, None if mask is None else mask.copy())]
-        if not seen.all():
-            empty = [names[label] for label in np.flatnonzero(seen == 0).tolist()]
-            raise ValueError(
-                f"Every class needs training images, and these have no images: {empty[:10]}. Add some, or build the "
-                "model without them. `validation_split` takes the last rows, so shuffle sorted data first."
-            )
-        images, labels, masks = zip(*(example for group in kept for example in group), strict=True)
-        return cls(list(images), np.array(labels), list(masks), int(seen.sum()), len(names))
 
-    def rest(self, source: Iterable[Batch], batch_size: int) -> Iterator[tuple[list, np.ndarray, list]]:
-        """Batches of the images left out. They are told by content, since a second pass may be reshuffled."""
-        if self.total == len(self.images):
-            return
-        sampled, waiting = Counter(map(_identity, self.images)), list[tuple]()
+def _identity(one: Batch) -> bytes:
+    return hashlib.sha1(np.ascontiguousarray(one.images).data, usedforsecurity=False).digest()
 
-        def flush() -> tuple[list, np.ndarray, list]:
-            images, labels, masks = zip(*waiting, strict=True)
-            waiting.clear()
-            return list(images), np.array(labels), list(masks)
 
-        for example in _checked(source, self.num_classes, None):
-            identity = _identity(example[0])
-            if sampled[identity]:
-                sampled[identity] -= 1
-                continue
-            waiting.append(example)
-            if len(waiting) == batch_size:
-                yield flush()
-        if waiting:
-            yield flush()
+def beyond(sample: Sequence[Batch], data: TrainingData) -> Iterator[Batch]:
+    """The images left out of `sample`. They are told by content, since a second pass may be reshuffled."""
+    sampled = Counter(map(_identity, sample))
+    for one in data.crops():
+        if sampled[identity := _identity(one)]:
+            sampled[identity] -= 1
+        else:
+            yield one
+
+
+def draw_occluders(data: TrainingData, sample: list[Batch], rng: np.random.Generator) -> list[Batch]:
+    """The drawn occluders and some of the user's. Nothing can be drawn for feature maps, so the sample stands in."""
+    shape = data.frame or sample[0].images.shape[1:]
+    drawn = [Batch(image[None]) for image in occluder_surfaces(shape, rng)] if data.are_pixels else []
+    if data.occluder_images is None:
+        return drawn or [Batch(one.images) for one in sample]
+    batches = reading.read(data.occluder_images, steps=_OWN_OCCLUDERS)
+    own = [Batch(one.images) for one in itertools.islice(itertools.chain.from_iterable(batches), _OWN_OCCLUDERS)]
+    if not own:
+        raise ValueError("`occluder_images` is empty. Leave it out to use drawn occluders alone.")
+    for one in own:
+        reading.check_images(one.images, shape)
+    return drawn + own
+
+
+def hold_out(
+    sample: Sequence[Batch], settings: HeadSettings, rng: np.random.Generator
+) -> tuple[np.ndarray, np.ndarray, list[Batch]]:
+    """Up to a quarter of each class; and occluded copies for calibration, after the rows that they are copies of."""
+    labels, images = labels_of(sample), [one.images[0] for one in sample]
+    rows = [rng.permutation(np.flatnonzero(labels == label)) for label in np.unique(labels)]
+    held = rng.permutation(np.concatenate([group[: len(group) // 4] for group in rows]))[:_HELD_OUT]
+    # With too few images to hold any out, the scales are set on the training images themselves.
+    candidates = held if len(held) else rng.permutation(len(labels))
+    fixed = None not in (settings.concentration, settings.prior, settings.temperature, settings.smoothing)
+    needed = settings.whiten or settings.calibrate_map or not fixed
+    sources = np.resize(candidates, min(_OCCLUDED_COPIES, _COPIES_EACH * len(candidates)) * needed)
+    copies = (occluded_copy(images[row], images, rng) for row in sources)
+    return held, sources, [Batch(image[None], hidden=mask[None]) for image, mask in copies]

@@ -1,110 +1,105 @@
 """`adapt` for layers that the user stacked by hand."""
 
-import functools
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Callable, Iterator, Sequence
 
 import keras
 import numpy as np
-from tqdm.auto import tqdm
 
 from keras_compnet._core import devices
+from keras_compnet._core.types import DataSource, Labels, Tensor, Verbosity
 from keras_compnet._inputs import reading
-from keras_compnet.initialization.features import extract_levels
-from keras_compnet.initialization.fit import Fit, Stack
-from keras_compnet.initialization.sampling import Sample
-from keras_compnet.layers import CompositionalMixture, OccluderModel, VMFKernel
-from keras_compnet.models.recipes import Settings
-from keras_compnet.synthetic.training import occluder_surfaces
+from keras_compnet._inputs.batches import Batch
+from keras_compnet.initialization.driver import fit_head
+from keras_compnet.initialization.result import HeadFit
+from keras_compnet.initialization.sampling import TrainingData
+from keras_compnet.layers import CompNetHead, CompositionalMixture, OccluderModel, VMFKernel
+from keras_compnet.layers.head_settings import HeadSettings
 
 
-def progress(total: int, verbose: Any) -> tqdm:
-    return tqdm(total=total, desc="adapt", unit=" images", disable=not verbose)
+def _find_layers(layers: keras.Layer | Sequence[keras.Layer]) -> list[keras.Layer]:
+    """A `CompNetHead`, or kernels, mixtures and occluders."""
 
-
-def occluder_examples(shape: tuple, own: Any, rng: np.random.Generator, limit: int = 256) -> list[np.ndarray]:
-    """The drawn occluders, and up to `limit` of the user's."""
-    surfaces = occluder_surfaces(shape, rng)
-    return surfaces if own is None else surfaces + _first_images(own, shape, limit)
-
-
-def _first_images(x: Any, shape: tuple, limit: int) -> list[np.ndarray]:
-    images: list[np.ndarray] = []
-    for batch in reading.read(x, steps=limit):
-        reading.check_images(batch.images, shape)
-        images.extend(batch.images)
-        if len(images) >= limit:
-            break
-    if not images:
-        raise ValueError("`occluder_images` is empty. Leave it out to use drawn occluders alone.")
-    return images[:limit]
-
-
-def _find_stack(layers: Any) -> Stack:
-    def walk(layer: Any) -> list:
+    def walk(layer: keras.Layer) -> list[keras.Layer]:
         if isinstance(layer, list | tuple | keras.Model):
             return [found for child in getattr(layer, "layers", layer) for found in walk(child)]
         return [layer.kernels, layer.mixtures, layer.occluders] if hasattr(layer, "occluders") else [layer]
 
     everything = walk(layers)
     groups = [
-        [x for x in everything if isinstance(x, kind)] for kind in (VMFKernel, CompositionalMixture, OccluderModel)
+        [x for x in everything if isinstance(x, k)]
+        for k in (CompNetHead, VMFKernel, CompositionalMixture, OccluderModel)
     ]
-    if any(len(group) != 1 or not group[0].built for group in groups):
+    found = [layer for group in groups for layer in group]
+    if list(map(len, groups)) not in ([1, 0, 0, 0], [0, 1, 1, 1]) or not all(layer.built for layer in found):
         raise ValueError(
-            "`layers` must hold one built CompositionalHead, or one built VMFKernel, CompositionalMixture and "
-            f"OccluderModel. Call the model once first, and adapt one head at a time. Received: layers={layers}"
+            "`layers` must hold one built CompNetHead or CompositionalHead, or one built VMFKernel, "
+            "CompositionalMixture and OccluderModel. Call the model once first, and adapt one head at a time. "
+            f"Received: layers={layers}"
         )
-    return Stack(*(group[0] for group in groups))
+    return found
 
 
 def adapt_layers(
-    layers: Any,
-    x: Any,
-    y: Any = None,
+    layers: keras.Layer | Sequence[keras.Layer],
+    x: DataSource,
+    y: Labels | None = None,
     *,
-    backbone: Callable | None = None,
-    occluder_images: Any = None,
+    backbone: Callable[[np.ndarray], Tensor] | None = None,
+    occluder_images: DataSource | None = None,
     batch_size: int = 32,
     steps: int | None = None,
     seed: int = 0,
-    verbose: Any = "auto",
+    verbose: Verbosity = "auto",
 ) -> None:
-    """Fit the kernels, mixtures and occluders of a hand-stacked head in closed form.
+    """Fit a hand-stacked head in closed form. A `CompNetHead` gets the very fit that `CompNet.adapt` gives.
 
-    `layers` is a `CompositionalHead`, a list of the three layers, or a model that holds them.
-    `backbone` maps images in 0..255 to the head's input. Without it, `x` and `occluder_images` are
-    feature maps, and if there are no `occluder_images` the occluder is the average of `x`.
+    Args:
+        layers: A `CompNetHead`, a `CompositionalHead`, a list of the three layers, or a model that holds one of those.
+        x, y: Images in 0..255 and their labels, as arrays or a batched dataset.
+        backbone: Maps images to the head's input. Without it, `x` and `occluder_images` are feature maps, and if there
+            are no `occluder_images` the occluder is the average of `x`. A `CompNetHead` needs one.
+        occluder_images: Images without objects, which join the drawn occluders.
+        batch_size: Images in each call of `backbone`.
+        steps: The most batches to read from a dataset.
+        seed: Seeds the fit.
+        verbose: Whether to show progress.
+
+    >>> stacked = keras.Sequential([backbone, keras_compnet.CompNetHead(3, num_kernels=32)])
+    >>> adapt_layers(stacked, images, labels, backbone=backbone, verbose=0)
+    >>> stacked.predict(images, verbose=0).shape
+    (48, 3)
     """
-    stack, rng = _find_stack(layers), np.random.default_rng(seed)
-    feature_shape = (*stack.mixtures.grid, stack.kernels.dimension)
-    reading.require_rereadable(x)
-    source = functools.partial(reading.read, x, y, batch_size, steps)
-    sample = Sample.of(source(), [str(label) for label in range(stack.mixtures.num_classes)], None, rng)
+    found = _find_layers(layers)
+    if len(found) == 3:
+        kernels, mixtures, occluders = found
+        sizes = kernels.num_kernels, mixtures.num_mixtures, occluders.num_occluders, mixtures.kernels_per_class
+        settings, shapes, classes = HeadSettings(*sizes), [(*mixtures.grid, kernels.dimension)], mixtures.num_classes
+    elif backbone is None:
+        raise ValueError("A CompNetHead is calibrated on occluded copies of images, so it needs their `backbone`.")
+    else:
+        settings, shapes, classes = found[0].settings, [shape[1:] for shape in found[0].shapes], found[0].num_classes
+
+    def read() -> Iterator[Batch]:
+        for batch in reading.read(x, y, batch_size, steps):
+            reading.check_images(batch.images)
+            yield batch
 
     def extract(group: Sequence[np.ndarray]) -> list[np.ndarray]:
         images = np.stack(group)
-        features = images if backbone is None else devices.to_numpy(backbone(images.astype("float32")))
-        if features.shape[1:] != feature_shape:
+        features = [images] if backbone is None else keras.tree.flatten(backbone(images.astype("float32")))
+        if (received := [tuple(grid.shape[1:]) for grid in features]) != shapes:
             raise ValueError(
-                f"The head takes features of shape {feature_shape}. Pass the `backbone` that makes them. "
-                f"Received: shape={features.shape[1:]}"
+                f"The head takes features of shapes {shapes}. Pass the `backbone` that makes them. "
+                f"Received: shapes={received}"
             )
-        return [features]
+        return [devices.to_numpy(grid) for grid in features]
 
-    if backbone is not None:
-        occluders = occluder_examples(sample.images[0].shape, occluder_images, rng)
-    else:
-        occluders = sample.images if occluder_images is None else _first_images(occluder_images, feature_shape, 256)
-    settings = Settings(
-        num_kernels=stack.kernels.num_kernels,
-        num_mixtures=stack.mixtures.num_mixtures,
-        num_occluders=stack.occluders.num_occluders,
-        kernels_per_class=stack.mixtures.kernels_per_class,
+    reading.require_rereadable(x)
+    names, group_size = [str(label) for label in range(classes)], batch_size * (1 if len(found) == 3 else 8)
+    data = TrainingData(
+        read, extract, names, None, backbone is not None, occluder_images, batch_size, group_size, seed, verbose
     )
-    with progress(sample.total + len(occluders), verbose) as bar:
-        levels_of = functools.partial(extract_levels, extract, batch_size=batch_size, report=bar.update)
-        fit = Fit.of(levels_of(sample.images, sample.masks), sample.labels, levels_of(occluders, None), settings, rng)
-        for images, labels, masks in sample.rest(source(), batch_size):
-            fit.add(levels_of(images, masks), labels)
-    fit.assign([stack], smoothing=1.0)
+    if len(found) == 3:
+        fit_head(data, settings, HeadFit()).parts[0].assign(*found)
+    else:
+        fit_head(data, settings).assign(found[0])

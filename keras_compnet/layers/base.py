@@ -50,7 +50,8 @@ class Float32Layer(keras.layers.Layer):
         super().save_own_variables(own)
         # The weights of a user's subclass may have no lasting name, and then go by their order.
         order = itertools.count()
-        return {one.name if one is getattr(self, one.name, 0) else str(next(order)): one for one in own.values()}
+        held = {name: getattr(self, name, None) for name in (one.name for one in own.values())}
+        return {one.name if held[one.name] is one else str(next(order)): one for one in own.values()}
 
     def save_own_variables(self, store: Any) -> None:
         for name, weight in {

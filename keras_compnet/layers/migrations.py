@@ -1,7 +1,11 @@
 """The formats of saved files, and what an older file needs to behave as it did. See docs/development.md."""
 
+import dataclasses
 from collections.abc import Mapping
-from typing import Any, NamedTuple
+from typing import NamedTuple
+
+from keras_compnet._core.types import Config
+from keras_compnet.layers.head_settings import HeadSettings
 
 # Stands for a figure that was not measured, or that an older format did not keep.
 UNKNOWN = -1.0
@@ -10,7 +14,7 @@ UNKNOWN = -1.0
 class Migration(NamedTuple):
     """What a format added, each with the value that reproduces the formats before it."""
 
-    settings: Mapping[str, Any] = {}
+    settings: Mapping[str, object] = {}
     weights: Mapping[str, float] = {}  # by the layer's `saved_as` and the weight's name
 
 
@@ -28,12 +32,18 @@ def since(version: int) -> Migration:
     if version > current_format():
         raise ValueError(f"This model has format {version}, newer than {current_format()}. Upgrade keras_compnet.")
     later = [migration for number, migration in MIGRATIONS.items() if number > version]
-    return Migration(*({k: v for migration in later for k, v in migration[part].items()} for part in (0, 1)))
+    settings = {name: value for one in later for name, value in one.settings.items()}
+    return Migration(settings, {name: value for one in later for name, value in one.weights.items()})
 
 
-def saved_settings(saved: Mapping[str, Any], version: int, names: list[str]) -> dict[str, Any]:
-    """The settings `names` of a saved model. None takes today's default, which the model never had."""
-    known = {**since(version).settings, **saved}
+def settings_config(settings: HeadSettings) -> Config:
+    return {"format_version": current_format(), "settings": dataclasses.asdict(settings)}
+
+
+def split_config(config: Config, names: list[str]) -> tuple[Config, Config]:
+    """The rest of a saved config, and its settings `names`. None takes today's default, which the model never had."""
+    rest = dict(config)
+    known = {**since(rest.pop("format_version")).settings, **rest.pop("settings")}
     if missing := [name for name in names if name not in known]:
-        raise ValueError(f"This model of format {version} lacks the settings {missing}. Its file is damaged.")
-    return {name: known[name] for name in names}
+        raise ValueError(f"This model lacks the settings {missing}, so its file is damaged.")
+    return rest, {name: known[name] for name in names}

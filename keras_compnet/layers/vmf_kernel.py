@@ -76,9 +76,6 @@ class VMFKernel(Float32Layer):
         """`σ`: shape `(K,)` if trainable, otherwise `(1,)`."""
         return ops.exp(self.log_concentration)
 
-    def set_concentration(self, value: float) -> None:
-        self.log_concentration.assign(ops.full(self.log_concentration.shape, math.log(value)))
-
     def similarities(self, features: Tensor) -> Tensor:
         """Cosines between features of any rank and the kernels."""
         return self._project(features, 1.0)

@@ -9,6 +9,8 @@ from PIL import Image, ImageDraw
 from keras_compnet._core import checks
 from keras_compnet.synthetic.textures import smooth_field
 
+__all__ = ["CLASS_NAMES", "draw_objects"]
+
 # A part is a paint and an outline: (x, y) points in a 100 x 100 frame.
 Part = tuple[str, np.ndarray]
 

@@ -2,12 +2,14 @@ import keras
 import numpy as np
 import pytest
 from conftest import draw_stripes, make_backbone, make_model, parameters, values
+from scipy import special
 from sklearn.metrics import roc_auc_score
 
 from keras_compnet import CompositionalHead, CompositionalMixture, OccluderModel, OcclusionReasoning, VMFKernel
-from keras_compnet.initialization import adapt_layers, sampling
+from keras_compnet.initialization import adapt_layers, mixtures, parts, sampling
 from keras_compnet.initialization.calibration import fit_temperature
 from keras_compnet.initialization.clustering import spherical_kmeans
+from keras_compnet.synthetic.training import occluder_surfaces
 
 
 class Batches(keras.utils.PyDataset):
@@ -74,15 +76,40 @@ def test_one_blank_image_a_class_keeps_the_shapes(drawn, options):
     assert list(model.explain(drawn[0][:2]).labels) == [0, 1]
 
 
-def test_images_beyond_the_sample_count_too(monkeypatch, capsys):
-    monkeypatch.setattr(sampling, "SAMPLE_IMAGES", 12)
-    added, model = [], make_model(backbone=make_backbone((32, 48)))
-    monkeypatch.setattr("keras_compnet.initialization.fit.Fit.add", lambda _, levels, labels: added.extend(labels))
-    images, labels = draw_stripes(60, size=(32, 48))
-    model.adapt(images, labels)
-    assert np.bincount(added).tolist() == [16, 16, 16]
+def test_images_beyond_the_sample_count_in_full_and_pass_the_backbone_once(capsys):
+    """With one mixture and no smoothing, `α` has a closed form over all the images, whichever were sampled."""
+    count, rng, passed = 3 * sampling.SAMPLE_IMAGES, np.random.default_rng(0), []
+    labels = np.sort(rng.choice(2, count, p=[0.1, 0.9]))
+    pixels = rng.integers(0, 256, (count, 2, 3, 3)).astype("uint8")
+    pixels[-50:] = pixels[-51]  # Images are told apart by content, and repeats must still count.
+
+    def backbone(images):
+        passed.append(len(images))
+        return images - 127.5
+
+    head = CompositionalHead(2, 8, 1)
+    head.build(pixels.shape)
+    adapt_layers(head, pixels, labels, backbone=backbone)
+    directions, _, alpha, _ = parameters(head)
+    features = pixels - 127.5
+    norms = np.linalg.norm(features, axis=-1, keepdims=True)
+    shares = special.softmax(parts.ASSIGNMENT_CONCENTRATION * features / norms @ directions, axis=-1)
+    shares *= norms / norms.mean(axis=(1, 2), keepdims=True)
+    for label in (0, 1):
+        expected = mixtures.coefficients(shares[labels == label].sum(axis=0)[None], 1.0)[0]
+        np.testing.assert_allclose(alpha[:, :, label, 0], expected, atol=2e-5)
+    assert sum(passed) == count + len(occluder_surfaces((2, 3, 3), rng))
     assert "adapt: 100%" in capsys.readouterr().err
-    assert model.explain(images).occlusion.shape == (60, 32, 48)
+
+
+def test_a_viewpoint_seen_only_in_the_last_images_of_a_large_set_is_learned():
+    images, labels = draw_stripes(1280, size=(16, 24))
+    images[-96:] = images[-96:, ::-1, :, ::-1]
+    model = make_model(backbone=make_backbone((16, 24)))
+    model.adapt(Batches(images, labels), verbose=0)
+    assert model.adaptation.images_per_class == {"a": 427, "b": 427, "c": 426}
+    found = model.explain(images[-192:])
+    assert found.occlusion.shape == (192, 16, 24) and (found.labels == labels[-192:]).all()
 
 
 def test_mixtures_separate_viewpoints():

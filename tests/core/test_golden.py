@@ -10,7 +10,7 @@ import pytest
 from golden import make
 
 from keras_compnet import CompNet, VMFKernel
-from keras_compnet.layers import joint_head, migrations
+from keras_compnet.layers import compnet_head, migrations
 from keras_compnet.layers.novelty import Novelty
 from keras_compnet.layers.part_model import PartModel
 from keras_compnet.layers.whitening import Whitening
@@ -85,7 +85,7 @@ def add_a_weight(monkeypatch):
 def test_a_later_release_can_add_a_weight_and_rename_its_private_layers(name, monkeypatch):
     add_a_weight(monkeypatch)
     for layer in (Novelty, PartModel, Whitening):
-        monkeypatch.setattr(joint_head, layer.__name__, type("Renamed", (layer,), {}))
+        monkeypatch.setattr(compnet_head, layer.__name__, type("Renamed", (layer,), {}))
     with pytest.raises(ValueError, match="does not hold the weights .'margin'"):
         opened(GOLDEN / name)
     migration = migrations.Migration(weights={"novelty/margin": 2.0})

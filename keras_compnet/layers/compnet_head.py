@@ -1,19 +1,20 @@
 from collections.abc import Sequence
 from typing import Any
 
+import keras
 from keras import ops
 
-from keras_compnet._core import math
-from keras_compnet._core.types import Shape, Tensor
+from keras_compnet._core import checks, math
+from keras_compnet._core.types import Config, Shape, Tensor
 from keras_compnet._inputs import framing
+from keras_compnet.layers import migrations
 from keras_compnet.layers.base import Float32Layer, LayerList
-from keras_compnet.layers.migrations import UNKNOWN
+from keras_compnet.layers.head_settings import HeadSettings
 from keras_compnet.layers.novelty import Novelty
 from keras_compnet.layers.occlusion_map import OcclusionMap
 from keras_compnet.layers.occlusion_reasoning import OcclusionReasoning
 from keras_compnet.layers.part_model import Likelihoods, PartModel
 from keras_compnet.layers.whitening import Whitening
-from keras_compnet.models.recipes import Settings
 
 
 def _enlarge(values: Tensor, grid: Shape) -> Tensor:
@@ -30,63 +31,75 @@ def _mean_distance(closest: Tensor, hidden: Tensor) -> Tensor:
     return ops.sum(seen * (1 - closest), (1, 2)) / ops.maximum(ops.sum(seen, (1, 2)), 1e-6)
 
 
-class JointHead(Float32Layer):
-    """Everything in a `CompNet` after the backbone.
+@keras.saving.register_keras_serializable(package="keras_compnet")
+class CompNetHead(Float32Layer):
+    """Everything in a `CompNet` after the backbone. Fit it with `initialization.adapt_layers`.
 
-    Each feature layer has its own parts. Their log-likelihoods add on the finest grid, so that all
-    layers share one viewpoint, and one occlusion variable at each position.
+    Maps `(B, H, W, D)` features, or a list of such grids with the finest first, to `(B, C)` probabilities. Each
+    grid has its own whitening and `parts`. Their log-likelihoods add on the finest grid, so that all share one
+    viewpoint, and one occlusion variable at each position. The call also takes `hidden`, a `(B, height, width)` mask
+    of known occlusion at any resolution.
+
+    Args:
+        num_classes: `C`.
+        return_maps: Return a dict of `probabilities`; `occlusion`, the calibrated map on the finest grid;
+            `unknown_score`, `(B,)`; and `mixtures` and `visible_likelihood`, as from `OcclusionReasoning`.
+        **kwargs: The head's settings in docs/api.md, such as `num_kernels`, with the default recipe's defaults.
+
+    >>> CompNetHead(4, num_kernels=8)([keras.ops.ones((2, 6, 6, 8)), keras.ops.ones((2, 3, 3, 16))]).shape == (2, 4)
+    True
     """
 
     saved_as = "head"
 
-    def __init__(self, num_classes: int, settings: Settings, shapes: Sequence[Shape], **kwargs: Any) -> None:
+    def __init__(self, num_classes: int, *, return_maps: bool = False, **kwargs: Any) -> None:
+        given = {name: kwargs.pop(name) for name in HeadSettings.names() if name in kwargs}
         super().__init__(**kwargs)
-        self.num_classes, self.settings = num_classes, settings
-        self.shapes = tuple(tuple(shape) for shape in shapes)
-        self.grid = self.shapes[0][1:3]
-        whitenings = [
-            Whitening(min(shape[-1], settings.whitened_channels), name=f"whitening_{level}")
-            for level, shape in enumerate(self.shapes)
-            if settings.whiten
-        ]
-        parts = [
-            PartModel(
-                num_classes,
+        self.num_classes, self.return_maps = checks.count("num_classes", num_classes, 2), return_maps
+        self.settings = HeadSettings(**given).sized(self.num_classes)
+
+    def build(self, input_shape: Shape) -> None:
+        shapes, settings = input_shape if isinstance(input_shape[-1], list | tuple) else (input_shape,), self.settings
+        for shape in shapes:
+            checks.rank("CompNetHead", shape, "batch, height, width, channels", slice(1, None))
+        self.shapes: Shape = tuple((None, *shape[1:]) for shape in shapes)
+        self.grid = tuple(shapes[0][1:3])
+        if any(shape[1] * shape[2] > self.grid[0] * self.grid[1] for shape in shapes):
+            raise ValueError(f"CompNetHead takes the finest grid first. Received: input_shape={input_shape}")
+        self.input_spec = [keras.InputSpec(shape=shape) for shape in self.shapes]
+        whitenings, parts = [], []
+        for level, shape in enumerate(self.shapes):
+            if settings.whiten:
+                whitenings.append(Whitening(min(shape[-1], settings.whitened_channels), name=f"whitening_{level}"))
+                whitenings[-1].build(shape)
+                shape = whitenings[-1].compute_output_shape(shape)
+            part = PartModel(
+                self.num_classes,
                 settings.num_kernels or 0,
                 settings.num_mixtures,
                 settings.num_occluders,
                 concentration=settings.concentration or 20.0,
                 trainable_concentration=settings.trainable_concentration,
                 kernels_per_class=settings.kernels_per_class,
-                kernel_initializer="ones",
+                # Seeded, because the processes of a distributed run must create equal weights.
+                kernel_initializer=keras.initializers.RandomNormal(seed=level),
                 coefficient_initializer="ones",
                 name=f"parts_{level}",
             )
-            for level in range(len(self.shapes))
-        ]
+            part.build(shape)
+            parts.append(part)
         self.whitenings, self.parts = LayerList("whitening", whitenings), LayerList("part_model", parts)
         self.reasoning = OcclusionReasoning(
             prior=settings.prior or 0.5, occluder_choice=settings.occluder_choice, name="reasoning"
         )
-        self.occlusion_map = OcclusionMap(len(self.shapes), self.grid, name="occlusion_map")
+        self.reasoning.build([x.compute_output_shape(self.shapes[0]) for x in (parts[0].mixtures, parts[0].occluders)])
+        self.occlusion_map = OcclusionMap(len(shapes), self.grid, name="occlusion_map")
         self.novelty = Novelty(name="novelty")
-        self.build(self.shapes)
-
-    def build(self, input_shape: Sequence[Shape]) -> None:
-        for level, shape in enumerate(input_shape):
-            if self.settings.whiten:
-                self.whitenings[level].build(shape)
-                shape = self.whitenings[level].compute_output_shape(shape)
-            self.parts[level].build(shape)
-        first = self.parts[0]
-        self.reasoning.build(
-            [layer.compute_output_shape(input_shape[0]) for layer in (first.mixtures, first.occluders)]
-        )
-        self.temperature = self.add_state("temperature", (), self.settings.temperature or 1.0)
+        self.temperature = self.add_state("temperature", (), settings.temperature or 1.0)
         self.smoothing = self.add_state("smoothing", (), "ones")
         self.adapted = self.add_state("adapted", (), "zeros")
-        self.held_out_accuracy = self.add_state("held_out_accuracy", (2,), UNKNOWN)  # clean, and occluded
-        self.images_per_class = self.add_state("images_per_class", (self.num_classes,), UNKNOWN)
+        self.held_out_accuracy = self.add_state("held_out_accuracy", (2,), migrations.UNKNOWN)  # clean, and occluded
+        self.images_per_class = self.add_state("images_per_class", (self.num_classes,), migrations.UNKNOWN)
 
     def prepare(self, features: Sequence[Tensor]) -> tuple[list[Tensor], list[Tensor]]:
         """The vectors that the kernels see, and the norms of the raw features, for each layer."""
@@ -112,7 +125,7 @@ class JointHead(Float32Layer):
         """The hidden share of each cell, from a mask of pixels."""
         return None if hidden is None else math.resize(ops.cast(hidden, "float32"), self.grid, math.area_matrix)
 
-    def call(
+    def details(
         self,
         inputs: Sequence[Tensor],
         hidden: Tensor = None,
@@ -127,10 +140,9 @@ class JointHead(Float32Layer):
         vectors, norms = self.prepare(inputs)
         levels, hidden = self.likelihoods(vectors, view), self.cells(hidden)
         result = self.reasoning.reason(*self.combine(levels, norms), hidden)
-        outputs = {"logits": self.temperature * result["scores"]}
+        outputs = {"logits": self.temperature * result["scores"], "visible_likelihood": result["visible_likelihood"]}
         if not explain:
-            distance = sum(_mean_distance(level.closest, hidden) for level in levels)
-            return outputs | {"visible_likelihood": result["visible_likelihood"], "kernel_distance": distance}
+            return outputs | {"kernel_distance": sum(_mean_distance(level.closest, hidden) for level in levels)}
         occlusion = result["occlusion"]
         if self.settings.calibrate_map:
             cues = self.occlusion_map.cues(levels, norms, vectors[0], result)
@@ -145,3 +157,26 @@ class JointHead(Float32Layer):
             "parts": ops.argmax(self.parts[0].kernels.similarities(vectors[0]), axis=-1),
             "part_similarity": levels[0].closest,
         }
+
+    def call(self, inputs: Tensor, hidden: Tensor = None) -> Tensor:
+        found = self.details(keras.tree.flatten(inputs), hidden, explain=self.return_maps)
+        probabilities = keras.activations.softmax(found["logits"])
+        if not self.return_maps:
+            return probabilities
+        names = "occlusion", "unknown_score", "mixtures", "visible_likelihood"
+        return {"probabilities": probabilities} | {name: found[name] for name in names}
+
+    def get_config(self) -> Config:
+        own = {"num_classes": self.num_classes, "return_maps": self.return_maps}
+        return super().get_config() | own | migrations.settings_config(self.settings)
+
+    @classmethod
+    def from_config(cls, config: Config) -> "CompNetHead":
+        rest, settings = migrations.split_config(config, HeadSettings.names())
+        return cls(**rest, **settings)
+
+
+def head_with(settings: HeadSettings, num_classes: int, shapes: Sequence[Shape]) -> CompNetHead:
+    head = CompNetHead(num_classes, name="head", **{name: getattr(settings, name) for name in HeadSettings.names()})
+    head.build(tuple(shapes))
+    return head

@@ -1,0 +1,60 @@
+"""The settings that shape a `CompNetHead` and its closed-form fit."""
+
+import dataclasses
+from typing import Self
+
+from keras_compnet._core import checks
+
+# Above this many classes, coefficients are sparse unless the user sizes them.
+_DENSE_CLASSES = 64
+
+
+@dataclasses.dataclass(frozen=True)
+class HeadSettings:
+    """docs/api.md describes each field. A new one needs a migration.
+
+    `None` means chosen from the number of classes (sizes) or calibrated by `adapt` (concentration, prior,
+    temperature, smoothing).
+    """
+
+    num_kernels: int | None = None
+    num_mixtures: int = 2
+    num_occluders: int = 1
+    kernels_per_class: int | None = None
+    concentration: float | None = None
+    trainable_concentration: bool = False
+    prior: float | None = None
+    temperature: float | None = None
+    smoothing: float | None = None
+    occluder_choice: str = "image"
+    whiten: bool = True
+    class_kernels: bool = True
+    weight_by_norm: bool = True
+    calibrate_map: bool = True
+    whitened_channels: int = 256
+
+    def __post_init__(self) -> None:
+        # Plain numbers replace the given ones, so that NumPy scalars from a search do not reach a saved config.
+        values = vars(self)
+        for name, least in (("num_mixtures", 1), ("num_occluders", 1), ("whitened_channels", 2)):
+            values[name] = checks.count(name, values[name], least)
+        for name in ("num_kernels", "kernels_per_class"):
+            if values[name] is not None:
+                values[name] = checks.count(name, values[name])
+        for name, high in (("concentration", 1e4), ("temperature", 1e6), ("prior", 1), ("smoothing", 8)):
+            if values[name] is not None:
+                values[name] = checks.between(name, values[name], 0, high, closed=name == "smoothing")
+        checks.one_of("occluder_choice", self.occluder_choice, ["position", "image"])
+
+    @classmethod
+    def names(cls) -> list[str]:
+        return [field.name for field in dataclasses.fields(cls)]
+
+    def sized(self, num_classes: int) -> Self:
+        if self.num_kernels is not None:
+            return self
+        return dataclasses.replace(
+            self,
+            num_kernels=max(512, min(24 * num_classes, 1024), 4 * num_classes + 64),
+            kernels_per_class=self.kernels_per_class or (16 if num_classes > _DENSE_CLASSES else None),
+        )

@@ -1,0 +1,52 @@
+"""What `adapt` chose, for people to read."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import keras
+
+from keras_compnet._core.devices import to_numpy
+from keras_compnet.backbones.scaling import describe_scaling
+from keras_compnet.layers import CompNetHead
+from keras_compnet.layers.migrations import UNKNOWN
+
+_LISTED_CLASSES = 20
+
+
+@dataclass(frozen=True)
+class Adaptation:
+    """What `CompNet.adaptation` holds. A figure is None if it was not measured, or an older file did not keep it."""
+
+    concentration: tuple[float, ...]  # for each feature layer, finest first; the mean, if each kernel has its own
+    prior: float
+    smoothing: float
+    temperature: float
+    held_out_accuracy: float | None  # of the trial fit, on the images that it left out
+    held_out_occluded_accuracy: float | None  # on occluded copies of those
+    images_per_class: dict[str, int | None]
+    pixel_scaling: str
+
+    def __str__(self) -> str:
+        clean, occluded = self.held_out_accuracy, self.held_out_occluded_accuracy
+        counts = [f"{name!r} {'unknown' if n is None else n}" for name, n in self.images_per_class.items()]
+        more = len(counts) - _LISTED_CLASSES
+        return (
+            f"Concentration: {', '.join(f'{value:.3g}' for value in self.concentration)}\n"
+            f"Prior: {self.prior:.3g}\nSmoothing: {self.smoothing:.3g}\nTemperature: {self.temperature:.3g}\n"
+            f"Held-out accuracy: {'unknown' if clean is None else f'{clean:.1%} clean, {occluded:.1%} occluded'}\n"
+            f"Images for each class: {', '.join(counts[:_LISTED_CLASSES])}{f' and {more} more classes' * (more > 0)}\n"
+            f"Pixel scaling: {self.pixel_scaling}"
+        )
+
+
+def adaptation_of(head: CompNetHead, class_names: Sequence[str], extractor: keras.Model) -> Adaptation:
+    concentration = tuple(float(to_numpy(part.kernels.concentration).mean()) for part in head.parts)
+    prior, smoothing, temperature = (
+        float(to_numpy(x)) for x in (head.reasoning.prior, head.smoothing, head.temperature)
+    )
+    clean, occluded = (None if x == UNKNOWN else float(x) for x in to_numpy(head.held_out_accuracy))
+    counts = (None if count == UNKNOWN else int(count) for count in to_numpy(head.images_per_class))
+    images = dict(zip(class_names, counts, strict=True))
+    return Adaptation(
+        concentration, prior, smoothing, temperature, clean, occluded, images, describe_scaling(extractor)
+    )

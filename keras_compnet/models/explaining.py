@@ -1,0 +1,68 @@
+"""`CompNet.explain`, and the threshold for its unknown score."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from keras_compnet._core import checks, devices
+from keras_compnet._core.types import DataSource, Labels, Masks
+from keras_compnet.backbones.caching import Cache, as_cache
+from keras_compnet.inference.explanation import Explainer, Explanation, rejection_threshold
+from keras_compnet.models.adapting import require_adapted, unfitted_copy
+
+if TYPE_CHECKING:
+    from keras_compnet.models.compnet import CompNet
+
+
+def explain(
+    self: CompNet,
+    x: DataSource,
+    *,
+    hidden: Masks | None = None,
+    search: bool = False,
+    batch_size: int = 32,
+    cache: Cache = None,
+) -> Explanation:
+    """Classify images, and show where each is hidden and where its evidence lies.
+
+    Args:
+        x: Images, or a batched dataset.
+        search: Also try shifted and scaled views of each image, for crops that are not tight.
+        hidden, batch_size, cache: As for `adapt`.
+
+    Returns:
+        An `Explanation` with a row for each image.
+
+    >>> model.explain(images[:2]).occlusion.shape
+    (2, 32, 32)
+    """
+    require_adapted(self)
+    with devices.undistributed() as was_distributed:
+        model = unfitted_copy(self, self.class_names) if was_distributed else self
+        if was_distributed:
+            model.head.set_weights(self.head.get_weights())
+        model._untracked.explainer = model._untracked.explainer or Explainer(model.extractor, model.head)
+        source = self._intake.read(self._intake.inputs(x, hidden), None, batch_size, labelled=False)
+        return model._untracked.explainer(source, as_cache(cache), search, self.rejection_threshold)
+
+
+def calibrate_rejection(
+    self: CompNet, x: DataSource, y: Labels | None = None, *, false_rejection_rate: float = 0.05
+) -> None:
+    """Set `rejection_threshold`, above which `explain` marks an image as rejected.
+
+    Args:
+        x, y: Validation images of known classes. Labels are not needed.
+        false_rejection_rate: Images like these are then rejected at most at this rate, on average.
+
+    >>> model.calibrate_rejection(draw_objects(30, size=32, num_classes=3, seed=1)[0], false_rejection_rate=0.1)
+    >>> model.explain(np.full((1, 32, 32, 3), 255)).rejected.tolist()
+    [True]
+    """
+    rate = checks.between("false_rejection_rate", false_rejection_rate, 0, 1)
+    # Batch by batch, since the maps of a whole set may not fit in memory.
+    source = self._intake.read(self._intake.inputs(x), labelled=False)
+    scores = np.concatenate([self.explain(batch.inputs).unknown_score for batch in source])
+    self.head.novelty.threshold.assign(rejection_threshold(scores, rate))

@@ -1,0 +1,52 @@
+"""Gives the backbone its share of the learning rate, and saves optimizers for any backend."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from typing import Any
+
+import keras
+from keras import ops
+
+from keras_compnet._core.types import Tensor
+
+
+def slow_down(optimizer: keras.Optimizer, backbone: keras.Model, rate: float) -> None:
+    """Make `optimizer` move `backbone` by `rate` times what it would, weight decay included.
+
+    Scaling gradients would do nothing under Adam, and `MultiOptimizer` has no learning rate for the stock callbacks
+    to read. So each step is shortened after `apply`, which every optimizer goes through on every backend.
+    """
+    optimizer = getattr(optimizer, "inner_optimizer", optimizer)
+
+    def apply(grads: Sequence[Tensor], trainable_variables: Sequence[keras.Variable] | None = None) -> None:
+        weights = backbone.trainable_weights
+        starts = [ops.copy(weight.value) for weight in weights]
+        # A moving average sees the full step. Magnified before it and shrunk after, it is that of the short steps.
+        _scale_about(_averages(optimizer, weights), starts, 1 / rate if rate else 0.0)
+        type(optimizer).apply(optimizer, grads, trainable_variables)
+        _scale_about([*weights, *_averages(optimizer, weights)], starts * 2, rate)
+
+    optimizer.apply = apply
+
+
+def _averages(optimizer: keras.Optimizer, weights: Sequence[keras.Variable]) -> list[keras.Variable | None]:
+    named = defaultdict(list)
+    for variable in optimizer.variables:
+        named[variable.name].append(variable)
+    return [(named[f"{weight.path.replace('/', '_')}_average"] or [None]).pop(0) for weight in weights]
+
+
+def _scale_about(variables: Sequence[keras.Variable | None], centres: Sequence[Tensor], factor: float) -> None:
+    for variable, centre in zip(variables, centres, strict=True):
+        if variable is not None:
+            moved = centre + factor * (variable.value - centre)
+            variable.assign(variable.constraint(moved) if variable.constraint else moved)
+
+
+def portable(config: Any) -> Any:
+    """On PyTorch, Keras saves its optimizers under modules that no other backend can import."""
+    if not isinstance(config, dict):
+        return config
+    if str(config.get("module")).startswith("keras.") and hasattr(keras.optimizers, str(config.get("class_name"))):
+        config = config | {"module": "keras.optimizers", "registered_name": None}
+    return {name: portable(value) for name, value in config.items()}
