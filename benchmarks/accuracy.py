@@ -4,6 +4,7 @@ FOLDER holds train/CLASS/*, test/CLASS/* and, optionally, really occluded images
 """
 
 import argparse
+import dataclasses
 import sys
 import tempfile
 from collections import defaultdict
@@ -15,7 +16,6 @@ import numpy as np
 from keras_compnet import FeatureCache, build_compnet, data
 from keras_compnet.backbones.caching import _fingerprint
 from keras_compnet.evaluation import compare, pooled_baseline
-from keras_compnet.evaluation.report import pooled
 from keras_compnet.occlusion import KINDS, OcclusionGenerator
 
 # Name -> keyword arguments of build_compnet. Each is adapted, not trained, and compared with ADAPTED.
@@ -120,6 +120,16 @@ def measure(args, directory):
         del models, cache
         keras.backend.clear_session()
     return {name: pooled(reports) for name, reports in runs.items()}
+
+
+def pooled(reports):
+    """Joins runs on one test set with several seeds. An image's copies in all runs are resampled together."""
+    first = reports[0]
+    return dataclasses.replace(
+        first,
+        _outcomes={cell: np.concatenate([run._outcomes[cell] for run in reports]) for cell in first._outcomes},
+        _pixels={cell: np.sum([run._pixels[cell] for run in reports], axis=0) for cell in first._pixels},
+    )
 
 
 def log(seed, step):

@@ -1,12 +1,10 @@
 """Projections that keep the head's weights valid after every optimizer step."""
 
-from typing import Any
-
 import keras
 from keras import ops
 
 from keras_compnet._core.math import unit
-from keras_compnet._core.types import Tensor
+from keras_compnet._core.types import Config, Hook, Tensor
 
 __all__ = ["ScaledSimplex", "UnitColumns"]
 
@@ -14,7 +12,7 @@ __all__ = ["ScaledSimplex", "UnitColumns"]
 class _Projection(keras.constraints.Constraint):
     """Runs the user's own constraint `first`, so that the projection has the last word."""
 
-    def __init__(self, first: Any = None) -> None:
+    def __init__(self, first: Hook = None) -> None:
         self.first = keras.constraints.get(first)
 
     def __call__(self, weight: Tensor) -> Tensor:
@@ -23,7 +21,7 @@ class _Projection(keras.constraints.Constraint):
     def project(self, weight: Tensor) -> Tensor:
         raise NotImplementedError
 
-    def get_config(self) -> dict[str, Any]:
+    def get_config(self) -> Config:
         return {"first": keras.constraints.serialize(self.first)}
 
 

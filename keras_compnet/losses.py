@@ -6,7 +6,7 @@ import keras
 from keras import ops
 
 from keras_compnet._core import checks
-from keras_compnet._core.types import Tensor
+from keras_compnet._core.types import Config, Tensor
 
 __all__ = ["ClassLoss", "MixtureLoss"]
 
@@ -31,7 +31,7 @@ class ClassLoss(keras.losses.Loss):
             return ops.categorical_crossentropy(_one_hot(y_true, y_pred), y_pred)
         return ops.categorical_crossentropy(_one_hot(y_true, y_pred), self.temperature * y_pred, from_logits=True)
 
-    def get_config(self) -> dict[str, Any]:
+    def get_config(self) -> Config:
         return super().get_config() | {"temperature": self.temperature}
 
 

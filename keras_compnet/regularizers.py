@@ -6,7 +6,7 @@ import keras
 from keras import ops
 
 from keras_compnet._core import checks
-from keras_compnet._core.types import Shape, Tensor
+from keras_compnet._core.types import Config, Shape, Tensor
 
 __all__ = ["VMFRegularizer", "WeightDecay"]
 
@@ -26,7 +26,7 @@ class VMFRegularizer(keras.regularizers.Regularizer):
     def __call__(self, closest: Tensor) -> Tensor:
         return self.weight * ops.mean(1 - closest)
 
-    def get_config(self) -> dict[str, Any]:
+    def get_config(self) -> Config:
         return {"weight": self.weight}
 
 
@@ -48,5 +48,5 @@ class WeightDecay(keras.layers.Wrapper):
     def compute_output_shape(self, input_shape: Shape) -> Shape:
         return self.layer.compute_output_shape(input_shape)
 
-    def get_config(self) -> dict[str, Any]:
+    def get_config(self) -> Config:
         return super().get_config() | {"weight": self.weight}

@@ -8,9 +8,11 @@ import keras
 import keras_tuner
 import numpy as np
 
+from keras_compnet._core.types import Backbone, Config, DataSource
 from keras_compnet._inputs.reading import read
-from keras_compnet.backbones import applications, build_extractor, hub
+from keras_compnet.backbones import hub
 from keras_compnet.backbones.caching import FeatureCache, as_cache
+from keras_compnet.backbones.extractor import build_extractor, load_backbone
 from keras_compnet.callbacks import OcclusionMonitor
 from keras_compnet.models import recipes
 from keras_compnet.models.builder import build_compnet
@@ -46,7 +48,7 @@ class CompNetHyperModel(keras_tuner.HyperModel):
 
     def __init__(
         self,
-        backbone: Any,
+        backbone: Backbone,
         *,
         space: Mapping[str, Sequence] | None = None,
         cache: FeatureCache | None = None,
@@ -61,11 +63,15 @@ class CompNetHyperModel(keras_tuner.HyperModel):
         chosen = {name: _checked_values(name, values, fixed) for name, values in (space or {}).items()}
         self.space = {name: list(values) for name, values in _SPACE.items() if name not in fixed} | chosen
         self.cache = as_cache(True if cache is None else cache)
-        self._backbone, self._fixed = _loaded(backbone, fixed)
-        self._monitor: tuple[Any, OcclusionMonitor] | None = None
+        self._backbone = load_backbone(backbone, fixed.get("input_shape"), fixed.get("weights", "imagenet"))
+        # A preset publishes its scaling; the loaded model, which each trial copies, does not know it.
+        if hub.is_preset(backbone) and fixed.get("preprocessing", "auto") == "auto":
+            fixed["preprocessing"] = hub.scaling(self._backbone, str(backbone))
+        self._fixed = fixed
+        self._monitor: tuple[DataSource, OcclusionMonitor] | None = None
 
-        def layer_names(feature_layers: Any) -> list[str]:
-            options = {name: self._fixed[name] for name in ("input_shape", "preprocessing") if name in self._fixed}
+        def layer_names(feature_layers: str | Sequence[str] | None) -> list[str]:
+            options = {name: fixed[name] for name in ("input_shape", "preprocessing") if name in fixed}
             return list(build_extractor(self._backbone, feature_layers=feature_layers, **options).output_names)
 
         # A wrong name fails here, and not in whichever trial first draws it.
@@ -74,7 +80,7 @@ class CompNetHyperModel(keras_tuner.HyperModel):
         if "feature_layers" not in {*fixed, *chosen} and len(names := layer_names(None)) > 1:
             self.space["feature_layers"] = [None, *names]
 
-    def settings(self, hp: keras_tuner.HyperParameters) -> dict[str, Any]:
+    def settings(self, hp: keras_tuner.HyperParameters) -> Config:
         """The searched arguments that `hp` stands for, as `build_compnet` takes them."""
         return {name: _choose(hp, name, values) for name, values in self.space.items()}
 
@@ -95,16 +101,15 @@ class CompNetHyperModel(keras_tuner.HyperModel):
         given = kwargs.pop("callbacks", None) or []
         monitors = [callback for callback in given if isinstance(callback, OcclusionMonitor)]
         others = [callback for callback in given if callback not in monitors]
-        monitors = monitors or [
-            self._default_monitor(model, kwargs.get("validation_data"), kwargs.get("validation_steps"))
-        ]
+        monitors = monitors or [self._default_monitor(model, kwargs)]
         for monitor in monitors:
             monitor.cache = cache
         # First, so that the tuner's checkpoint and any early stopping find the objective in the logs.
         return model.fit(*args, callbacks=[*monitors, *others], **kwargs)
 
-    def _default_monitor(self, model: CompNet, validation_data: Any, steps: int | None) -> OcclusionMonitor:
+    def _default_monitor(self, model: CompNet, options: Config) -> OcclusionMonitor:
         """The same one for every trial, so that all are scored on the same occluded images."""
+        validation_data, steps = options.get("validation_data"), options.get("validation_steps")
         if validation_data is None:
             raise keras_tuner.errors.FatalValueError(
                 "Trials are scored on occluded copies of validation images: pass `validation_data` to `search`, "
@@ -116,7 +121,7 @@ class CompNetHyperModel(keras_tuner.HyperModel):
         return self._monitor[1]
 
 
-def _checked_values(name: str, values: Any, fixed: dict[str, Any]) -> list:
+def _checked_values(name: str, values: Sequence, fixed: Config) -> list:
     if name in fixed:
         raise ValueError(f"`{name}` must be either fixed or in `space`, not both. Received: {name}={fixed[name]!r}")
     if not isinstance(values, list | tuple | range | np.ndarray) or not len(values):
@@ -128,7 +133,7 @@ def _checked_values(name: str, values: Any, fixed: dict[str, Any]) -> list:
     return listed
 
 
-def _choose(hp: keras_tuner.HyperParameters, name: str, values: list) -> Any:
+def _choose(hp: keras_tuner.HyperParameters, name: str, values: list) -> object:
     # A Choice holds numbers of one type, or strings.
     if isinstance(values[0], Real) and len(set(map(type, values))) == 1:
         return hp.Choice(name, values)
@@ -138,23 +143,7 @@ def _choose(hp: keras_tuner.HyperParameters, name: str, values: list) -> Any:
     return by_label.get(picked, picked)
 
 
-def _label(value: Any) -> str:
+def _label(value: object) -> str:
     if value is None:
         return "recipe"
     return "+".join(value) if isinstance(value, list | tuple) else str(value)
-
-
-def _loaded(backbone: Any, arguments: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
-    """The backbone as a model, which each trial copies, and the arguments that go with that model."""
-    arguments = dict(arguments)
-    weights, shape = arguments.pop("weights", "imagenet"), arguments.get("input_shape")
-    if isinstance(backbone, str) and hub.is_preset(backbone):
-        model = hub.load(backbone, shape, weights)
-        # The preset publishes its scaling; the loaded model does not know it.
-        if arguments.get("preprocessing", "auto") == "auto":
-            arguments["preprocessing"] = hub.scaling(model, backbone)
-        return model, arguments
-    model = applications.constructor(backbone) if isinstance(backbone, str) else backbone
-    if callable(model) and not isinstance(model, keras.Layer):
-        model = model(include_top=False, weights=weights, input_shape=shape or (224, 224, 3))
-    return model, arguments

@@ -9,6 +9,7 @@ from types import SimpleNamespace
 import keras
 import numpy as np
 import pytest
+from accuracy import pooled
 from PIL import Image
 from scipy.special import expit
 from sklearn.linear_model import LogisticRegression
@@ -18,7 +19,6 @@ from sklearn.preprocessing import normalize
 from keras_compnet import FeatureCache, build_compnet
 from keras_compnet.backbones import caching
 from keras_compnet.evaluation import baselines, compare, evaluate, metrics, pooled_baseline
-from keras_compnet.evaluation.report import pooled
 from keras_compnet.occlusion import OcclusionGenerator
 
 LABELS = np.repeat(np.arange(3), 8)

@@ -159,7 +159,7 @@ def test_levels_of_one_name_must_agree(report, adapted_model, drawn):
         (lambda model: plots.kernel_patches(model, GREYS, kernels=[5]), "from 0 to 4"),
         (lambda model: plots.kernel_patches(model, GREYS, kernels=[]), "from 0 to 4"),
         (lambda model: plots.kernel_patches(model, GREYS, count=17), "at most 16"),
-        (lambda model: plots.kernel_patches(model, GREYS[:0]), "one image"),
+        (lambda model: plots.kernel_patches(model, GREYS[:0]), "no images"),
         (lambda model: plots.mixture_images(model, GREYS, classes=["buss"]), "Did you mean 'bus'"),
         (lambda model: plots.accuracy_by_occlusion({}), "non-empty dict"),
         (lambda model: plots.roc_curves(model), "must be a Report"),

@@ -4,18 +4,17 @@ import difflib
 import math
 from collections.abc import Iterable
 from numbers import Integral, Real
-from typing import Any
 
 import numpy as np
 
 
-def count(name: str, value: Any, minimum: int = 1) -> int:
+def count(name: str, value: object, minimum: int = 1) -> int:
     if isinstance(value, bool) or not isinstance(value, Integral) or int(value) < minimum:
         raise ValueError(f"`{name}` must be an integer of at least {minimum}. Received: {name}={value!r}")
     return int(value)
 
 
-def between(name: str, value: Any, low: float, high: float = math.inf, *, closed: bool = False) -> float:
+def between(name: str, value: object, low: float, high: float = math.inf, *, closed: bool = False) -> float:
     """`closed` admits the lower bound itself."""
     if not isinstance(value, Real) or not (low < float(value) < high or (closed and value == low)):
         rule = f"{'at least' if closed else 'above'} {low}" + (f" and below {high}" if high < math.inf else "")
@@ -23,13 +22,13 @@ def between(name: str, value: Any, low: float, high: float = math.inf, *, closed
     return float(value)
 
 
-def suggestion(value: Any, options: Iterable[str]) -> str:
+def suggestion(value: object, options: Iterable[str]) -> str:
     by_lower = {option.lower(): option for option in options}
     near = [by_lower[match] for match in difflib.get_close_matches(str(value).lower(), by_lower, 3, 0.5)]
     return f"Did you mean {' or '.join(map(repr, near))}? " if near else ""
 
 
-def one_of(name: str, value: Any, options: Iterable[str]) -> str:
+def one_of(name: str, value: str, options: Iterable[str]) -> str:
     options = list(options)
     if value not in options:
         raise ValueError(f"`{name}` must be one of {options}. {suggestion(value, options)}Received: {name}={value!r}")
@@ -55,7 +54,7 @@ def finite_scores(scores: np.ndarray) -> np.ndarray:
     return scores
 
 
-def class_names(names: Iterable[Any]) -> list[str]:
+def class_names(names: Iterable[str]) -> list[str]:
     listed = list(names)
     if isinstance(names, str) or not all(isinstance(name, str) for name in listed):
         raise ValueError(f"`class_names` must be a list of strings. Received: class_names={names!r}")

@@ -4,14 +4,11 @@ import contextlib
 import logging
 import math
 from collections.abc import Iterator
-from typing import TypeVar
 
 import keras
 import numpy as np
 
-from keras_compnet._core.types import Tensor
-
-T = TypeVar("T")
+from keras_compnet._core.types import T, Tensor
 
 
 def to_numpy(value: Tensor) -> Tensor:

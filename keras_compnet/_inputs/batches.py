@@ -4,14 +4,12 @@ import dataclasses
 import itertools
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import TypeVar
 
 import numpy as np
 
-from keras_compnet._core.types import Inputs
+from keras_compnet._core.types import Inputs, T
 from keras_compnet._inputs import framing
 
-T = TypeVar("T")
 _PICTURES = ("images", "hidden", "true_masks", "object_masks")
 
 
@@ -35,7 +33,10 @@ class Batch:
         return Batch(**{name: part[rows] for name, part in self.parts.items()})
 
     def __iter__(self) -> Iterator["Batch"]:
-        return (self[row : row + 1] for row in range(len(self)))
+        return self.split(1)
+
+    def split(self, size: int) -> Iterator["Batch"]:
+        return (self[start : start + size] for start in range(0, len(self), size))
 
     def replace(self, **parts: np.ndarray | None) -> "Batch":
         return dataclasses.replace(self, **parts)  # type: ignore[arg-type]

@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 
@@ -13,7 +12,7 @@ from keras_compnet._inputs.batches import Batch, join
 from keras_compnet._inputs.labels import class_indices
 
 
-def as_inputs(x: Any, hidden: Masks | None = None, frame: Shape | None = None) -> DataSource:
+def as_inputs(x: Tensor, hidden: Masks | None = None, frame: Shape | None = None) -> DataSource:
     """`x` as a model takes it: joined with its masks and, given a `frame`, with crops of other shapes padded to it."""
     if not reading.is_array(x) or isinstance(x, Mapping):
         if hidden is not None:
@@ -57,7 +56,6 @@ class Intake:
 
     def read(self, *source: Tensor, labelled: bool) -> Iterator[Batch]:
         """`reading.read`, refusing bad pixels and, if `labelled`, bad labels."""
-        batch = None
         for batch in reading.read(*source):
             reading.check_images(batch.images, self.image_shape)
             if batch.sizes is not None and not self.keep_aspect:
@@ -65,8 +63,6 @@ class Intake:
             if labelled:
                 class_indices(batch.labels, self.num_classes)
             yield batch
-        if batch is None:
-            raise ValueError("There are no images in the data.")
 
     def check(
         self, x: DataSource, y: Labels | None, size: int | None, steps: int | None, *, labelled: bool, replicas: int

@@ -74,11 +74,17 @@ def read(
     x: DataSource, y: Labels | None = None, batch_size: int = 32, steps: int | None = None, weights: Tensor = None
 ) -> Iterator[Batch]:
     """One pass over arrays, or over at most `steps` batches of a dataset."""
-    checks.count("batch_size", batch_size)
-    if is_array(x):
-        whole = _as_batch(x, y, weights)
-        yield from (whole[start : start + batch_size] for start in range(0, len(whole), batch_size))
-        return
+    size, images = checks.count("batch_size", batch_size), 0
+    for batch in _as_batch(x, y, weights).split(size) if is_array(x) else _batches_of(x, y, steps):
+        if batch.images.dtype.kind == "f" and not np.isfinite(batch.images).all():
+            raise ValueError("Some pixels are NaN or infinite. Repair or drop those images.")
+        images += len(batch)
+        yield batch
+    if not images:
+        raise ValueError("There are no images in the data.")
+
+
+def _batches_of(x: DataSource, y: Labels | None, steps: int | None) -> Iterator[Batch]:
     if y is not None:
         raise ValueError("A dataset yields its own labels, as (images, labels). Leave `y` out.")
     if steps is None and is_endless(x):
@@ -106,19 +112,17 @@ def require_rereadable(x: DataSource) -> None:
         )
 
 
-def check_images(images: np.ndarray, shape: Shape | None = None) -> None:
-    if shape is not None and images.shape[-1] != shape[-1]:
+def check_images(images: np.ndarray, shape: Shape) -> None:
+    if images.shape[-1] != shape[-1]:
         raise ValueError(
             f"Images must have {shape[-1]} channels, last. Convert them to RGB, as `keras_compnet.data.read_image` "
             f"does. Received: shape={images.shape}"
         )
-    if shape is not None and images.shape[1:] != tuple(shape):
+    if images.shape[1:] != tuple(shape):
         raise ValueError(
             f"This model takes images of shape {tuple(shape)}. Resize them, or pass another `input_shape` to "
             f"`build_compnet`. Received: shape={images.shape}"
         )
-    if images.dtype.kind == "f" and not np.isfinite(images).all():
-        raise ValueError("Some pixels are NaN or infinite. Repair or drop those images.")
 
 
 def warn_if_scaled(brightest: float) -> None:

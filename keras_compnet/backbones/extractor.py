@@ -1,11 +1,11 @@
 """Builds the model that maps RGB pixels to feature grids."""
 
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Sequence
 
 import keras
 
 from keras_compnet._core import checks
+from keras_compnet._core.types import Backbone, Config, Shape, Tensor
 from keras_compnet.backbones import applications, graph, hub, selection
 from keras_compnet.backbones.scaling import MODES, PixelScaling, own_scaling
 
@@ -16,7 +16,7 @@ _DEFAULT_SHAPE = (224, 224, 3)
 class Extractor(keras.Model):
     """A Functional model that always runs as in inference: fixed BatchNorm statistics and no dropout."""
 
-    def call(self, inputs: Any, training: bool | None = None, mask: Any = None) -> Any:
+    def call(self, inputs: Tensor, training: bool | None = None, mask: Tensor = None) -> Tensor:
         # From Keras 3.16, layers take `training` from the last call that was given it. So set it, and set it back.
         switch = keras.layers.Identity(name="switch", autocast=False)
         outputs = super().call(switch(inputs, training=False), training=False, mask=mask)
@@ -24,7 +24,7 @@ class Extractor(keras.Model):
         return outputs
 
     @classmethod
-    def from_config(cls, config: dict[str, Any], custom_objects: Any = None) -> "Extractor":
+    def from_config(cls, config: Config, custom_objects: dict | None = None) -> "Extractor":
         extractor = super().from_config(config, custom_objects)
         # A frozen layer that makes its own sublayers is rebuilt with those trainable.
         for layer in extractor.layers:
@@ -40,7 +40,7 @@ def _set_trainable(layer: keras.Layer, value: bool) -> None:
 
 
 def build_extractor(
-    backbone: str | keras.Model | Callable[..., keras.Model],
+    backbone: Backbone,
     *,
     input_shape: Sequence[int] | None = None,
     weights: str | None = "imagenet",
@@ -70,16 +70,15 @@ def build_extractor(
     levels = checks.count("levels", levels)
     shape = None if input_shape is None else _image_shape(input_shape)
     names = None if feature_layers is None else _layer_names(feature_layers)
-    if not (preprocessing is None or isinstance(preprocessing, keras.Layer)):
-        if not isinstance(preprocessing, str):
-            raise ValueError(
-                "`preprocessing` must be a name, None or a Keras layer; a function could not be saved. "
-                f"Received: preprocessing={preprocessing!r}"
-            )
+    if isinstance(preprocessing, str):
         checks.one_of("preprocessing", preprocessing, ["auto", *MODES])
+    elif not isinstance(preprocessing, keras.Layer | None):
+        raise ValueError(
+            "`preprocessing` must be a name, None or a Keras layer; a function could not be saved. "
+            f"Received: preprocessing={preprocessing!r}"
+        )
 
-    preset = backbone if isinstance(backbone, str) and hub.is_preset(backbone) else None
-    model = hub.load(preset, shape, weights) if preset else _construct(backbone, shape, weights)
+    model = load_backbone(backbone, shape, weights)
     # The model is traced at its own size, where even its classifier fits; only the part kept is resized.
     own_shape = _own_shape(model, shape or _DEFAULT_SHAPE)
     shape = shape or own_shape
@@ -98,7 +97,7 @@ def build_extractor(
         )
 
     if preprocessing == "auto" and hub.is_backbone(model):
-        preprocessing = hub.scaling(model, preset)
+        preprocessing = hub.scaling(model, str(backbone) if hub.is_preset(backbone) else None)
     elif preprocessing == "auto":
         preprocessing = family if own_scaling(step.operation for step in steps) is None else None
     if isinstance(preprocessing, str):
@@ -145,14 +144,14 @@ def copy_extractor(extractor: keras.Model) -> keras.Model:
     return copy
 
 
-def _image_shape(shape: Any) -> tuple:
+def _image_shape(shape: Sequence[int]) -> Shape:
     if not isinstance(shape, Sequence) or len(shape) != 3 or shape[2] != 3:
         raise ValueError(f"`input_shape` must be (height, width, 3), for RGB images. Received: input_shape={shape!r}")
     return checks.count("input_shape[0]", shape[0]), checks.count("input_shape[1]", shape[1]), 3
 
 
-def _layer_names(value: Any) -> list[str]:
-    names = list(value) if isinstance(value, list | tuple) else [value]
+def _layer_names(value: str | Sequence[str]) -> list[str]:
+    names: list = list(value) if isinstance(value, list | tuple) else [value]
     if not names or not all(isinstance(name, str) and name for name in names) or len(set(names)) < len(names):
         raise ValueError(
             f"`feature_layers` must be a layer's name or a list of distinct names. Received: feature_layers={value!r}"
@@ -160,7 +159,9 @@ def _layer_names(value: Any) -> list[str]:
     return names
 
 
-def _construct(backbone: Any, shape: tuple | None, weights: str | None) -> keras.Model:
+def load_backbone(backbone: Backbone, shape: Shape | None, weights: str | None) -> keras.Model:
+    if hub.is_preset(backbone):
+        return hub.load(str(backbone), shape, weights)
     model = applications.constructor(backbone) if isinstance(backbone, str) else backbone
     if callable(model) and not isinstance(model, keras.Layer):
         model = model(include_top=False, weights=weights, input_shape=shape or _DEFAULT_SHAPE)
@@ -182,7 +183,7 @@ def _own_shape(model: keras.Model, otherwise: tuple) -> tuple:
     return tuple(own or other for own, other in zip(shapes[0][1:], otherwise, strict=True))
 
 
-def _trace(model: keras.Model, source: Any) -> tuple[list[graph.Step], graph.Step, list[graph.Step]]:
+def _trace(model: keras.Model, source: Tensor) -> tuple[list[graph.Step], graph.Step, list[graph.Step]]:
     """All steps, the model's last output, and the grids that the model itself offers as features."""
     pyramid = dict(getattr(model, "pyramid_outputs", {}))
     if pyramid and not graph.can_be_split(model):
@@ -199,7 +200,7 @@ def _trace(model: keras.Model, source: Any) -> tuple[list[graph.Step], graph.Ste
     return steps + outputs, outputs[-1], grids
 
 
-def _patches(tokens: Any, size: tuple, replay: graph.Replay) -> Any:
+def _patches(tokens: Tensor, size: Shape, replay: graph.Replay) -> Tensor:
     extra = tokens.shape[1] - size[0] * size[1]
     for layer in (keras.layers.Cropping1D((extra, 0)), keras.layers.Reshape((*size, tokens.shape[2]))):
         tokens = replay.call(layer, (tokens,), {}, copy=False)

@@ -1,10 +1,11 @@
 """A model as a flat list of calls, so that nested models can be searched, cut short and copied."""
 
 from dataclasses import dataclass, field
-from typing import Any
 
 import keras
 from keras import tree
+
+from keras_compnet._core.types import Config, Tensor
 
 
 @dataclass(eq=False)
@@ -12,10 +13,10 @@ class Step:
     """One call. Without an `operation` it only gives its argument another name."""
 
     path: str
-    operation: Any
+    operation: keras.Operation | None
     args: tuple
-    output: Any
-    kwargs: dict[str, Any] = field(default_factory=dict)
+    output: Tensor
+    kwargs: Config = field(default_factory=dict)
 
     @property
     def name(self) -> str:
@@ -31,15 +32,15 @@ class Step:
         return _tensor_ids((self.args, self.kwargs))
 
 
-def _tensor_ids(structure: Any) -> set[int]:
+def _tensor_ids(structure: Tensor) -> set[int]:
     return {id(leaf) for leaf in tree.flatten(structure) if isinstance(leaf, keras.KerasTensor)}
 
 
-def _placeholders(tensors: Any) -> Any:
+def _placeholders(tensors: Tensor) -> Tensor:
     return tree.map_structure(lambda t: keras.Input(batch_shape=t.shape, dtype=t.dtype), tensors)
 
 
-def alias(path: str, tensors: Any) -> Step:
+def alias(path: str, tensors: Tensor) -> Step:
     return Step(path, None, (tensors,), _placeholders(tensors))
 
 
@@ -53,7 +54,7 @@ def can_be_split(model: keras.Model) -> bool:
     return True
 
 
-def _as_functional(model: keras.Model, inputs: Any) -> keras.Model | None:
+def _as_functional(model: keras.Model, inputs: Tensor) -> keras.Model | None:
     if isinstance(model, keras.Function):
         if not type(model).call.__module__.startswith("keras."):
             # Its own `call` may do more than its graph shows.
@@ -73,7 +74,7 @@ def _as_functional(model: keras.Model, inputs: Any) -> keras.Model | None:
         return None
 
 
-def trace(operation: Any, *args: Any, path: str = "", **kwargs: Any) -> list[Step]:
+def trace(operation: keras.Operation, *args: Tensor, path: str = "", **kwargs: Tensor) -> list[Step]:
     """Call `operation` on symbolic tensors and list every call inside it. The last step is its result."""
     prefix = f"{path}/" if path else ""
     if isinstance(operation, keras.Sequential):
@@ -89,7 +90,7 @@ def trace(operation: Any, *args: Any, path: str = "", **kwargs: Any) -> list[Ste
 
     steps = [alias("", args[0])]
 
-    def record(inner: Any, *inner_args: Any, **inner_kwargs: Any) -> Any:
+    def record(inner: keras.Operation, *inner_args: Tensor, **inner_kwargs: Tensor) -> Tensor:
         inner_steps = trace(inner, *inner_args, path=prefix + inner.name, **inner_kwargs)
         last = inner_steps[-1]
         if last.operation is None:
@@ -125,7 +126,7 @@ def bottlenecks(steps: list[Step]) -> set[Step]:
     return found
 
 
-def _rebuilt(operation: Any, name: str) -> Any:
+def _rebuilt(operation: keras.Operation, name: str) -> keras.Operation:
     try:
         config = {**operation.get_config(), "name": name}
         if isinstance(operation, keras.layers.Lambda):
@@ -144,9 +145,11 @@ class Replay:
 
     def __init__(self, reserved_name: str) -> None:
         self._names = {reserved_name}
-        self._operations: dict[int, Any] = {}
+        self._operations: dict[int, tuple[keras.Operation, keras.Operation]] = {}
 
-    def __call__(self, steps: list[Step], source: Any, inputs: Any, targets: list[Step], *, copy: bool) -> list[Any]:
+    def __call__(
+        self, steps: list[Step], source: Tensor, inputs: Tensor, targets: list[Step], *, copy: bool
+    ) -> list[Tensor]:
         values = {id(source): inputs}
         for step in ancestors(steps, targets):
             args, kwargs = tree.map_structure(lambda leaf: values.get(id(leaf), leaf), (step.args, step.kwargs))
@@ -154,7 +157,7 @@ class Replay:
             values.update(zip(map(id, tree.flatten(step.output)), tree.flatten(result), strict=True))
         return [values[id(target.output)] for target in targets]
 
-    def call(self, original: Any, args: tuple, kwargs: dict[str, Any], *, copy: bool) -> Any:
+    def call(self, original: keras.Operation, args: tuple, kwargs: Config, *, copy: bool) -> Tensor:
         if id(original) in self._operations:
             return self._operations[id(original)][1](*args, **kwargs)
         name = original.name

@@ -17,8 +17,10 @@ _SCALING_BY_CLASS = {
 }
 
 
-def is_preset(name: str) -> bool:
+def is_preset(name: object) -> bool:
     """A URI, a preset's folder, or a built-in name such as 'resnet_18_imagenet'."""
+    if not isinstance(name, str):
+        return False
     return "://" in name or Path(name, "config.json").is_file() or bool(re.fullmatch(r"[a-z0-9.]+(_[\w.]+){2,}", name))
 
 

@@ -6,6 +6,8 @@ from typing import Any
 import keras
 from keras import ops
 
+from keras_compnet._core.types import Config, Tensor
+
 # Mean and deviation in 0..255, and whether the channels are reversed first.
 MODES = {
     "caffe": ([103.939, 116.779, 123.68], [1.0] * 3, True),
@@ -24,7 +26,7 @@ class PixelScaling(keras.layers.Layer):
         self.deviation = tuple(map(float, deviation))
         self.bgr = bgr
 
-    def call(self, images: Any) -> Any:
+    def call(self, images: Tensor) -> Tensor:
         if self.bgr:
             images = ops.flip(images, axis=-1)
         mean, deviation = (ops.convert_to_tensor(v, self.compute_dtype) for v in (self.mean, self.deviation))
@@ -33,7 +35,7 @@ class PixelScaling(keras.layers.Layer):
     def compute_output_shape(self, input_shape: tuple) -> tuple:
         return input_shape
 
-    def get_config(self) -> dict[str, Any]:
+    def get_config(self) -> Config:
         return {**super().get_config(), "mean": self.mean, "deviation": self.deviation, "bgr": self.bgr}
 
 

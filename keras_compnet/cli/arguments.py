@@ -3,7 +3,7 @@
 import argparse
 from collections.abc import Callable
 from pathlib import Path
-from typing import NoReturn
+from typing import Any, NoReturn
 
 from .version import __version__
 
@@ -11,6 +11,11 @@ MAX_IMAGE_SIZE = 2048
 
 
 class _Parser(argparse.ArgumentParser):
+    def add_argument(self, *names: str, **options: Any) -> argparse.Action:
+        if options.get("default") not in (None, argparse.SUPPRESS):
+            options["help"] = f"{options.get('help', '')} (default: %(default)s)".lstrip()
+        return super().add_argument(*names, **options)
+
     def error(self, message: str) -> NoReturn:
         self.exit(2, f"{self.prog}: error: {message} (see {self.prog} --help)\n")
 
@@ -42,29 +47,21 @@ def _rate(text: str) -> float:
 def _train(command: argparse.ArgumentParser) -> None:
     add = command.add_argument
     add("data", type=Path, metavar="DATA", help="a folder of class folders, a folder that holds train/, or a CSV file")
-    add("--out", type=Path, default="model.keras", metavar="FILE", help="the model to write (default: %(default)s)")
-    add(
-        "--backbone",
-        default="ResNet50",
-        help="a Keras Applications name, a KerasHub preset or a .keras file (default: %(default)s)",
-    )
-    add("--weights", default="imagenet", help="imagenet, none or a weights file (default: %(default)s)")
+    add("--out", type=Path, default="model.keras", metavar="FILE", help="the model to write")
+    add("--backbone", default="ResNet50", help="a Keras Applications name, a KerasHub preset or a .keras file")
+    add("--weights", default="imagenet", help="imagenet, none or a weights file")
     add("--feature-layers", nargs="+", metavar="LAYER", help="backbone layers to read (default: strides 16 and 32)")
-    add(
-        "--preprocessing",
-        choices=["auto", "caffe", "tf", "torch", "none"],
-        default="auto",
-        help="the input scaling that the backbone expects (default: %(default)s)",
-    )
+    scalings = ["auto", "caffe", "tf", "torch", "none"]
+    add("--preprocessing", choices=scalings, default="auto", help="the input scaling that the backbone expects")
     add(
         "--image-size",
         type=_integer(16, MAX_IMAGE_SIZE),
         metavar="PIXELS",
         help="side of the square that images are resized to (default: the backbone's own, or 224)",
     )
-    add("--recipe", choices=["default", "paper"], default="default", help="the model's settings (default: %(default)s)")
-    add("--epochs", type=_integer(0), default=3, metavar="N", help="0 stops after adapting (default: %(default)s)")
-    add("--batch-size", type=_integer(1), default=32, metavar="N", help="images a step (default: %(default)s)")
+    add("--recipe", choices=["default", "paper"], default="default", help="the model's settings")
+    add("--epochs", type=_integer(0), default=3, metavar="N", help="0 stops after adapting")
+    add("--batch-size", type=_integer(1), default=32, metavar="N", help="images a step")
     add(
         "--validation-split",
         type=_fraction,
@@ -98,11 +95,11 @@ def _evaluate(command: argparse.ArgumentParser) -> None:
 
 def _demo(command: argparse.ArgumentParser) -> None:
     add = command.add_argument
-    add("--out", type=Path, default="demo.png", metavar="FILE", help="the picture to write (default: %(default)s)")
-    add("--train-images", type=_integer(24), default=1200, metavar="N", help="(default: %(default)s)")
-    add("--test-images", type=_integer(6), default=120, metavar="N", help="(default: %(default)s)")
-    add("--image-size", type=_integer(32, 256), default=64, metavar="PIXELS", help="(default: %(default)s)")
-    add("--epochs", type=_integer(1), default=6, metavar="N", help="of the backbone (default: %(default)s)")
+    add("--out", type=Path, default="demo.png", metavar="FILE", help="the picture to write")
+    add("--train-images", type=_integer(24), default=1200, metavar="N")
+    add("--test-images", type=_integer(6), default=120, metavar="N")
+    add("--image-size", type=_integer(32, 256), default=64, metavar="PIXELS")
+    add("--epochs", type=_integer(1), default=6, metavar="N", help="of the backbone")
 
 
 def parser() -> argparse.ArgumentParser:
@@ -119,9 +116,9 @@ def parser() -> argparse.ArgumentParser:
         declare(command)
         add = command.add_argument
         if name in ("predict", "evaluate"):
-            add("--format", choices=["table", "csv", "json"], default="table", help="(default: %(default)s)")
+            add("--format", choices=["table", "csv", "json"], default="table")
         if name != "predict":
-            add("--seed", type=_integer(0), default=0, metavar="N", help="(default: %(default)s)")
+            add("--seed", type=_integer(0), default=0, metavar="N")
         if name != "demo":
             add("--skip-broken", action="store_true", help="name unreadable images and go on without them")
         add("--quiet", action="store_true", help="show no progress bars")

@@ -5,11 +5,13 @@ from argparse import Namespace
 import keras
 
 from keras_compnet import FeatureCache, build_compnet
+from keras_compnet._core.tables import as_text
 from keras_compnet._inputs.batches import Batch
-from keras_compnet.evaluation import Report, compare, pooled_baseline
+from keras_compnet.evaluation import compare, pooled_baseline
+from keras_compnet.evaluation.report import level_titles
 from keras_compnet.synthetic.objects import CLASS_NAMES, draw_objects
 
-from . import gallery, tables
+from . import gallery
 from .outputs import check_writable, replacing
 
 
@@ -37,12 +39,13 @@ def run(arguments: Namespace) -> str:
     reports = compare({"CompNet": model, "Pooled head": pooled}, test_images, test_labels, seed=seed, verbose=verbose)
     with replacing(arguments.out) as partial:
         gallery.gallery(model, Batch(test_images), seed).savefig(partial, dpi=90)
-    return "\n".join(
-        [
-            f"Accuracy in % on {len(test_images)} drawn vehicles (not photos), by the share hidden",
-            tables.as_text([{"": name, **_accuracies(report)} for name, report in reports.items()]),
-            f"Occlusion maps: AUROC {reports['CompNet'].localisation_at().auroc:.2f}, examples in {arguments.out}",
-        ]
+    ours = reports["CompNet"]
+    levels = ["clean", *ours.levels]
+    rows = [[name, *(f"{100 * one.accuracy(level).value:.1f}" for level in levels)] for name, one in reports.items()]
+    return (
+        f"Accuracy in % on {len(test_images)} drawn vehicles (not photos), by the share hidden\n"
+        f"{as_text(['', 'clean', *level_titles(ours.levels)], rows)}\n"
+        f"Occlusion maps: AUROC {ours.localisation_at().auroc:.2f}, examples in {arguments.out}"
     )
 
 
@@ -59,10 +62,3 @@ def _classifier(size: int) -> keras.Model:
     model = keras.Model(pixels, keras.layers.Dense(len(CLASS_NAMES), activation="softmax")(pooled))
     model.compile(keras.optimizers.Adam(3e-3), "sparse_categorical_crossentropy", metrics=["accuracy"])
     return model
-
-
-def _accuracies(report: Report) -> dict[str, str]:
-    titles = {"clean": "clean"} | {
-        name: f"{name} ({low:.0%}-{high:.0%})" for name, (low, high) in report.levels.items()
-    }
-    return {title: f"{100 * report.accuracy(level).value:.1f}" for level, title in titles.items()}

@@ -11,11 +11,11 @@ import numpy as np
 from tqdm import tqdm
 
 from keras_compnet import CompNet, Explanation, data
-from keras_compnet._core.tables import as_csv
+from keras_compnet._core.tables import as_csv, as_text
 from keras_compnet._inputs.batches import in_groups
 from keras_compnet._inputs.framing import fitted_size
 
-from . import inputs, tables
+from . import inputs
 from .outputs import make_folder, replacing
 
 _BATCH_SIZE = 32
@@ -44,7 +44,9 @@ def run(arguments: Namespace) -> str:
         return json.dumps(rows, indent=2, allow_nan=False)
     for row in rows:
         del row["probabilities"]
-    return as_csv(rows, quote_text=True).removesuffix("\n") if arguments.format == "csv" else tables.as_text(rows)
+    if arguments.format == "csv":
+        return as_csv(rows, quote_text=True).removesuffix("\n")
+    return as_text(rows[0], [row.values() for row in rows])
 
 
 def _read(paths: Iterable[Path], model: CompNet, skip_broken: bool) -> Iterator[tuple[Path, np.ndarray]]:

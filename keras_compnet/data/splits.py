@@ -10,9 +10,9 @@ import numpy as np
 from tqdm import tqdm
 
 from keras_compnet._core import checks
-from keras_compnet._core.types import Tensor
+from keras_compnet._core.types import T, Tensor
 from keras_compnet._inputs import framing
-from keras_compnet._inputs.batches import Batch, T, join
+from keras_compnet._inputs.batches import Batch, join
 from keras_compnet._inputs.image_files import check_size
 
 if TYPE_CHECKING:

@@ -2,7 +2,6 @@
 
 import io
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any
 
 import numpy as np
 
@@ -12,7 +11,7 @@ from keras_compnet._inputs.batches import Batch
 from keras_compnet._inputs.image_files import crop_image, decode_image
 from keras_compnet.data.splits import Options, Splits, build_splits, progress
 
-Annotation = dict[str, Any]
+Annotation = Mapping[str, np.ndarray]
 
 
 def from_tfds(
@@ -59,7 +58,7 @@ def from_tfds(
             chosen = [item for item in annotations if item["label"] in numbers and (keep is None or keep(item))]
             for annotation, crop in _crops(example["image"], chosen, f"example {index} of {name}"):
                 count += 1
-                yield options.example(crop, numbers[annotation["label"]], index)
+                yield options.example(crop, numbers[int(annotation["label"])], index)
         if not count:
             raise ValueError(f"Split {split!r} of {name} has no labelled image that `class_names` and `keep` admit.")
 

@@ -1,13 +1,13 @@
 """One model's results, and their text, JSON and CSV forms."""
 
 import json
-from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Iterable
+from dataclasses import dataclass
 
 import numpy as np
 
 from keras_compnet._core import checks
-from keras_compnet._core.tables import as_csv
+from keras_compnet._core.tables import as_csv, as_text
 from keras_compnet._core.types import Config
 from keras_compnet.evaluation import metrics
 from keras_compnet.evaluation.metrics import Estimate, Localisation
@@ -160,30 +160,21 @@ class Report:
         lines += [f"really occluded, {level}: {self.accuracy(level, REAL)}" for level in self.real_levels]
         calibration = f"Expected calibration error: clean {self.calibration_error(CLEAN):.3f}"
         if self.kinds:
-            lines += ["", *self._table()]
+            lines += ["", self._table()]
             calibration += f", occluded {self.calibration_error():.3f}"
         lines += ["", calibration]
         if self.clean_marked is not None:
             lines.append(f"Share of clean crops marked as hidden: {self.clean_marked:.1%}")
         return "\n".join(lines)
 
-    def _table(self) -> list[str]:
-        found = self.localisation
-        header = ["", *(f"{name} ({low:.0%}-{high:.0%})" for name, (low, high) in self.levels.items()), ALL]
-        table = [header + (["AUROC", "IoU"] if found else [])]
+    def _table(self) -> str:
+        found, rows = self.localisation, []
         for kind in [*self.kinds, None]:
             name = kind or ALL
             row = [name, *(str(self.accuracy(level, kind)) for level in [*self.levels, None])]
-            table.append(row + ([f"{found[name].auroc:.3f}", f"{found[name].iou:.3f}"] if found else []))
-        widths = [max(map(len, column)) for column in zip(*table, strict=True)]
-        return ["  ".join(map(str.ljust, row, widths)).rstrip() for row in table]
+            rows.append(row + ([f"{found[name].auroc:.3f}", f"{found[name].iou:.3f}"] if found else []))
+        return as_text(["", *level_titles(self.levels), ALL, *(["AUROC", "IoU"] if found else [])], rows)
 
 
-def pooled(reports: Sequence[Report]) -> Report:
-    """Joins runs on one test set with several seeds. An image's copies in all runs are resampled together."""
-    first = reports[0]
-    return replace(
-        first,
-        _outcomes={cell: np.concatenate([run._outcomes[cell] for run in reports]) for cell in first._outcomes},
-        _pixels={cell: np.sum([run._pixels[cell] for run in reports], axis=0) for cell in first._pixels},
-    )
+def level_titles(levels: dict[str, Cover]) -> list[str]:
+    return [f"{name} ({low:.0%}-{high:.0%})" for name, (low, high) in levels.items()]

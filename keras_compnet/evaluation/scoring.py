@@ -2,7 +2,6 @@
 
 import itertools
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from typing import Any
 
 import keras
 import numpy as np
@@ -67,8 +66,7 @@ class _Tally:
                 if cell[1] != REAL:
                     self.pixels[cell] = self.pixels.get(cell, 0) + _pixel_counts(cell, one, occlusion[None])
         else:
-            parts = np.split(plain.images, range(batch_size, len(plain), batch_size))
-            probabilities = np.concatenate([_probabilities(self.predict(part)) for part in parts])
+            probabilities = np.concatenate([_probabilities(self.predict(x.images)) for x in plain.split(batch_size)])
         size = probabilities.shape[1]
         self.class_names = self.class_names or [str(index) for index in range(size)]
         if len(self.class_names) != size:
@@ -133,7 +131,7 @@ def compare(
         count = len(sources)
     numbers, dealer = itertools.count(-1, -1), streams.deal(kind_names, covers, seed)
 
-    def really_occluded(level: str, data: Any) -> Iterator[tuple[Cell, Batch]]:
+    def really_occluded(level: str, data: Tensor) -> Iterator[tuple[Cell, Batch]]:
         images, labels = data if isinstance(data, tuple | list) and len(data) == 2 else (data, None)
         for one in streams.read(as_inputs(images, None, frame), labels, batch_size):
             yield (level, REAL), one.replace(sources=np.array([next(numbers)]))

@@ -42,12 +42,8 @@ def read(x: DataSource, y: Labels | None, batch_size: int, object_masks: Masks |
                 )
             yield one.replace(object_masks=mask, sources=np.array([count]))
             count += 1
-    if not count:
-        raise ValueError("At least one image is needed. Received: an empty dataset")
-    if object_masks is not None and len(object_masks) != count:
-        raise ValueError(
-            f"`object_masks` must hold one mask for each of the {count} images. Received: {len(object_masks)} masks"
-        )
+    if object_masks is not None and (masks := len(object_masks)) != count:
+        raise ValueError(f"`object_masks` must hold one mask for each of the {count} images. Received: {masks} masks")
 
 
 def subset(images: Iterable[Batch], size: int, seed: int) -> Batch:

@@ -1,11 +1,9 @@
 """A `CompNet` as a plain Functional model, which Keras's exporters can take."""
 
-from typing import Any
-
 import keras
 
 from keras_compnet._core import math
-from keras_compnet._core.types import Tensor
+from keras_compnet._core.types import Shape, Tensor
 from keras_compnet.layers.base import Float32Layer
 from keras_compnet.layers.compnet_head import CompNetHead
 
@@ -15,10 +13,10 @@ class _Outputs(Float32Layer):
         super().__init__(name="outputs")
         self.head, self.map_size = head, map_size
 
-    def build(self, input_shape: Any) -> None:
+    def build(self, input_shape: Shape) -> None:
         """The head is built already."""
 
-    def call(self, inputs: list[Tensor]) -> Any:
+    def call(self, inputs: list[Tensor]) -> Tensor:
         details = self.head.details(inputs, explain=self.map_size is not None)
         probabilities = keras.ops.softmax(details["logits"])
         if self.map_size is None:

@@ -38,8 +38,7 @@ class Counts:
             kernels = [fit_class_kernels(level, labels, other, count, by_norm, rng) for level, other in groups]
         else:
             kernels = [fit_kernels(level, count, by_norm, rng) for level in levels]
-        sizes = settings.num_mixtures, settings.kernels_per_class
-        classes = [ClassFit.of(select(levels, labels == y), kernels, *sizes, by_norm, rng) for y in np.unique(labels)]
+        classes = [ClassFit.of(select(levels, labels == y), kernels, settings, rng) for y in np.unique(labels)]
         return cls(kernels, classes, fit_occluders(occluders, kernels, settings.num_occluders, 2, rng))
 
     def add(self, levels: Sequence[Level], labels: np.ndarray) -> None:

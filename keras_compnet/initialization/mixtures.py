@@ -9,6 +9,7 @@ from keras_compnet._core.math import area_matrix, blur_matrix
 from keras_compnet.initialization.clustering import cluster
 from keras_compnet.initialization.features import Level
 from keras_compnet.initialization.parts import UNIFORM_SHARE, responsibilities
+from keras_compnet.layers.head_settings import HeadSettings
 
 _ROUNDS = 3
 # At smoothing 1: the blur as a share of the grid, and the share of the class's position-free average.
@@ -49,17 +50,11 @@ class ClassFit:
 
     @classmethod
     def of(
-        cls,
-        levels: Sequence[Level],
-        kernels: Sequence[np.ndarray],
-        mixtures: int,
-        support_size: int | None,
-        by_norm: bool,
-        rng: np.random.Generator,
+        cls, levels: Sequence[Level], kernels: Sequence[np.ndarray], settings: HeadSettings, rng: np.random.Generator
     ) -> "ClassFit":
-        fit = cls(kernels, [None] * len(levels), [], by_norm)
+        fit, mixtures = cls(kernels, [None] * len(levels), [], settings.weight_by_norm), settings.num_mixtures
         evidence = fit._evidence(levels)
-        if support_size:
+        if support_size := settings.kernels_per_class:
             supports = [np.sort(np.argsort(-e.sum(axis=(0, 1, 2)))[:support_size]) for e in evidence]
             evidence = [e[..., support] for e, support in zip(evidence, supports, strict=True)]
             fit.supports = list(supports)
@@ -74,9 +69,8 @@ class ClassFit:
 
     def add(self, levels: Sequence[Level]) -> None:
         evidence = self._evidence(levels)
-        for total, extra in zip(
-            self.counts, _count(evidence, self._viewpoints(evidence), len(self.counts[0])), strict=True
-        ):
+        extras = _count(evidence, self._viewpoints(evidence), len(self.counts[0]))
+        for total, extra in zip(self.counts, extras, strict=True):
             total += extra
 
     def _evidence(self, levels: Sequence[Level]) -> list[np.ndarray]:

@@ -28,6 +28,10 @@ class Parts(NamedTuple):
         if self.supports is not None:
             mixtures.support.assign(self.supports.astype("float32"))
 
+    def keeping(self, labels: list[int]) -> "Parts":
+        supports = None if self.supports is None else self.supports[labels]
+        return self._replace(mixtures=self.mixtures[:, :, labels], supports=supports)
+
     def after(self, old: "Parts") -> "Parts":
         """With the classes of `old` ahead of these. They get zeros for the kernels that they did not have."""
         kept = np.pad(old.mixtures, [(0, 0)] * 4 + [(0, self.mixtures.shape[-1] - old.mixtures.shape[-1])])
@@ -84,12 +88,7 @@ class HeadFit(NamedTuple):
 
     def keeping(self, labels: list[int]) -> "HeadFit":
         """All kernels stay, since the classes that remain may use any of them."""
-        parts = [
-            one._replace(
-                mixtures=one.mixtures[:, :, labels], supports=None if one.supports is None else one.supports[labels]
-            )
-            for one in self.parts
-        ]
+        parts = [one.keeping(labels) for one in self.parts]
         return self._replace(parts=parts, images_per_class=self.images_per_class[labels])
 
     def assign(self, head: CompNetHead) -> None:

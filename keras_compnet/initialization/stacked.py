@@ -1,6 +1,7 @@
 """`adapt` for layers that the user stacked by hand."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 
 import keras
 import numpy as np
@@ -8,7 +9,6 @@ import numpy as np
 from keras_compnet._core import devices
 from keras_compnet._core.types import DataSource, Labels, Tensor, Verbosity
 from keras_compnet._inputs import reading
-from keras_compnet._inputs.batches import Batch
 from keras_compnet.initialization.driver import fit_head
 from keras_compnet.initialization.result import HeadFit
 from keras_compnet.initialization.sampling import TrainingData
@@ -24,11 +24,8 @@ def _find_layers(layers: keras.Layer | Sequence[keras.Layer]) -> list[keras.Laye
             return [found for child in getattr(layer, "layers", layer) for found in walk(child)]
         return [layer.kernels, layer.mixtures, layer.occluders] if hasattr(layer, "occluders") else [layer]
 
-    everything = walk(layers)
-    groups = [
-        [x for x in everything if isinstance(x, k)]
-        for k in (CompNetHead, VMFKernel, CompositionalMixture, OccluderModel)
-    ]
+    everything, kinds = walk(layers), (CompNetHead, VMFKernel, CompositionalMixture, OccluderModel)
+    groups = [[layer for layer in everything if isinstance(layer, kind)] for kind in kinds]
     found = [layer for group in groups for layer in group]
     if list(map(len, groups)) not in ([1, 0, 0, 0], [0, 1, 1, 1]) or not all(layer.built for layer in found):
         raise ValueError(
@@ -79,11 +76,6 @@ def adapt_layers(
     else:
         settings, shapes, classes = found[0].settings, [shape[1:] for shape in found[0].shapes], found[0].num_classes
 
-    def read() -> Iterator[Batch]:
-        for batch in reading.read(x, y, batch_size, steps):
-            reading.check_images(batch.images)
-            yield batch
-
     def extract(group: Sequence[np.ndarray]) -> list[np.ndarray]:
         images = np.stack(group)
         features = [images] if backbone is None else keras.tree.flatten(backbone(images.astype("float32")))
@@ -96,9 +88,8 @@ def adapt_layers(
 
     reading.require_rereadable(x)
     names, group_size = [str(label) for label in range(classes)], batch_size * (1 if len(found) == 3 else 8)
-    data = TrainingData(
-        read, extract, names, None, backbone is not None, occluder_images, batch_size, group_size, seed, verbose
-    )
+    read, options = partial(reading.read, x, y, batch_size, steps), (batch_size, group_size, seed, verbose)
+    data = TrainingData(read, extract, names, None, backbone is not None, occluder_images, *options)
     if len(found) == 3:
         fit_head(data, settings, HeadFit()).parts[0].assign(*found)
     else:

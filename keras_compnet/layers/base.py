@@ -1,16 +1,18 @@
 """What the head's layers share: float32 maths, and weights that are distributions over kernels."""
 
 import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, MutableMapping, Sequence
 from typing import Any
 
 import keras
 import numpy as np
 from keras import ops
 
-from keras_compnet._core.types import Shape, Tensor
+from keras_compnet._core.types import Config, Hook, Shape, Tensor
 from keras_compnet.constraints import ScaledSimplex
 from keras_compnet.layers import migrations
+
+Store = MutableMapping[str, Tensor]  # one layer's part of a file
 
 
 class Float32Layer(keras.layers.Layer):
@@ -20,12 +22,13 @@ class Float32Layer(keras.layers.Layer):
     """
 
     saved_as = ""  # what migrations call this layer
+    _configured: tuple[str, ...] = ()  # the constructor's arguments, which `get_config` saves
 
     def __init__(self, **kwargs: Any) -> None:
         kwargs["dtype"] = "float32"
         super().__init__(**kwargs)
 
-    def add_state(self, name: str, shape: Shape, initializer: Any, trainable: bool = False, **kwargs: Any) -> Any:
+    def add_state(self, name: str, shape: Shape, initializer: Hook, trainable: bool = False, **kwargs: Any) -> Tensor:
         # Constraints assign inside each replica, which a mirrored variable allows only with an aggregation.
         return self.add_weight(
             name=name,
@@ -37,30 +40,37 @@ class Float32Layer(keras.layers.Layer):
             **kwargs,
         )
 
-    def add_projected(self, name: str, shape: Shape, initializer: Any, constraint: Any, **kwargs: Any) -> Any:
+    def add_projected(
+        self, name: str, shape: Shape, initializer: Callable, constraint: Callable, **kwargs: Any
+    ) -> Tensor:
         """A weight that satisfies `constraint` from the start."""
 
-        def initialize(shape: Shape, dtype: Any = None) -> Tensor:
+        def initialize(shape: Shape, dtype: str | None = None) -> Tensor:
             return constraint(initializer(shape, dtype=dtype))
 
         return self.add_state(name, shape, initialize, constraint=constraint, **kwargs)
+
+    def _arguments(self) -> Config:
+        # Where a weight takes an argument's name, the argument is kept as `initial_NAME`.
+        kept = {name: getattr(self, f"initial_{name}", None) or getattr(self, name) for name in self._configured}
+        return keras.saving.serialize_keras_object(kept)
+
+    def get_config(self) -> Config:
+        return super().get_config() | self._arguments()
 
     def _weights_by_name(self) -> dict[str, keras.Variable]:
         own: dict[str, keras.Variable] = {}
         super().save_own_variables(own)
         # The weights of a user's subclass may have no lasting name, and then go by their order.
-        order = itertools.count()
-        held = {name: getattr(self, name, None) for name in (one.name for one in own.values())}
-        return {one.name if held[one.name] is one else str(next(order)): one for one in own.values()}
+        order = map(str, itertools.count())
+        return {w.name if id(getattr(self, w.name, None)) == id(w) else next(order): w for w in own.values()}
 
-    def save_own_variables(self, store: Any) -> None:
-        for name, weight in {
-            "format_version": np.array(migrations.current_format()),
-            **self._weights_by_name(),
-        }.items():
+    def save_own_variables(self, store: Store) -> None:
+        store["format_version"] = np.array(migrations.current_format())
+        for name, weight in self._weights_by_name().items():
             store[name] = weight
 
-    def load_own_variables(self, store: Any) -> None:
+    def load_own_variables(self, store: Store) -> None:
         weights, saved = self._weights_by_name(), {key: store[key] for key in list(store.keys())}
         version = int(saved.pop("format_version", 1))
         added = migrations.since(version).weights
@@ -90,17 +100,16 @@ class LayerList(Float32Layer):
             setattr(self, place, layer)
         self.built = True
 
-    def __iter__(self) -> Iterator[Any]:
-        return (getattr(self, place) for place in self.places)
-
-    def __getitem__(self, index: int) -> Any:
+    def __getitem__(self, index: int) -> keras.Layer:
         return getattr(self, self.places[index])
 
 
 class CoefficientLayer(Float32Layer):
     """Holds mixing coefficients over the kernels."""
 
-    def __init__(self, initializer: Any, regularizer: Any, constraint: Any, **kwargs: Any) -> None:
+    _configured: tuple[str, ...] = ("coefficient_initializer", "coefficient_regularizer", "coefficient_constraint")
+
+    def __init__(self, initializer: Hook, regularizer: Hook, constraint: Hook, **kwargs: Any) -> None:
         super().__init__(**kwargs)
         self.coefficient_initializer = keras.initializers.get(initializer or keras.initializers.RandomUniform(0.5, 1.5))
         self.coefficient_regularizer = keras.regularizers.get(regularizer)
@@ -121,13 +130,6 @@ class CoefficientLayer(Float32Layer):
         """The coefficients on the simplex, over the last axis."""
         return ops.divide(self.scaled_coefficients, self.scaled_coefficients.shape[-1])
 
-    def set_coefficients(self, values: Any) -> None:
+    def set_coefficients(self, values: Tensor) -> None:
         """Assign coefficients that sum to one over the last axis."""
         self.scaled_coefficients.assign(values * self.scaled_coefficients.shape[-1])
-
-    def get_config(self) -> dict[str, Any]:
-        return super().get_config() | {
-            "coefficient_initializer": keras.initializers.serialize(self.coefficient_initializer),
-            "coefficient_regularizer": keras.regularizers.serialize(self.coefficient_regularizer),
-            "coefficient_constraint": keras.constraints.serialize(self.coefficient_constraint),
-        }

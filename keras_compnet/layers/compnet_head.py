@@ -51,6 +51,7 @@ class CompNetHead(Float32Layer):
     """
 
     saved_as = "head"
+    _configured = ("num_classes", "return_maps")
 
     def __init__(self, num_classes: int, *, return_maps: bool = False, **kwargs: Any) -> None:
         given = {name: kwargs.pop(name) for name in HeadSettings.names() if name in kwargs}
@@ -167,8 +168,7 @@ class CompNetHead(Float32Layer):
         return {"probabilities": probabilities} | {name: found[name] for name in names}
 
     def get_config(self) -> Config:
-        own = {"num_classes": self.num_classes, "return_maps": self.return_maps}
-        return super().get_config() | own | migrations.settings_config(self.settings)
+        return super().get_config() | migrations.settings_config(self.settings)
 
     @classmethod
     def from_config(cls, config: Config) -> "CompNetHead":

@@ -2,7 +2,7 @@ from typing import Any
 
 import keras
 
-from keras_compnet._core.types import Shape, Tensor
+from keras_compnet._core.types import Config, Shape, Tensor
 from keras_compnet.layers.occlusion_reasoning import OcclusionReasoning
 from keras_compnet.layers.part_model import PartModel
 
@@ -41,10 +41,9 @@ class CompositionalHead(PartModel):
         self.input_spec = keras.InputSpec(shape=(None, *input_shape[1:]))
         self.reasoning.build([layer.compute_output_shape(input_shape) for layer in (self.mixtures, self.occluders)])
 
-    def call(self, inputs: Tensor, importance: Tensor = None, hidden: Tensor = None) -> Any:
+    def call(self, inputs: Tensor, importance: Tensor = None, hidden: Tensor = None) -> Tensor:
         objects, occluders, _ = self.likelihoods(inputs)
         return self.reasoning([objects, occluders], importance=importance, hidden=hidden)
 
-    def get_config(self) -> dict[str, Any]:
-        options = self.reasoning.get_config()
-        return super().get_config() | {name: options[name] for name in ("prior", "occluder_choice", "return_maps")}
+    def _arguments(self) -> Config:
+        return super()._arguments() | self.reasoning._arguments()

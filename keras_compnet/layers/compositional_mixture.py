@@ -6,7 +6,7 @@ from keras import ops
 
 from keras_compnet._core import checks
 from keras_compnet._core.math import TINY, scaled_densities
-from keras_compnet._core.types import Shape, Tensor
+from keras_compnet._core.types import Hook, Shape, Tensor
 from keras_compnet._inputs import framing
 from keras_compnet.layers.base import CoefficientLayer
 
@@ -45,6 +45,7 @@ class CompositionalMixture(CoefficientLayer):
     """
 
     saved_as = "mixtures"
+    _configured = (*CoefficientLayer._configured, "num_classes", "num_mixtures", "kernels_per_class")
 
     def __init__(
         self,
@@ -52,9 +53,9 @@ class CompositionalMixture(CoefficientLayer):
         num_mixtures: int = 4,
         *,
         kernels_per_class: int | None = None,
-        coefficient_initializer: Any = None,
-        coefficient_regularizer: Any = None,
-        coefficient_constraint: Any = None,
+        coefficient_initializer: Hook = None,
+        coefficient_regularizer: Hook = None,
+        coefficient_constraint: Hook = None,
         **kwargs: Any,
     ) -> None:
         super().__init__(coefficient_initializer, coefficient_regularizer, coefficient_constraint, **kwargs)
@@ -74,7 +75,7 @@ class CompositionalMixture(CoefficientLayer):
         self.add_coefficients((height, width, self.num_classes, self.num_mixtures, used))
         if self.kernels_per_class:
 
-            def consecutive(shape: Shape, dtype: Any = None) -> Tensor:
+            def consecutive(shape: Shape, dtype: str | None = None) -> Tensor:
                 return ops.cast(ops.reshape(ops.arange(math.prod(shape)) % kernels, shape), dtype)
 
             # Indices are kept as floats because TensorFlow cannot place int32 variables on a GPU.
@@ -121,10 +122,3 @@ class CompositionalMixture(CoefficientLayer):
 
     def compute_output_shape(self, input_shape: Shape) -> Shape:
         return (*input_shape[:-1], self.num_classes, self.num_mixtures)
-
-    def get_config(self) -> dict[str, Any]:
-        return super().get_config() | {
-            "num_classes": self.num_classes,
-            "num_mixtures": self.num_mixtures,
-            "kernels_per_class": self.kernels_per_class,
-        }

@@ -5,7 +5,7 @@ from keras import ops
 
 from keras_compnet._core import checks
 from keras_compnet._core.math import TINY, scaled_densities
-from keras_compnet._core.types import Shape, Tensor
+from keras_compnet._core.types import Hook, Shape, Tensor
 from keras_compnet.layers.base import CoefficientLayer
 
 
@@ -26,14 +26,15 @@ class OccluderModel(CoefficientLayer):
     """
 
     saved_as = "occluders"
+    _configured = (*CoefficientLayer._configured, "num_occluders")
 
     def __init__(
         self,
         num_occluders: int = 1,
         *,
-        coefficient_initializer: Any = None,
-        coefficient_regularizer: Any = None,
-        coefficient_constraint: Any = None,
+        coefficient_initializer: Hook = None,
+        coefficient_regularizer: Hook = None,
+        coefficient_constraint: Hook = None,
         **kwargs: Any,
     ) -> None:
         kwargs.setdefault("trainable", False)
@@ -55,6 +56,3 @@ class OccluderModel(CoefficientLayer):
 
     def compute_output_shape(self, input_shape: Shape) -> Shape:
         return (*input_shape[:-1], self.num_occluders)
-
-    def get_config(self) -> dict[str, Any]:
-        return super().get_config() | {"num_occluders": self.num_occluders}

@@ -31,6 +31,7 @@ class OcclusionReasoning(Float32Layer):
     """
 
     saved_as = "reasoning"
+    _configured = ("prior", "occluder_choice", "return_maps")
 
     def __init__(
         self, *, prior: float = 0.6, occluder_choice: str = "position", return_maps: bool = False, **kwargs: Any
@@ -102,15 +103,8 @@ class OcclusionReasoning(Float32Layer):
             "winning_occluder": winning_occluder,
         }
 
-    def call(self, inputs: Sequence[Tensor], importance: Tensor = None, hidden: Tensor = None) -> Any:
+    def call(self, inputs: Sequence[Tensor], importance: Tensor = None, hidden: Tensor = None) -> Tensor:
         result = self.reason(inputs[0], inputs[1], importance, hidden)
         if not self.return_maps:
             return result["scores"]
         return {name: result[name] for name in ("scores", "occlusion", "mixtures", "visible_likelihood")}
-
-    def get_config(self) -> dict[str, Any]:
-        return super().get_config() | {
-            "prior": self.initial_prior,
-            "occluder_choice": self.occluder_choice,
-            "return_maps": self.return_maps,
-        }

@@ -5,21 +5,11 @@ import keras
 from keras import ops
 
 from keras_compnet._core import checks
-from keras_compnet._core.types import Shape, Tensor
+from keras_compnet._core.types import Config, Shape, Tensor
 from keras_compnet.layers.base import Float32Layer
 from keras_compnet.layers.compositional_mixture import CompositionalMixture
 from keras_compnet.layers.occluder_model import OccluderModel
 from keras_compnet.layers.vmf_kernel import VMFKernel
-
-_KERNEL_OPTIONS = (
-    "concentration",
-    "trainable_concentration",
-    "kernel_initializer",
-    "kernel_regularizer",
-    "kernel_constraint",
-    "similarity_regularizer",
-)
-_MIXTURE_OPTIONS = ("kernels_per_class", "coefficient_initializer", "coefficient_regularizer", "coefficient_constraint")
 
 
 class Likelihoods(NamedTuple):
@@ -34,10 +24,8 @@ class PartModel(Float32Layer):
     def __init__(
         self, num_classes: int, num_kernels: int, num_mixtures: int, num_occluders: int, **kwargs: Any
     ) -> None:
-        kernel_options, mixture_options = (
-            {name: kwargs.pop(name) for name in names if name in kwargs}
-            for names in (_KERNEL_OPTIONS, _MIXTURE_OPTIONS)
-        )
+        kernel_options = {name: kwargs.pop(name) for name in VMFKernel._configured if name in kwargs}
+        mixture_options = {name: kwargs.pop(name) for name in CompositionalMixture._configured if name in kwargs}
         super().__init__(**kwargs)
         self.num_classes, self.num_kernels = num_classes, num_kernels
         self.num_mixtures, self.num_occluders = num_mixtures, num_occluders
@@ -66,10 +54,8 @@ class PartModel(Float32Layer):
             ops.reshape(ops.transpose(closest), (-1, *grid)),
         )
 
-    def call(self, inputs: Tensor) -> Any:
+    def call(self, inputs: Tensor) -> Likelihoods:
         return self.likelihoods(inputs)
 
-    def get_config(self) -> dict[str, Any]:
-        options = self.kernels.get_config() | self.mixtures.get_config() | {"num_occluders": self.num_occluders}
-        names = ("num_classes", "num_kernels", "num_mixtures", "num_occluders", *_KERNEL_OPTIONS, *_MIXTURE_OPTIONS)
-        return super().get_config() | {name: options[name] for name in names}
+    def _arguments(self) -> Config:
+        return self.kernels._arguments() | self.mixtures._arguments() | {"num_occluders": self.num_occluders}

@@ -6,9 +6,11 @@ from keras import ops
 
 from keras_compnet._core import checks
 from keras_compnet._core.math import log_normalizer, scaled_densities, unit
-from keras_compnet._core.types import Shape, Tensor
+from keras_compnet._core.types import Hook, Shape, Tensor
 from keras_compnet.constraints import UnitColumns
 from keras_compnet.layers.base import Float32Layer
+
+_HOOKS = ("kernel_initializer", "kernel_regularizer", "kernel_constraint", "similarity_regularizer")
 
 
 @keras.saving.register_keras_serializable(package="keras_compnet")
@@ -30,6 +32,7 @@ class VMFKernel(Float32Layer):
     """
 
     saved_as = "kernels"
+    _configured = ("num_kernels", "concentration", "trainable_concentration", *_HOOKS)
 
     def __init__(
         self,
@@ -37,10 +40,10 @@ class VMFKernel(Float32Layer):
         *,
         concentration: float = 30.0,
         trainable_concentration: bool = False,
-        kernel_initializer: Any = "random_normal",
-        kernel_regularizer: Any = None,
-        kernel_constraint: Any = None,
-        similarity_regularizer: Any = None,
+        kernel_initializer: Hook = "random_normal",
+        kernel_regularizer: Hook = None,
+        kernel_constraint: Hook = None,
+        similarity_regularizer: Hook = None,
         **kwargs: Any,
     ) -> None:
         super().__init__(**kwargs)
@@ -111,14 +114,3 @@ class VMFKernel(Float32Layer):
 
     def compute_output_shape(self, input_shape: Shape) -> Shape:
         return (*input_shape[:-1], self.num_kernels)
-
-    def get_config(self) -> dict[str, Any]:
-        return super().get_config() | {
-            "num_kernels": self.num_kernels,
-            "concentration": self.initial_concentration,
-            "trainable_concentration": self.trainable_concentration,
-            "kernel_initializer": keras.initializers.serialize(self.kernel_initializer),
-            "kernel_regularizer": keras.regularizers.serialize(self.kernel_regularizer),
-            "kernel_constraint": keras.constraints.serialize(self.kernel_constraint),
-            "similarity_regularizer": keras.regularizers.serialize(self.similarity_regularizer),
-        }

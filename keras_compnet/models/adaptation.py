@@ -41,12 +41,9 @@ class Adaptation:
 
 def adaptation_of(head: CompNetHead, class_names: Sequence[str], extractor: keras.Model) -> Adaptation:
     concentration = tuple(float(to_numpy(part.kernels.concentration).mean()) for part in head.parts)
-    prior, smoothing, temperature = (
-        float(to_numpy(x)) for x in (head.reasoning.prior, head.smoothing, head.temperature)
-    )
+    scales = (float(to_numpy(weight)) for weight in (head.reasoning.prior, head.smoothing, head.temperature))
+    prior, smoothing, temperature = scales
     clean, occluded = (None if x == UNKNOWN else float(x) for x in to_numpy(head.held_out_accuracy))
     counts = (None if count == UNKNOWN else int(count) for count in to_numpy(head.images_per_class))
-    images = dict(zip(class_names, counts, strict=True))
-    return Adaptation(
-        concentration, prior, smoothing, temperature, clean, occluded, images, describe_scaling(extractor)
-    )
+    images, scaling = dict(zip(class_names, counts, strict=True)), describe_scaling(extractor)
+    return Adaptation(concentration, prior, smoothing, temperature, clean, occluded, images, scaling)

@@ -6,7 +6,7 @@ import dataclasses
 import functools
 import warnings
 from collections.abc import Callable, Iterable, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from keras_compnet._core import devices
 from keras_compnet._core.types import DataSource, Labels, Masks, Verbosity
@@ -41,9 +41,8 @@ def fit_in_closed_form(
     """`read` gives the classes that `given` lacks, numbered from zero."""
     names = model.class_names[len(given.images_per_class) if given else 0 :]
     with devices.undistributed() as was_distributed:
-        extract = crop_features(
-            copy_extractor(model.extractor) if was_distributed else model.extractor, as_cache(cache)
-        )
+        extractor = copy_extractor(model.extractor) if was_distributed else model.extractor
+        extract = crop_features(extractor, as_cache(cache))
         # Larger groups mean fewer updates of each class's counts.
         options = occluder_images, batch_size, 8 * batch_size, model.seed, verbose
         found = fit_head(TrainingData(read, extract, names, model.image_shape, True, *options), model.settings, given)
@@ -146,8 +145,7 @@ def _warn_of_lost_threshold(model: CompNet) -> None:
         warnings.warn("The new model rejects nothing until you call `calibrate_rejection` on it.", stacklevel=3)
 
 
-def unfitted_copy(model: CompNet, class_names: Sequence[str], **changes: Any) -> CompNet:
-    settings, extractor = dataclasses.replace(model.settings, **changes), copy_extractor(model.extractor)
-    return type(model)(
-        extractor, class_names, settings, model.recipe, model.seed, name=model.name, dtype=model.dtype_policy
-    )
+def unfitted_copy(model: CompNet, class_names: Sequence[str], num_kernels: int | None = None) -> CompNet:
+    settings = dataclasses.replace(model.settings, num_kernels=num_kernels or model.settings.num_kernels)
+    parts = copy_extractor(model.extractor), class_names, settings, model.recipe, model.seed
+    return type(model)(*parts, name=model.name, dtype=model.dtype_policy)

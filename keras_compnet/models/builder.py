@@ -1,21 +1,24 @@
 from collections.abc import Sequence
 from typing import Any
 
+import keras
+
 from keras_compnet._core import checks
+from keras_compnet._core.types import Backbone
 from keras_compnet.backbones import build_extractor
 from keras_compnet.models import recipes
 from keras_compnet.models.compnet import CompNet
 
 
 def build_compnet(
-    backbone: Any,
+    backbone: Backbone,
     *,
     num_classes: int | None = None,
     class_names: Sequence[str] | None = None,
     input_shape: Sequence[int] | None = None,
     weights: str | None = "imagenet",
     feature_layers: str | Sequence[str] | None = None,
-    preprocessing: Any = "auto",
+    preprocessing: str | keras.Layer | None = "auto",
     trainable_backbone: bool = False,
     recipe: str = "default",
     seed: int = 0,

@@ -1,5 +1,6 @@
 """The compositional classifier: the Keras contract, with the work done in the modules beside this one."""
 
+import inspect
 from collections.abc import Callable, Sequence
 from types import SimpleNamespace
 from typing import Any
@@ -22,6 +23,8 @@ from keras_compnet.models import adapting, explaining, objective, optimizers, tr
 from keras_compnet.models.adaptation import Adaptation, adaptation_of
 from keras_compnet.models.recipes import Settings
 from keras_compnet.models.training import checked
+
+Logs = float | list[float] | dict[str, float]
 
 
 @keras.saving.register_keras_serializable(package="keras_compnet")
@@ -155,10 +158,9 @@ class CompNet(keras.Model):
 
     def evaluate(
         self, x: DataSource = None, y: Labels | None = None, batch_size: int | None = None, *args: Any, **kwargs: Any
-    ) -> Any:
-        return super().evaluate(
-            checked(self, x, y, True, batch_size, kwargs.get("steps")), y, batch_size, *args, **kwargs
-        )
+    ) -> Logs:
+        x = checked(self, x, y, True, batch_size, kwargs.get("steps"))
+        return super().evaluate(x, y, batch_size, *args, **kwargs)
 
     def predict(self, x: DataSource, batch_size: int | None = None, *args: Any, **kwargs: Any) -> np.ndarray:
         x = checked(self, x, None, False, batch_size, kwargs.get("steps"))
@@ -167,23 +169,27 @@ class CompNet(keras.Model):
     def predict_on_batch(self, x: Inputs) -> np.ndarray:
         return checks.finite_scores(super().predict_on_batch(checked(self, x, None, False)))
 
-    def train_on_batch(self, x: Inputs, y: Labels | None = None, *args: Any, **kwargs: Any) -> Any:
+    def train_on_batch(self, x: Inputs, y: Labels | None = None, *args: Any, **kwargs: Any) -> Logs:
         return super().train_on_batch(checked(self, x, y, True), y, *args, **kwargs)
 
-    def test_on_batch(self, x: Inputs, y: Labels | None = None, *args: Any, **kwargs: Any) -> Any:
+    def test_on_batch(self, x: Inputs, y: Labels | None = None, *args: Any, **kwargs: Any) -> Logs:
         return super().test_on_batch(checked(self, x, y, True), y, *args, **kwargs)
 
-    def summary(
-        self,
-        line_length: int | None = None,
-        positions: list | None = None,
-        print_fn: Callable | None = None,
-        *args: Any,
-        **kwargs: Any,
-    ) -> None:
-        """Keras's table, and then `adaptation`."""
-        super().summary(line_length, positions, print_fn, *args, **kwargs)
-        (print_fn or print)(str(self.adaptation or "Not adapted yet."))
+    def summary(self, *args: Any, **kwargs: Any) -> None:
+        """Keras's table, and then `adaptation`.
+
+        Args:
+            *args, **kwargs: Those of Keras.
+
+        >>> model.summary()  # doctest: +ELLIPSIS
+        Model: "compnet"
+        ...
+        Images for each class: 'boat' 16, 'bus' 16, 'car' 16
+        Pixel scaling: left to the first layer, Rescaling ...
+        """
+        super().summary(*args, **kwargs)
+        show = inspect.signature(super().summary).bind(*args, **kwargs).arguments.get("print_fn") or print
+        show(str(self.adaptation or "Not adapted yet."))
 
     def export(self, filepath: AnyPath, *args: Any, occlusion_map: bool = False, **kwargs: Any) -> None:
         """As in Keras, for float32 RGB in 0..255.

@@ -2,12 +2,11 @@
 
 from collections import defaultdict
 from collections.abc import Sequence
-from typing import Any
 
 import keras
 from keras import ops
 
-from keras_compnet._core.types import Tensor
+from keras_compnet._core.types import Config, Tensor
 
 
 def slow_down(optimizer: keras.Optimizer, backbone: keras.Model, rate: float) -> None:
@@ -43,7 +42,7 @@ def _scale_about(variables: Sequence[keras.Variable | None], centres: Sequence[T
             variable.assign(variable.constraint(moved) if variable.constraint else moved)
 
 
-def portable(config: Any) -> Any:
+def portable(config: Config | None) -> Config | None:
     """On PyTorch, Keras saves its optimizers under modules that no other backend can import."""
     if not isinstance(config, dict):
         return config

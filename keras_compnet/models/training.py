@@ -37,10 +37,8 @@ def fit(
     bound = inspect.signature(keras_fit).bind(*args, **kwargs)
     bound.apply_defaults()
     options = _prepared(model, dict(bound.arguments), hidden, as_cache(cache))
-    if options["validation_data"] is not None:
-        model._untracked.validation = tuple(
-            map(id, keras.utils.unpack_x_y_sample_weight(options["validation_data"])[:2])
-        )
+    if (validation := options["validation_data"]) is not None:
+        model._untracked.validation = tuple(map(id, keras.utils.unpack_x_y_sample_weight(validation)[:2]))
     try:
         return keras_fit(**options)
     finally:
@@ -95,11 +93,8 @@ def _split_off_validation(data: tuple, fraction: float) -> tuple[tuple, tuple]:
     cut = int(np.floor(total * (1 - fraction)))
     if not 0 < cut < total:
         raise ValueError(f"`validation_split={fraction}` leaves one side of {total} images empty. Change it.")
-    first, last = (
-        keras.tree.map_structure(lambda part, rows=rows: None if part is None else part[rows], data)
-        for rows in (slice(cut), slice(cut, None))
-    )
-    return first, last
+    first = keras.tree.map_structure(lambda part: None if part is None else part[:cut], data)
+    return first, keras.tree.map_structure(lambda part: None if part is None else part[cut:], data)
 
 
 def _restore_backups(model: keras.Model, callbacks: list | keras.callbacks.CallbackList | None) -> None:

@@ -2,7 +2,6 @@
 
 from collections.abc import Iterable, Mapping, Sequence
 from numbers import Real
-from typing import Any
 
 import numpy as np
 
@@ -26,7 +25,7 @@ LEVELS: dict[str, Cover] = {"L1": (0.2, 0.4), "L2": (0.4, 0.6), "L3": (0.6, 0.8)
 _ATTEMPTS = 50
 
 
-def checked_cover(level: Any) -> Cover:
+def checked_cover(level: str | Cover) -> Cover:
     if isinstance(level, str):
         return LEVELS[checks.one_of("level", level, LEVELS)]
     bounds = list(level) if isinstance(level, Iterable) else []
@@ -50,7 +49,7 @@ def checked_kinds(kinds: Iterable[str]) -> tuple[str, ...]:
     return tuple(dict.fromkeys(checks.one_of("kinds", name, KINDS) for name in names))
 
 
-def checked_image(image: Any) -> np.ndarray:
+def checked_image(image: np.ndarray) -> np.ndarray:
     image = np.asarray(image)
     if image.ndim != 3 or image.shape[-1] != 3 or not image.size or image.dtype.kind not in "uif":
         raise ValueError(

@@ -3,20 +3,24 @@
 import os
 import sys
 from collections.abc import Iterable
+from types import ModuleType
 from typing import Any
 
 import keras
 import numpy as np
 
 from keras_compnet._core import checks
+from keras_compnet._core.types import AnyPath, Config, Tensor
 from keras_compnet.occlusion.generator import KINDS, LEVELS, Levels, OcclusionGenerator, checked_kinds, checked_levels
 
 
-def _is_tensorflow(value: Any) -> bool:
-    return "tensorflow" in sys.modules and isinstance(value, sys.modules["tensorflow"].Tensor)
+def _tensorflow_of(value: Tensor) -> ModuleType | None:
+    """TensorFlow, if `value` is one of its tensors. The layer never imports it."""
+    tf = sys.modules.get("tensorflow")
+    return tf if tf and isinstance(value, tf.Tensor) else None
 
 
-def _folder(name: str, value: Any) -> str | None:
+def _folder(name: str, value: AnyPath | None) -> str | None:
     if value is not None and not isinstance(value, str | os.PathLike):
         raise ValueError(f"`{name}` must be a folder, so that the layer can be saved. Received: {name}={value!r}")
     return None if value is None else os.fspath(value)
@@ -47,8 +51,8 @@ class RandomOcclusion(keras.layers.Layer):
         *,
         kinds: Iterable[str] = KINDS,
         levels: Levels = LEVELS,
-        textures: str | os.PathLike | None = None,
-        objects: str | os.PathLike | None = None,
+        textures: AnyPath | None = None,
+        objects: AnyPath | None = None,
         seed: int = 0,
         **kwargs: Any,
     ) -> None:
@@ -65,21 +69,19 @@ class RandomOcclusion(keras.layers.Layer):
         self._rng = np.random.default_rng(self.seed)
         self._generator: OcclusionGenerator | None = None
 
-    def __call__(self, images: Any, *args: Any, **kwargs: Any) -> Any:
+    def __call__(self, images: Tensor, *args: Any, **kwargs: Any) -> Tensor:
         # Keras would convert the tensors of a tf.data graph to JAX or PyTorch ones, which cannot be done.
-        if _is_tensorflow(images) and keras.backend.backend() != "tensorflow":
+        if _tensorflow_of(images) and keras.backend.backend() != "tensorflow":
             return self.call(images, *args, **kwargs)
         return super().__call__(images, *args, **kwargs)
 
-    def call(self, images: Any, training: bool = True) -> Any:
+    def call(self, images: Tensor, training: bool = True) -> Tensor:
         self.compute_output_shape(tuple(images.shape))
         if not training:
             return images
         if self._generator is None:
             self._generator = OcclusionGenerator(textures=self.textures, objects=self.objects, seed=self.seed)
-        if _is_tensorflow(images):
-            import tensorflow as tf
-
+        if tf := _tensorflow_of(images):
             return tf.ensure_shape(tf.numpy_function(self._occlude, [images], images.dtype), images.shape)
         return keras.ops.convert_to_tensor(self._occlude(keras.ops.convert_to_numpy(images)), images.dtype)
 
@@ -101,16 +103,10 @@ class RandomOcclusion(keras.layers.Layer):
             )
         return input_shape
 
-    def compute_output_spec(self, images: Any, training: bool = True) -> keras.KerasTensor:
+    def compute_output_spec(self, images: Tensor, training: bool = True) -> keras.KerasTensor:
         return keras.KerasTensor(self.compute_output_shape(images.shape), images.dtype)
 
-    def get_config(self) -> dict[str, Any]:
-        return {
-            **super().get_config(),
-            "probability": self.probability,
-            "kinds": list(self.kinds),
-            "levels": {name: list(cover) for name, cover in self.levels.items()},
-            "textures": self.textures,
-            "objects": self.objects,
-            "seed": self.seed,
-        }
+    def get_config(self) -> Config:
+        plain = {name: getattr(self, name) for name in ("probability", "textures", "objects", "seed")}
+        levels = {name: list(cover) for name, cover in self.levels.items()}
+        return super().get_config() | plain | {"kinds": list(self.kinds), "levels": levels}

@@ -2,7 +2,6 @@
 
 import os
 from collections.abc import Iterable, Iterator
-from typing import Any
 
 import numpy as np
 from PIL import Image, ImageOps
@@ -18,7 +17,7 @@ LONGEST_SIDE = 512
 MOST_PIECES = 30
 
 
-def _listed(name: str, pictures: Pictures, channels: int) -> Iterator[Any]:
+def _listed(name: str, pictures: Pictures, channels: int) -> Iterator[os.PathLike | np.ndarray]:
     """Yields file paths and checked arrays."""
     items = [pictures] if isinstance(pictures, str | os.PathLike) else list(pictures)
     if not items:

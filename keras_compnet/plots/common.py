@@ -1,12 +1,11 @@
 """Limits and text handling that all figures share."""
 
 import textwrap
-from typing import Any
 
 # Layout takes tens of milliseconds a panel, and a larger figure cannot be read.
 MAX_PANELS = 100
 # Without this, matplotlib reads a name with two dollar signs as a formula.
-PLAIN: dict[str, Any] = {"parse_math": False, "usetex": False}
+PLAIN: dict = {"parse_math": False, "usetex": False}
 
 
 def at_most(name: str, value: int, limit: int) -> int:

@@ -92,14 +92,11 @@ def _explain_each(
     model: CompNet, x: DataSource, y: Labels | None, steps: int | None, cache: FeatureCache | None
 ) -> Iterator[tuple[np.ndarray, int | None, Explanation, int]]:
     """Yields (image, label, its batch's explanation, its place in the batch), holding one batch at a time."""
-    found = None
     for batch in read(x, y, steps=steps):
         found = model.explain(batch.inputs, cache=cache)
         labels = None if batch.labels is None else class_indices(batch.labels, model.num_classes)
         for at, image in enumerate(as_uint8(batch.stretched().images)):
             yield image, None if labels is None else int(labels[at]), found, at
-    if found is None:
-        raise ValueError("At least one image is needed. Received: an empty `x`")
 
 
 def _patch(image: np.ndarray, cell: tuple, grid: tuple) -> np.ndarray:

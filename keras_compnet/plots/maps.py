@@ -1,7 +1,5 @@
 """Maps drawn over images."""
 
-from collections.abc import Mapping
-
 import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.cm import ScalarMappable
@@ -13,7 +11,7 @@ from keras_compnet._core import checks
 from keras_compnet._core.types import Inputs
 from keras_compnet._inputs.batches import join
 from keras_compnet._inputs.framing import as_uint8
-from keras_compnet._inputs.reading import read
+from keras_compnet._inputs.reading import check_images, read
 from keras_compnet.inference.explanation import Explanation
 from keras_compnet.models.compnet import CompNet
 from keras_compnet.plots.common import MAX_PANELS, PLAIN, at_most, short
@@ -63,15 +61,11 @@ def evidence(
 
 
 def _explained(model: CompNet, images: Inputs, explanation: Explanation | None) -> tuple[np.ndarray, Explanation]:
-    array = join(list(read(images))).stretched().images if isinstance(images, Mapping) else np.asarray(images)
-    if array.ndim != 4 or array.shape[-1] != 3 or not len(array):
-        raise ValueError(
-            "`images` must be an array of shape (count, height, width, 3); for one image, pass `image[None]`. "
-            f"Received: {type(images).__name__} of shape {array.shape}"
-        )
+    batch = join(list(read(images)))
+    array = batch.stretched().images
+    check_images(array, (*array.shape[1:3], 3))
     at_most("images", len(array), MAX_PANELS)
-    if explanation is None:
-        explanation = model.explain(images if isinstance(images, Mapping) else array)
+    explanation = explanation or model.explain(batch.inputs)
     if explanation.occlusion.shape != array.shape[:3]:
         raise ValueError(
             "`explanation` must be that of `images`. "
