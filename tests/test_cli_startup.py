@@ -6,12 +6,12 @@ from pathlib import Path
 
 import pytest
 
-from keras_compnet import cli
 from keras_compnet.cli.main import main
 
+ROOT = Path(__file__).parents[1]
 
-def test_help_imports_nothing_heavy(tmp_path):
-    (tmp_path / "keras_compnet_cli").symlink_to(Path(cli.__file__).parent)
+
+def test_help_imports_nothing_heavy():
     script = """
 import sys
 from keras_compnet_cli.main import main
@@ -20,7 +20,7 @@ try:
 finally:
     assert not {"keras", "keras_compnet", "numpy", "tensorflow"} & set(sys.modules)
 """
-    done = subprocess.run([sys.executable, "-c", script], cwd=tmp_path, capture_output=True, text=True)
+    done = subprocess.run([sys.executable, "-c", script], cwd=ROOT, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
     assert "--backbone" in done.stdout
 
@@ -46,9 +46,8 @@ def test_usage_errors_are_one_line(capsys, argv, cause):
     assert cause in err
 
 
-def test_tensorflow_adds_nothing_to_an_error(tmp_path):
-    (tmp_path / "keras_compnet_cli").symlink_to(Path(cli.__file__).parent)
+def test_tensorflow_adds_nothing_to_an_error():
     script = "from keras_compnet_cli.main import main; main(['train', 'missing'])"
-    done = subprocess.run([sys.executable, "-c", script], cwd=tmp_path, capture_output=True, text=True)
+    done = subprocess.run([sys.executable, "-c", script], cwd=ROOT, capture_output=True, text=True)
     [line] = done.stderr.splitlines()
     assert line.startswith("keras-compnet: error:") and "missing" in line
