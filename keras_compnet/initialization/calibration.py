@@ -66,7 +66,7 @@ class _Probe(keras.Model):
     """Runs `function(head, vectors, norms)` over the held-out images, with the head's weights of the moment."""
 
     def __init__(self, head: CompNetHead, function: Callable) -> None:
-        super().__init__(dtype="float32")
+        super().__init__(dtype="float32", name="probe")
         self.head, self.function, self.built = head, function, True
         # JAX would compile every operation by itself. Elsewhere, tracing costs more than it saves.
         self.run_eagerly = keras.backend.backend() != "jax"
