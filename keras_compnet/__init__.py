@@ -1,6 +1,7 @@
 """Compositional CNNs for Keras 3: classifiers that survive occlusion and show where it is.
 
-The examples in this package's docstrings go on from this one. Those that read files take `photos/CLASS/*.png`.
+The examples in this package's docstrings go on from this one. Those that read files expect its images as
+`photos/CLASS/NUMBER.png`.
 
 >>> import keras, keras_compnet, numpy as np
 >>> from keras_compnet.synthetic.objects import draw_objects
@@ -9,6 +10,7 @@ The examples in this package's docstrings go on from this one. Those that read f
 >>> backbone = keras.Sequential([keras.Input((32, 32, 3)), keras.layers.Rescaling(1 / 127.5, -1), *convolutions])
 >>> model = keras_compnet.build_compnet(backbone, class_names=["boat", "bus", "car"], num_kernels=32)
 >>> model.adapt(images, labels, verbose=0)
+>>> report = keras_compnet.evaluation.evaluate(model, images, labels, kinds=["white", "fence"], copies=1, verbose=0)
 """
 
 import importlib

@@ -40,6 +40,11 @@ class OcclusionMonitor(keras.callbacks.Callback):
         max_images: Size of the sample. It is held four times: clean, and at each level.
         cache: A `FeatureCache`, so that a frozen backbone sees each image once.
         seed: Fixes the sample, and the occluders unless `generator` is given.
+
+    >>> monitor = OcclusionMonitor(*draw_objects(12, size=32, num_classes=3, seed=1))
+    >>> model.compile()
+    >>> "val_occluded_accuracy" in model.fit(images, labels, callbacks=[monitor], verbose=0).history
+    True
     """
 
     def __init__(

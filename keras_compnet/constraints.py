@@ -27,6 +27,15 @@ class _Projection(keras.constraints.Constraint):
 
 @keras.saving.register_keras_serializable(package="keras_compnet")
 class UnitColumns(_Projection):
+    """Scales each column to unit length.
+
+    Args:
+        first: A constraint to apply before it.
+
+    >>> keras.ops.convert_to_numpy(UnitColumns()(np.array([[0.0], [4.0]], "float32"))).tolist()
+    [[0.0], [1.0]]
+    """
+
     def project(self, weight: Tensor) -> Tensor:
         return unit(weight, axis=0)
 
@@ -37,6 +46,12 @@ class ScaledSimplex(_Projection):
 
     At this scale a step of Adam's usual size is a small change to a coefficient. On the plain
     simplex it would be as large as the coefficient itself.
+
+    Args:
+        first: A constraint to apply before it.
+
+    >>> keras.ops.convert_to_numpy(ScaledSimplex()(np.array([2.0, 6.0], "float32"))).tolist()
+    [0.5, 1.5]
     """
 
     def project(self, weight: Tensor) -> Tensor:

@@ -20,7 +20,16 @@ def _one_hot(labels: Tensor, predictions: Tensor) -> Tensor:
 
 @keras.saving.register_keras_serializable(package="keras_compnet")
 class ClassLoss(keras.losses.Loss):
-    """Cross-entropy of probabilities or, given a `temperature` `T`, of `softmax(T scores)`."""
+    """The cross-entropy of the output.
+
+    Args:
+        temperature: None for probabilities. For scores, the `T` of `softmax(T scores)`. It multiplies them, so a
+            higher one is more confident.
+        name: As for any Keras loss.
+
+    >>> round(float(ClassLoss(temperature=2)(np.array([0]), np.array([[1.0, 0.0]]))), 3)  # log(1 + exp(-2))
+    0.127
+    """
 
     def __init__(self, temperature: float | None = None, name: str = "class_loss", **kwargs: Any) -> None:
         super().__init__(name=name, **kwargs)
@@ -40,6 +49,12 @@ class MixtureLoss(keras.losses.Loss):
     """Minus the log-likelihood of the true class's best mixture over the positions not occluded.
 
     `y_pred` is the `visible_likelihood` that a head gives with `return_maps=True`.
+
+    Args:
+        name: As for any Keras loss.
+
+    >>> float(MixtureLoss()(np.array([1]), np.array([[4.0, 2.5]])))
+    -2.5
     """
 
     def __init__(self, name: str = "mixture_loss", **kwargs: Any) -> None:

@@ -18,7 +18,16 @@ def squared_weights(layer: keras.layers.Layer) -> Tensor:
 
 @keras.saving.register_keras_serializable(package="keras_compnet")
 class VMFRegularizer(keras.regularizers.Regularizer):
-    """`weight * mean_p (1 − max_k μ_k·f_p)`. Pass it as a `similarity_regularizer`."""
+    """`weight * mean_p (1 − max_k μ_k·f_p)`. Pass it as a `similarity_regularizer`.
+
+    Args:
+        weight: `γ2`.
+
+    >>> kernels = keras_compnet.VMFKernel(8, similarity_regularizer=VMFRegularizer(0.5))
+    >>> densities = kernels(keras.ops.ones((2, 3, 5, 16)))
+    >>> len(kernels.losses)
+    1
+    """
 
     def __init__(self, weight: float = 3.0) -> None:
         self.weight = checks.between("weight", weight, 0, closed=True)
@@ -35,6 +44,13 @@ class WeightDecay(keras.layers.Wrapper):
     """Wraps a backbone and adds `weight` times the sum of its squared trainable weights to the loss.
 
     A regularizer set on a finished model's weights is lost on saving; this wrapper is not.
+
+    Args:
+        layer: The backbone.
+        weight: `γ1`.
+
+    >>> len(keras.Sequential([keras.Input((32, 32, 3)), WeightDecay(backbone, 1e-4)]).trainable_weights)
+    4
     """
 
     def __init__(self, layer: keras.layers.Layer, weight: float = 1e-5, **kwargs: Any) -> None:

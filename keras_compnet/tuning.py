@@ -44,6 +44,13 @@ class CompNetHyperModel(keras_tuner.HyperModel):
             replaces the default for that name. None in a list leaves the choice to the recipe.
         cache: Defaults to one in memory.
         **fixed: Arguments for `build_compnet`. A setting given here is not searched.
+
+    >>> import keras_tuner
+    >>> hypermodel = CompNetHyperModel(backbone, num_classes=3, num_kernels=32)
+    >>> tuner = keras_tuner.RandomSearch(hypermodel, OCCLUDED_ACCURACY, max_trials=1, directory="search")
+    >>> tuner.search(images[:36], labels[:36], validation_data=(images[36:], labels[36:]), verbose=0)
+    >>> tuner.get_best_models()[0].adapted
+    True
     """
 
     def __init__(
@@ -81,7 +88,18 @@ class CompNetHyperModel(keras_tuner.HyperModel):
             self.space["feature_layers"] = [None, *names]
 
     def settings(self, hp: keras_tuner.HyperParameters) -> Config:
-        """The searched arguments that `hp` stands for, as `build_compnet` takes them."""
+        """Translate a trial's hyperparameters.
+
+        Args:
+            hp: Such as `tuner.get_best_hyperparameters()[0]`.
+
+        Returns:
+            The searched arguments, as `build_compnet` takes them.
+
+        >>> import keras_tuner
+        >>> CompNetHyperModel(backbone, space={"prior": [0.4]}).settings(keras_tuner.HyperParameters())["prior"]
+        0.4
+        """
         return {name: _choose(hp, name, values) for name, values in self.space.items()}
 
     def build(self, hp: keras_tuner.HyperParameters) -> CompNet:

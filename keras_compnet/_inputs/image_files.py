@@ -21,9 +21,19 @@ DECODING_ERRORS = (OSError, ValueError, SyntaxError, EOFError, TypeError, struct
 
 
 def read_image(path: AnyPath) -> np.ndarray:
-    """Return the image as upright RGB uint8 of shape `(height, width, 3)`, transparency over white.
+    """Read a photo upright, with any transparency over white.
 
-    Raises `ValueError`, naming the file, if it is broken or has more than 80 million pixels.
+    Args:
+        path: A JPEG, PNG, WebP, BMP, TIFF, GIF or PPM file.
+
+    Returns:
+        RGB uint8 of shape `(height, width, 3)`.
+
+    Raises:
+        ValueError: Naming the file, if it is broken or has more than 80 million pixels.
+
+    >>> read_image("photos/boat/0.png").shape
+    (32, 32, 3)
     """
     with open(path, "rb") as stream:
         return decode_image(stream, str(path))
@@ -65,7 +75,18 @@ def check_size(image_size: Sequence[int]) -> tuple[int, int]:
 
 
 def resize_image(image: np.ndarray, image_size: Sequence[int]) -> np.ndarray:
-    """Stretch one uint8 image to `(height, width)` with Pillow's antialiased bilinear filter."""
+    """Stretch one image with Pillow's antialiased bilinear filter, as the loaders do.
+
+    Args:
+        image: RGB uint8 of shape `(height, width, 3)`.
+        image_size: The new `(height, width)`.
+
+    Returns:
+        RGB uint8 of that size.
+
+    >>> resize_image(images[0], (20, 40)).shape
+    (20, 40, 3)
+    """
     height, width = check_size(image_size)
     image = np.asarray(image)
     if image.dtype != np.uint8 or image.ndim != 3 or image.shape[-1] != 3 or not image.size:
@@ -82,7 +103,18 @@ def crop_image(image: np.ndarray, box: Box) -> np.ndarray:
 
 
 def load_images(paths: Iterable[AnyPath], image_size: Sequence[int]) -> np.ndarray:
-    """Read and resize files into one uint8 array of shape `(len(paths), height, width, 3)`."""
+    """Read and resize files.
+
+    Args:
+        paths: Image files.
+        image_size: `(height, width)`.
+
+    Returns:
+        One uint8 array of shape `(len(paths), height, width, 3)`.
+
+    >>> load_images(["photos/boat/0.png", "photos/bus/1.png"], (64, 64)).shape
+    (2, 64, 64, 3)
+    """
     listed = as_list(paths)
     images = np.empty((len(listed), *check_size(image_size), 3), np.uint8)
     for index, path in enumerate(listed):

@@ -15,7 +15,17 @@ SYSTEM_NAMES = {"thumbs.db", "desktop.ini", "__macosx", "@eadir", "$recycle.bin"
 
 
 def find_images(paths_or_folders: AnyPath | Iterable[AnyPath]) -> list[Path]:
-    """List the given files, and the images at any depth in the given folders, in sorted order."""
+    """List image files. Hidden and system files are left out.
+
+    Args:
+        paths_or_folders: One or several files, or folders to search at any depth.
+
+    Returns:
+        The paths, sorted within each folder.
+
+    >>> len(find_images(["photos/boat", "photos/bus/1.png"]))
+    17
+    """
     paths = [Path(path).expanduser() for path in as_list(paths_or_folders)]
     found: list[Path] = []
     for path in paths:

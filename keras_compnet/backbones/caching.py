@@ -46,6 +46,13 @@ class FeatureCache:
 
     An entry is found by a hash of the backbone (layers, scaling and weights) and of the image's
     pixels, so it cannot go stale. Entries are never evicted; delete the directory to free the space.
+
+    Args:
+        directory: Where entries are kept between runs. It is made if it is missing.
+
+    >>> cache = FeatureCache("features")
+    >>> model.explain(images, cache=cache).labels.shape
+    (48,)
     """
 
     def __init__(self, directory: AnyPath | None = None) -> None:
@@ -55,7 +62,18 @@ class FeatureCache:
             self.directory.mkdir(parents=True, exist_ok=True)
 
     def features(self, extractor: keras.Model, images: np.ndarray) -> list[np.ndarray]:
-        """The extractor's outputs for `images`, computing only what is not stored."""
+        """Run a backbone on the images that are not stored yet.
+
+        Args:
+            extractor: Such as `model.extractor`.
+            images: `(N, height, width, 3)`.
+
+        Returns:
+            An `(N, h, w, D)` array for each output of `extractor`.
+
+        >>> [grid.shape for grid in FeatureCache().features(model.extractor, images)]
+        [(48, 14, 14, 16), (48, 5, 5, 32)]
+        """
         return self._load(self._store(extractor, _fingerprint(extractor), images))
 
     def _path(self, key: str) -> Path:

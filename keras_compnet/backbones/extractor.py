@@ -49,7 +49,7 @@ def build_extractor(
     levels: int = 2,
     trainable: bool = False,
 ) -> keras.Model:
-    """Return a model from RGB images in 0..255 to one `(B, h, w, D)` grid or a list of them, finest first.
+    """Cut a backbone at its feature layers, and put its pixel scaling in front.
 
     Args:
         backbone: A Keras Applications name or constructor, a KerasHub preset, or any `keras.Model`.
@@ -62,10 +62,11 @@ def build_extractor(
         levels: Without `feature_layers`, how many of the last stages to read. A vision transformer has one.
         trainable: Whether gradients update the backbone. BatchNorm statistics never change.
 
-    Example:
-        >>> extractor = build_extractor("MobileNet", weights=None, input_shape=(64, 96, 3))
-        >>> [grid.shape for grid in extractor.outputs]
-        [(None, 4, 6, 512), (None, 2, 3, 1024)]
+    Returns:
+        A model from RGB images in 0..255 to one `(B, h, w, D)` grid or a list of them, finest first.
+
+    >>> [grid.shape for grid in build_extractor(backbone).outputs]
+    [(None, 14, 14, 16), (None, 5, 5, 32)]
     """
     levels = checks.count("levels", levels)
     shape = None if input_shape is None else _image_shape(input_shape)

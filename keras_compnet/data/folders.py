@@ -23,10 +23,25 @@ def from_folder(
     seed: int = 0,
     skip_broken: bool = False,
 ) -> Splits:
-    """Load `path/<class name>/<images>`.
+    """Load a folder with a subfolder of images for each class.
 
-    Classes are numbered in sorted order. For a test folder pass `class_names=model.class_names`,
-    which keeps the model's numbering even if some classes are absent.
+    Args:
+        path: The folder.
+        image_size: `(height, width)` that images are stretched to.
+        keep_aspect: Pad images to that size and do not stretch them, for a model built with `keep_aspect=True`.
+        batch_size: Images in a batch.
+        validation_split: The share of each class to hold out.
+        class_names: Numbers the classes, which are otherwise sorted. For a test folder pass `model.class_names`,
+            which keeps the model's numbering even if some classes are absent.
+        seed: Seeds the split and the shuffling.
+        skip_broken: Warn of unreadable files and go on without them.
+
+    Returns:
+        `Splits`, with the datasets and the class names.
+
+    >>> splits = from_folder("photos", image_size=(32, 32), validation_split=0.25)
+    >>> splits.class_names, [len(labels) for _, labels in splits.validation]
+    (['boat', 'bus', 'car'], [12])
     """
     options = Options(image_size, batch_size, validation_split, class_names, seed, keep_aspect)
     return from_entries(_list_classes(Path(path).expanduser()), options, skip_broken)

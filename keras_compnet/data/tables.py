@@ -23,7 +23,17 @@ def from_csv(
 ) -> Splits:
     """Load a UTF-8 table with the columns `path`, `label` and optionally `xmin`, `ymin`, `xmax`, `ymax`.
 
-    Paths are relative to the table's folder. Boxes are in pixels of the upright image.
+    Args:
+        path: The table. Its paths are relative to its folder, and its boxes are in pixels of the upright image.
+        image_size, keep_aspect, batch_size, validation_split, class_names, seed, skip_broken: As for `from_folder`.
+
+    Returns:
+        `Splits`. Crops of one photo stay on one side of the split.
+
+    >>> with open("photos/labels.csv", "w") as table:
+    ...     print("path,label", "boat/0.png,boat", "bus/1.png,bus", sep="\\n", file=table)
+    >>> from_csv("photos/labels.csv").class_names
+    ['boat', 'bus']
     """
     options = Options(image_size, batch_size, validation_split, class_names, seed, keep_aspect)
     entries = read_table(Path(path).expanduser())

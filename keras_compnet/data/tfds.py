@@ -29,9 +29,19 @@ def from_tfds(
 ) -> Splits:
     """Load a split of a TensorFlow dataset, downloading it first if `data_dir` lacks it.
 
-    The dataset needs `image` and either `label` or `objects` with `label` and `bbox`, as in `voc`.
-    Each box gives one crop. `class_names` selects classes and numbers them. `keep` receives the
-    NumPy fields of each object (or example) and returns whether to use it.
+    Args:
+        name: A dataset with `image`, and either `label` or `objects` with `label` and `bbox`. Each box gives one crop.
+        split, data_dir: As for `tfds.load`.
+        class_names: Selects classes and numbers them.
+        keep: Receives the NumPy fields of each object (or example), and returns whether to use it.
+        image_size, keep_aspect, batch_size, validation_split, seed: As for `from_folder`.
+
+    Returns:
+        `Splits`. Crops of one photo stay on one side of the split.
+
+    >>> voc = from_tfds("voc", data_dir="tfds", class_names=["car", "bus"], keep=lambda box: not box["is_difficult"])
+    >>> voc.class_names
+    ['car', 'bus']
     """
     import tensorflow_datasets as tfds
 

@@ -49,7 +49,7 @@ def pooled_baseline(
     cache: FeatureCache | None = None,
     seed: int = 0,
 ) -> keras.Model:
-    """Fits logistic regression to the pooled, unit-length features of the backbone's last output.
+    """Fit logistic regression to the pooled, unit-length features of the backbone's last output.
 
     Args:
         model_or_extractor: A CompNet, whose backbone is shared and left unchanged, or a functional model from RGB
@@ -59,10 +59,15 @@ def pooled_baseline(
         occlusion_training: Also train on occluded copies of every kind and level: one for each image, or as many
             as make 800.
         generator: Draws those copies. Give it other textures and cut-outs than the test uses.
+        batch_size: Images in each call of the backbone.
         cache: Shares backbone passes with other models.
+        seed: Picks the occluders.
 
     Returns:
         A model from images to probabilities.
+
+    >>> pooled_baseline(model, images, labels, pooling="max").predict(images, verbose=0).shape
+    (48, 3)
     """
     checks.one_of("pooling", pooling, POOLING)
     batch_size, seed = checks.count("batch_size", batch_size), checks.count("seed", seed, 0)

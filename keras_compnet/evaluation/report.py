@@ -25,11 +25,7 @@ def _correct(outcomes: np.ndarray) -> np.ndarray:
 
 @dataclass(repr=False, eq=False)
 class Report:
-    """What `evaluate` returns.
-
-    Methods that take `level` and `kind` accept a name, several names, or None for all the generated occlusions.
-    `level="clean"` picks the clean images, and `kind="real"` the really occluded ones.
-    """
+    """What `evaluate` returns. It prints as a table."""
 
     class_names: list[str]
     kinds: tuple[str, ...]
@@ -42,18 +38,52 @@ class Report:
         return [level for level, kind in self._outcomes if kind == REAL]
 
     def accuracy(self, level: Names = None, kind: Names = None) -> Estimate:
+        """The share of images classified correctly.
+
+        Args:
+            level, kind: A name, several names, or None for all the generated occlusions. `level="clean"` picks the
+                clean images, and `kind="real"` the really occluded ones.
+
+        Returns:
+            An `Estimate`, with its 95% interval.
+
+        >>> value, low, high = report.accuracy(["L2", "L3"], "white")
+        >>> low <= value <= high
+        True
+        """
         outcomes = self._select(level, kind)
         return metrics.accuracy(_correct(outcomes), outcomes["source"])
 
     def gain_over(self, other: "Report", level: Names = None, kind: Names = None) -> Estimate:
-        """This accuracy minus `other`'s. The interval is paired, so it is tighter than the two apart suggest."""
+        """This accuracy minus another's.
+
+        Args:
+            other: A report from the same call to `compare`.
+            level, kind: As for `accuracy`.
+
+        Returns:
+            An `Estimate`. Its interval is paired, so it is tighter than the two apart suggest.
+
+        >>> print(report.gain_over(report))
+        0.0 [0.0, 0.0]
+        """
         ours, theirs = self._select(level, kind), other._select(level, kind)
         if not np.array_equal(ours[["source", "label"]], theirs[["source", "label"]]):
             raise ValueError("A gain needs two reports on the same images. Take both from one call to `compare`.")
         return metrics.resampled_mean(_correct(ours).astype(int) - _correct(theirs), ours["source"])
 
     def calibration_error(self, level: Names = None, kind: Names = None) -> float:
-        """Expected calibration error of the top class, over 15 equal bins of confidence."""
+        """How far confidence is from accuracy.
+
+        Args:
+            level, kind: As for `accuracy`.
+
+        Returns:
+            The expected calibration error of the top class, over 15 equal bins of confidence.
+
+        >>> 0 <= report.calibration_error("clean") <= 1
+        True
+        """
         outcomes = self._select(level, kind)
         return metrics.calibration_error(outcomes["confidence"], _correct(outcomes))
 
@@ -63,6 +93,17 @@ class Report:
         return self.confusion_at(None if self.kinds else CLEAN)
 
     def confusion_at(self, level: Names = None, kind: Names = None) -> np.ndarray:
+        """Which classes are taken for which.
+
+        Args:
+            level, kind: As for `accuracy`.
+
+        Returns:
+            Counts of shape `(classes, classes)`; rows are true classes.
+
+        >>> report.confusion_at("clean").sum(axis=1).tolist()
+        [16, 16, 16]
+        """
         outcomes, size = self._select(level, kind), len(self.class_names)
         return np.bincount(outcomes["label"] * size + outcomes["predicted"], minlength=size**2).reshape(size, size)
 
@@ -74,6 +115,17 @@ class Report:
         return {kind: self.localisation_at(kind=kind) for kind in self.kinds} | {ALL: self.localisation_at()}
 
     def localisation_at(self, level: Names = None, kind: Names = None) -> Localisation:
+        """How well a CompNet's map finds generated occluders.
+
+        Args:
+            level, kind: As for `accuracy`.
+
+        Returns:
+            A `Localisation` over all their pixels.
+
+        >>> report.localisation_at(kind="white").auroc > 0.5
+        True
+        """
         cells = self._cells(level, kind)
         if not self._pixels or any(cell[1] not in self.kinds for cell in cells):
             raise ValueError(f"Localisation needs a CompNet and generated occlusions. Received: {level=}, {kind=}")
@@ -132,6 +184,14 @@ class Report:
         return rows
 
     def to_dict(self) -> Config:
+        """The whole report.
+
+        Returns:
+            Plain lists and numbers, with a row for each cell and margin of the table.
+
+        >>> report.to_dict()["rows"][0]["images"]
+        48
+        """
         curves = {
             kind: {name: np.asarray(value).tolist() for name, value in found._asdict().items()}
             for kind, found in (self.localisation or {}).items()
@@ -147,9 +207,25 @@ class Report:
         }
 
     def to_json(self) -> str:
+        """`to_dict`, for a file.
+
+        Returns:
+            JSON text.
+
+        >>> report.to_json()[:39]
+        '{"class_names": ["boat", "bus", "car"],'
+        """
         return json.dumps(self.to_dict(), allow_nan=False)
 
     def to_csv(self) -> str:
+        """The rows of `to_dict`, for a spreadsheet.
+
+        Returns:
+            CSV text, with a header.
+
+        >>> report.to_csv().splitlines()[0]
+        'level,kind,images,accuracy,low,high,calibration_error,auroc,iou'
+        """
         return as_csv(self._rows())
 
     def __repr__(self) -> str:

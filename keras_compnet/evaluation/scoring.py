@@ -103,7 +103,20 @@ def compare(
     seed: int = 0,
     verbose: Verbosity = "auto",
 ) -> dict[str, Report]:
-    """Scores several models on the same images, drawing each occluder once. See `evaluate` for the arguments."""
+    """Score several models on the same images, drawing each occluder once.
+
+    Args:
+        models: Keras classifiers, by name.
+        x, y, kinds, levels, generator, hidden, object_masks, occluded: As for `evaluate`.
+        class_names, max_images, copies, batch_size, cache, seed, verbose: Likewise.
+
+    Returns:
+        A `Report` for each name.
+
+    >>> pooled = keras_compnet.evaluation.pooled_baseline(model, images, labels)
+    >>> list(compare({"ours": model, "pooled": pooled}, images, labels, copies=1, verbose=0))
+    ['ours', 'pooled']
+    """
     if not isinstance(models, Mapping) or not models:
         raise ValueError(f"`models` must be a dict of name to model. Received: models={models!r}")
     if not isinstance(occluded, Mapping | None):
@@ -181,7 +194,7 @@ def evaluate(
     seed: int = 0,
     verbose: Verbosity = "auto",
 ) -> Report:
-    """Scores a classifier on clean images and on occluded copies of them, one batch at a time.
+    """Score a classifier on clean images and on occluded copies of them, one batch at a time.
 
     Args:
         model: Any Keras model from RGB in 0..255 to probabilities or logits. A CompNet's map is scored too.
@@ -189,6 +202,7 @@ def evaluate(
         kinds: Names from `KINDS`; `()` generates nothing.
         levels: Names from `LEVELS`, or a dict of name to `(low, high)`.
         generator: An `OcclusionGenerator` with your textures and cut-outs.
+        hidden: Masks of known occlusion, for an array `x`. A CompNet is told of them, and its map is not scored there.
         object_masks: One `(height, width)` mask for each image, in order. Cover and localisation are then
             measured on the object.
         occluded: Really occluded images: a dict of level name to `(images, labels)` or dataset.
@@ -199,6 +213,12 @@ def evaluate(
         cache: A `FeatureCache` that CompNets and pooled baselines share.
         seed: Picks the subset and the occluders.
         verbose: Whether to show progress; `"auto"` shows it on a terminal.
+
+    Returns:
+        A `Report`, which prints as a table.
+
+    >>> evaluate(model, images, labels, kinds=["fence"], levels=["L1"], verbose=0).kinds
+    ('fence',)
     """
     # Only the arguments are local here.
     options = dict(locals())

@@ -11,9 +11,13 @@ from keras_compnet.layers.part_model import PartModel
 class CompositionalHead(PartModel):
     """`VMFKernel`, `CompositionalMixture`, `OccluderModel` and `OcclusionReasoning`, stacked and fused.
 
-    Maps `(B, H, W, D)` features to `(B, C)` scores. The four are its attributes `kernels`, `mixtures`,
-    `occluders` and `reasoning`. It takes every keyword argument of `VMFKernel`, `CompositionalMixture`
-    and `OcclusionReasoning`, and the last one's call arguments.
+    Maps `(B, H, W, D)` features to `(B, C)` scores. The four are its attributes `kernels`, `mixtures`, `occluders`
+    and `reasoning`, and its call takes the last one's arguments. `CompNetHead` is the more accurate head.
+
+    Args:
+        num_classes, num_kernels, num_mixtures, num_occluders: `C`, `K`, `M` and `N`.
+        prior, occluder_choice, return_maps: As for `OcclusionReasoning`.
+        **kwargs: Any keyword argument of `VMFKernel` or `CompositionalMixture`.
 
     >>> CompositionalHead(4, num_kernels=8)(keras.ops.ones((2, 3, 5, 16))).shape == (2, 4)
     True

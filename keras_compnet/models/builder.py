@@ -37,6 +37,12 @@ def build_compnet(
         recipe: `"default"` or `"paper"`.
         seed: Seeds `adapt`.
         **settings: Changes to the recipe, such as `num_kernels` or `prior`; see docs/api.md.
+
+    Returns:
+        An uncompiled `CompNet` that has seen no images yet.
+
+    >>> build_compnet(backbone, class_names=["cat", "dog"], num_mixtures=3).class_names
+    ['cat', 'dog']
     """
     if class_names is not None:
         names = checks.class_names(class_names)

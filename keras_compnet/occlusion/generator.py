@@ -93,7 +93,7 @@ class OcclusionGenerator:
         *,
         key: Sequence[int] | None = None,
     ) -> tuple[np.ndarray, np.ndarray]:
-        """Returns an occluded copy of `image` and the boolean mask of the hidden pixels.
+        """Hide part of one image.
 
         Args:
             image: `(height, width, 3)` RGB in 0..255. The copy keeps its dtype.
@@ -101,6 +101,13 @@ class OcclusionGenerator:
             level: A name in `LEVELS`, or `(low, high)`. The cover is at least `low` and below `high`.
             object_mask: `(height, width)`, non-zero on the object. The cover is then a share of the object.
             key: Non-negative integers. The draw then depends on them and the seed, not on earlier calls.
+
+        Returns:
+            The occluded copy, and the boolean mask of its hidden pixels.
+
+        >>> occluded, mask = OcclusionGenerator().occlude(images[0], "white", (0.1, 0.2))
+        >>> np.unique(occluded[mask]).tolist()
+        [255]
         """
         image = checked_image(image)
         checks.one_of("kind", kind, KINDS)

@@ -11,7 +11,17 @@ from keras_compnet.plots.common import PLAIN
 
 
 def accuracy_by_occlusion(reports: Report | Mapping[str, Report], *, kind: str | None = None) -> Figure:
-    """Accuracy from clean images to heavy occlusion, with its confidence interval: a line for each report."""
+    """Accuracy from clean images to heavy occlusion, with its confidence interval.
+
+    Args:
+        reports: One `Report`, or several by name.
+        kind: One kind of occluder. By default, all that were scored.
+
+    Returns:
+        A figure with a line for each report.
+
+    >>> accuracy_by_occlusion(report, kind="fence").savefig("accuracy.png")
+    """
     named = _named(reports)
     covers = {level: cover for report in named.values() if report.kinds for level, cover in report.levels.items()}
     if not covers or any(not one.kinds or not one.levels.items() <= covers.items() for one in named.values()):
@@ -41,9 +51,15 @@ def accuracy_by_occlusion(reports: Report | Mapping[str, Report], *, kind: str |
 
 
 def roc_curves(reports: Report | Mapping[str, Report]) -> Figure:
-    """How well occlusion maps find hidden pixels: a curve for each kind of one report, or for each named report.
+    """How well occlusion maps find hidden pixels.
 
-    Reports on models that give no maps are left out.
+    Args:
+        reports: One `Report`, or several by name. Those on models that give no maps are left out.
+
+    Returns:
+        A figure with a curve for each kind of one report, or for each named report.
+
+    >>> roc_curves(report).savefig("roc.png")
     """
     if isinstance(reports, Mapping):
         curves = {name: found["all"] for name, report in _named(reports).items() if (found := report.localisation)}

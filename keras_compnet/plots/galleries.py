@@ -31,9 +31,20 @@ def kernel_patches(
     steps: int | None = None,
     cache: FeatureCache | None = None,
 ) -> Figure:
-    """A row for each kernel of the finest head: the patches of `x` closest to it, at most one from an image.
+    """Show the patches closest to kernels of the finest head, at most one from an image.
 
-    `kernels` lists kernel numbers, or says how many to take of those that carry the most evidence.
+    Args:
+        model: A fitted CompNet.
+        x: Images, or a batched dataset.
+        kernels: Kernel numbers, or how many to take of those that carry the most evidence.
+        count: Patches in a row, at most 16.
+        steps: The most batches to read from a dataset.
+        cache: Keeps the backbone's features.
+
+    Returns:
+        A figure with a row for each kernel.
+
+    >>> kernel_patches(model, images, kernels=3).savefig("kernels.png")
     """
     total = model.heads[0].num_kernels
     count = at_most("count", checks.count("count", count), _MAX_ROW_LENGTH)
@@ -65,9 +76,17 @@ def mixture_images(
     steps: int | None = None,
     cache: FeatureCache | None = None,
 ) -> Figure:
-    """A row for each viewpoint mixture of each class: the least hidden images of `x` that it won.
+    """Show the least hidden images that each viewpoint mixture won.
 
-    Where the labels are known, misclassified images are left out.
+    Args:
+        y: Labels. Where they are known, misclassified images are left out.
+        classes: Names of the classes to show. By default, all.
+        model, x, count, steps, cache: As for `kernel_patches`.
+
+    Returns:
+        A figure with a row for each mixture of each class.
+
+    >>> mixture_images(model, images, labels, classes=["bus"]).savefig("mixtures.png")
     """
     count = at_most("count", checks.count("count", count), _MAX_ROW_LENGTH)
     names = model.class_names if classes is None else checks.class_names(classes)

@@ -21,7 +21,19 @@ _SHADE = ListedColormap([(0.0, 0.0, 0.1, alpha) for alpha in np.linspace(0.85, 0
 
 
 def overlays(model: CompNet, images: Inputs, explanation: Explanation | None = None, *, columns: int = 4) -> Figure:
-    """Tints what the model takes to be hidden, under each image's label and confidence."""
+    """Tint what the model takes to be hidden, under each image's label and confidence.
+
+    Args:
+        model: A fitted CompNet.
+        images: At most 100, as an array or as a dict with masks or sizes.
+        explanation: Theirs, if you have it already.
+        columns: Panels in a row.
+
+    Returns:
+        A figure with a panel for each image.
+
+    >>> overlays(model, images[:2]).savefig("overlays.png")
+    """
     images, explanation = _explained(model, images, explanation)
     figure, panels = _captioned_panels(model, images, explanation, columns)
     for panel, occlusion in zip(panels, explanation.occlusion, strict=True):
@@ -36,7 +48,17 @@ def overlays(model: CompNet, images: Inputs, explanation: Explanation | None = N
 def evidence(
     model: CompNet, images: Inputs, explanation: Explanation | None = None, *, parts: int = 3, columns: int = 4
 ) -> Figure:
-    """Lights each cell by its share in the winning score, and numbers the `parts` kernels with the largest shares."""
+    """Light each cell by its share in the winning score.
+
+    Args:
+        model, images, explanation, columns: As for `overlays`.
+        parts: How many kernels to mark, of those with the largest shares.
+
+    Returns:
+        A figure with a panel for each image.
+
+    >>> evidence(model, images[:2], parts=2).savefig("evidence.png")
+    """
     parts = checks.count("parts", parts, 0)
     images, explanation = _explained(model, images, explanation)
     figure, panels = _captioned_panels(model, images, explanation, columns)

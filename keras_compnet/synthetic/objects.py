@@ -116,7 +116,20 @@ def _draw(parts: list[Part], size: int, rng: np.random.Generator) -> np.ndarray:
 
 
 def draw_objects(count: int, *, size: int = 64, num_classes: int = 6, seed: int = 0) -> tuple[np.ndarray, np.ndarray]:
-    """Returns uint8 images `(count, size, size, 3)` and their labels, which cycle through `CLASS_NAMES`."""
+    """Draw labelled vehicles.
+
+    Args:
+        count: How many.
+        size: The side of each image, in pixels.
+        num_classes: How many of `CLASS_NAMES` to use.
+        seed: The same seed draws the same images.
+
+    Returns:
+        uint8 images `(count, size, size, 3)`, and their labels, which cycle through the classes.
+
+    >>> draw_objects(4, num_classes=3)[1].tolist()
+    [0, 1, 2, 0]
+    """
     checks.count("size", size, 8)
     if checks.count("num_classes", num_classes) > len(CLASS_NAMES):
         raise ValueError(f"`num_classes` must be at most {len(CLASS_NAMES)}. Received: num_classes={num_classes}")

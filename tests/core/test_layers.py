@@ -1,6 +1,3 @@
-import doctest
-import importlib
-
 import keras
 import numpy as np
 import pytest
@@ -92,6 +89,7 @@ def test_scores_ignore_feature_length_and_the_rest_of_the_batch():
     np.testing.assert_allclose(model.predict(FEATURES * lengths, batch_size=1, verbose=0), expected, atol=1e-4)
 
 
+@pytest.mark.every_backend
 def test_gradients_match_finite_differences_of_the_equations():
     head = CompositionalHead(4, 9, 2, concentration=8, trainable_concentration=True)
     model = model_of(head)
@@ -203,11 +201,3 @@ def test_config_round_trip(make):
 def test_bad_arguments_are_named(action, message):
     with pytest.raises(ValueError, match=message):
         action()
-
-
-@pytest.mark.parametrize(
-    "name", ["vmf_kernel", "compositional_mixture", "occluder_model", "occlusion_reasoning", "compositional_head"]
-)
-def test_docstring_examples(name):
-    result = doctest.testmod(importlib.import_module(f"keras_compnet.layers.{name}"))
-    assert result.attempted and not result.failed
