@@ -1,8 +1,13 @@
-"""Settings that must precede the import of any backend. Processes that the tests start inherit them."""
+"""Settings that must precede the import of any backend. Processes that the tests start inherit the variables."""
 
 import gc
 import os
+import sys
 import tempfile
+
+# The core must work without TensorFlow, so on another backend it cannot be imported.
+if os.environ.get("KERAS_BACKEND", "tensorflow") != "tensorflow":
+    sys.modules["tensorflow"] = None
 
 # The test models are tiny, so threads would only wait for each other, and compiling would dominate JAX.
 _COMPILED = tempfile.TemporaryDirectory(prefix="compnet-jax-")

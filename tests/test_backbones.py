@@ -84,12 +84,13 @@ FAMILIES = [
     ("VGG16", "vgg16", 32, ["block5_conv3", "block5_pool"]),
     ("Xception", "xception", 71, None),
 ]
-DEEPEST = {"DenseNet121", "InceptionResNetV2", "InceptionV3", "NASNetMobile"}
+# A residual network, a plain one, and one that scales its own input.
+QUICK = {"ResNet50", "MobileNet", "MobileNetV3Small"}
 
 
 @pytest.mark.parametrize(
     ("name", "module", "size", "expected"),
-    [pytest.param(*row, id=row[0], marks=[pytest.mark.slow] if row[0] in DEEPEST else []) for row in FAMILIES],
+    [pytest.param(*row, id=row[0], marks=[] if row[0] in QUICK else [pytest.mark.slow]) for row in FAMILIES],
 )
 def test_family_matches_its_own_preprocessing_and_trains(name, module, size, expected):
     backbone = getattr(applications, name)(weights=None, include_top=False, input_shape=(size, size, 3))
@@ -247,6 +248,7 @@ def test_mixed_precision():
     np.testing.assert_allclose(grid, grids(model, scaled)[0], atol=0.02)
 
 
+@pytest.mark.slow
 def test_loads_in_a_new_process_in_safe_mode(tmp_path):
     extractor = build_extractor(small(), preprocessing="caffe", trainable=True)
     extractor.save(tmp_path / "model.keras")

@@ -205,6 +205,7 @@ main(sys.argv[2:])
 
 
 @pytest.mark.skipif(sys.platform == "win32", reason="needs SIGKILL")
+@pytest.mark.slow
 def test_train_survives_kills_in_mid_epoch_and_mid_save(home, trained, command, tmp_path, monkeypatch):
     out = shutil.copy(trained, tmp_path / "model.keras")
     argv = training(home, out, "--epochs", 2)
@@ -280,6 +281,7 @@ def test_drawn_objects_are_seeded_and_balanced():
         draw_objects(12, num_classes=7)
 
 
+@pytest.mark.slow
 def test_a_model_that_keeps_aspect_ratios_gets_unstretched_photos(command, home, tmp_path):
     images, labels = draw_objects(12, size=32, num_classes=2)
     model = build_compnet(keras.saving.load_model(home / "backbone.keras"), num_classes=2, keep_aspect=True)

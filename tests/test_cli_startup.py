@@ -46,6 +46,7 @@ def test_usage_errors_are_one_line(capsys, argv, cause):
     assert cause in err
 
 
+@pytest.mark.slow
 def test_tensorflow_adds_nothing_to_an_error():
     script = "from keras_compnet_cli.main import main; main(['train', 'missing'])"
     done = subprocess.run([sys.executable, "-c", script], cwd=ROOT, capture_output=True, text=True)

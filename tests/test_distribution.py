@@ -26,6 +26,7 @@ def test_mirrored_strategy_equals_one_device(tmp_path):
     assert_like(found, expected)
 
 
+@pytest.mark.slow
 def test_data_parallel_on_two_devices_and_two_processes_equals_one_device(tmp_path):
     pytest.importorskip("jax")
     expected = train("jax", "single", tmp_path / "single.npz")

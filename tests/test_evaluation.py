@@ -199,6 +199,7 @@ def test_compnet_and_baseline_score_the_same_with_a_cache(adapted_model, drawn):
     assert plain["compnet"].clean_marked == pytest.approx((explanation.occlusion > 0.5).mean(), abs=1e-3)
 
 
+@pytest.mark.slow
 def test_benchmark_prints_every_table_from_one_backbone_pass(drawn, tiny_backbone, tmp_path, capsys, monkeypatch):
     pytest.importorskip("tensorflow")
     for index, (image, label) in enumerate(zip(*drawn, strict=True)):

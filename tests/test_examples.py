@@ -39,7 +39,7 @@ def python_blocks(page):
         ("fine_tune", SMALL, "fine_tuned.keras"),
         ("distributed", SMALL, "distributed.keras"),
         ("tensorboard_run", SMALL, "logs/occlusion/events*"),
-        ("tune", [*SMALL, "--trials", "2"], "tuned.keras"),
+        pytest.param("tune", [*SMALL, "--trials", "2"], "tuned.keras", marks=pytest.mark.slow),
     ],
 )
 def test_example(name, arguments, result, monkeypatch):
@@ -76,10 +76,15 @@ def test_readme_code(small_resnet):
     "page", [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))], ids=lambda page: page.name
 )
 def test_links_lead_somewhere(page):
-    targets = re.findall(r"\]\((?!https:)([^)#]+)", page.read_text())
-    assert [target for target in targets if not (page.parent / target).exists()] == []
+    for file, anchor in re.findall(r"\]\((?!https:)([^)#]*)#?([^)]*)", page.read_text()):
+        target = page.parent / (file or page.name)
+        assert target.exists()
+        if anchor:
+            titles = re.findall(r"^#+ (.*)", target.read_text(), re.MULTILINE)
+            assert anchor in [re.sub(r"[^\w -]", "", title).lower().replace(" ", "-") for title in titles]
 
 
+@pytest.mark.slow
 def test_the_open_world_benchmark_prints_each_table(capsys, monkeypatch):
     import open_world
 

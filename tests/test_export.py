@@ -34,7 +34,7 @@ def models(drawn, adapted_model):
     return {True: adapted_model, False: other}
 
 
-@pytest.mark.parametrize("occlusion_map", [False, True])
+@pytest.mark.parametrize("occlusion_map", [pytest.param(False, marks=pytest.mark.slow), True])
 @pytest.mark.parametrize("form", FORMATS)
 def test_an_exported_model_agrees_with_keras_at_two_batch_sizes(models, drawn, tmp_path, form, occlusion_map):
     name, run, needed = FORMATS[form]

@@ -62,6 +62,7 @@ def test_unknown_scaling_is_refused():
     assert shapes(build_extractor(model, preprocessing=None)) == [(16, 16, 4), (8, 8, 4)]
 
 
+@pytest.mark.slow
 def test_preset_and_tuned_transformers_load_in_a_new_process(tmp_path):
     extractors = {"preset": build_extractor(PRESET, input_shape=(32, 64, 3))}
     assert shapes(extractors["preset"]) == [(2, 4, 256), (1, 2, 512)]

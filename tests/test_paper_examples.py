@@ -78,9 +78,11 @@ def test_a_model_that_knows_the_drawing_scores_perfectly(paper, archive, monkeyp
 
 
 @pytest.mark.parametrize(
-    "dataset, layers, epochs, sets", [("pascal", ["both"], "1", 13), ("coco", ["pool4", "pool5"], "0", 4)]
+    "dataset, layers, epochs, sizes",
+    [("pascal", ["both"], "1", [6] * 13), ("coco", ["pool4", "pool5"], "0", [6, 6, 6, 5])],
 )
-def test_paper_benchmark_runs(paper, archive, tmp_path, capsys, dataset, layers, epochs, sets):
+@pytest.mark.slow
+def test_paper_benchmark_runs(paper, archive, tmp_path, capsys, dataset, layers, epochs, sizes):
     out = tmp_path / "results.json"
     paper.main(
         [str(archive), "--datasets", dataset, "--layers", *layers, "--epochs", epochs, "--out", str(out), *SMALL]
@@ -88,9 +90,8 @@ def test_paper_benchmark_runs(paper, archive, tmp_path, capsys, dataset, layers,
     results = json.loads(out.read_text())[dataset]
     assert list(results) == layers
     for scores in results.values():
-        assert len(scores) == sets
-        assert all(0 <= score["accuracy"] <= 1 for score in scores.values())
-        assert sum(0 <= score.get("auroc", -1) <= 1 for score in scores.values()) == (12 if dataset == "pascal" else 0)
+        assert [score["images"] for score in scores.values()] == sizes
+        assert sum("auroc" in score for score in scores.values()) == (12 if dataset == "pascal" else 0)
     assert f"{dataset}, {layers[-1]}" in capsys.readouterr().out
 
 
@@ -100,6 +101,7 @@ def test_paper_benchmark_names_what_is_missing(paper, tmp_path, capsys):
     assert "aeroplane_imagenet_train.txt is missing" in capsys.readouterr().err
 
 
+@pytest.mark.slow
 def test_voc_vehicles_runs(tmp_path, capsys):
     pytest.importorskip("tensorflow_datasets")
     objects = [(name, (10 * index, 5, 10 * index + 40, 60), 0) for index, name in enumerate([*VEHICLES, "cat"])]

@@ -67,6 +67,7 @@ def half_replaced(images):
     return np.where(mask[..., None], np.roll(images, -1, axis=0), images), mask
 
 
+@pytest.mark.every_backend
 def test_a_known_mask_overrules_what_it_hides(adapted_model):
     images, labels = draw_stripes(seed=1)
     misleading, mask = half_replaced(images)

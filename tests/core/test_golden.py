@@ -46,7 +46,12 @@ def assert_answers(model, name):
             np.testing.assert_array_equal(found[key], value, err_msg=key)
 
 
-@pytest.mark.parametrize("name", FILES, ids=str)
+def on_its_backends(name):
+    everywhere = name.name in ("trainable.keras", "head.keras", "default.weights.h5")
+    return pytest.param(name, id=str(name), marks=[pytest.mark.every_backend] * everywhere)
+
+
+@pytest.mark.parametrize("name", [on_its_backends(name) for name in FILES])
 def test_a_golden_file_gives_its_answers(name):
     assert_answers(opened(GOLDEN / name), name)
 
@@ -139,3 +144,14 @@ def test_a_subclass_keeps_its_own_weights(form, tmp_path, monkeypatch):
     monkeypatch.undo()
     loaded.load_weights(path)
     np.testing.assert_equal(loaded.get_weights(), saved.get_weights())
+
+
+def test_what_the_first_format_did_not_keep_reads_as_unknown():
+    old, new = (opened(GOLDEN / f"format_{number}/default.keras").adaptation for number in (1, 2))
+    assert old.held_out_accuracy is None and set(old.images_per_class.values()) == {None}
+    assert "'boat' unknown" in str(old) and "'boat' 24" in str(new)
+    assert old.pixel_scaling == "'tf': (RGB - [127.5, 127.5, 127.5]) / [127.5, 127.5, 127.5]"
+
+
+def test_the_current_format_has_a_golden_file():
+    assert f"format_{migrations.current_format()}" in {name.parent.name for name in FILES}

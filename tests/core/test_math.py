@@ -7,6 +7,8 @@ from scipy import special, stats
 
 from keras_compnet._core import math
 
+pytestmark = pytest.mark.every_backend
+
 
 @pytest.mark.parametrize("dimension", [2, 3, 15, 16, 17, 64, 512, 2048])
 def test_log_normalizer_matches_the_bessel_series(dimension):

@@ -6,6 +6,7 @@ from conftest import JIT_MODES, draw_stripes, like, make_backbone, make_model, p
 from scipy import special
 
 from keras_compnet import FeatureCache
+from keras_compnet._inputs.intake import Intake
 from keras_compnet.backbones import caching
 
 TERMS = ["class_loss", "weight_loss", "vmf_loss", "mixture_loss"]
@@ -40,6 +41,7 @@ def test_paper_recipe_matches_the_equations(drawn, jit):
     assert logs["loss"] == pytest.approx(sum(logs[name] for name in TERMS), abs=1e-3)
 
 
+@pytest.mark.every_backend
 def test_default_recipe_matches_the_equations(adapted_model, drawn):
     head, images = adapted_model.head, drawn[0][:8]
     features = adapted_model.extractor.predict_on_batch(images.astype("float32"))
@@ -113,6 +115,7 @@ def test_label_forms_and_loss_strings_agree(fresh_model, drawn):
 
 
 @pytest.mark.traced
+@pytest.mark.every_backend
 def test_class_weight_equals_sample_weight_and_scales_every_term(adapted_model, drawn):
     images, labels = drawn
     logs = []
@@ -152,13 +155,19 @@ def test_a_resumed_run_does_not_adapt_again(drawn, tmp_path, monkeypatch):
 
 
 @pytest.mark.parametrize("on_disk", [False, True])
+@pytest.mark.every_backend
 def test_cached_training_equals_plain_training(adapted_model, drawn, tmp_path, on_disk):
     models, logs = [like(adapted_model), like(adapted_model)], []
+    # Wrong labels and uneven weights, so that there is much to learn and every part of a batch matters.
+    data = {"x": drawn[0], "y": np.roll(drawn[1], 1), "sample_weight": np.linspace(0, 2, 48), "validation_split": 0.25}
     for model, cache in zip(models, (None, tmp_path if on_disk else True), strict=True):
         model.compile(keras.optimizers.SGD(0.01))
-        logs.append(model.fit(*drawn, epochs=2, shuffle=False, validation_split=0.25, cache=cache, verbose=0).history)
-    close(*models)
-    assert logs[0]["val_loss"] == pytest.approx(logs[1]["val_loss"], rel=1e-4)
+        logs.append(model.fit(**data, epochs=2, shuffle=False, cache=cache, verbose=0).history)
+    close(*models, atol=1e-5, rtol=1e-5)
+    for name, plain in logs[0].items():
+        assert logs[1][name] == pytest.approx(plain, rel=1e-5, abs=1e-6), name
+    with pytest.raises(AssertionError):
+        close(models[0], adapted_model, atol=1e-3)
 
 
 def test_a_cache_is_reused_but_never_stale(fresh_model, drawn, tmp_path, monkeypatch):
@@ -190,3 +199,17 @@ def test_mixed_precision_trains_and_agrees_with_float32(adapted_model, drawn, po
     assert np.isfinite(list(history.values())).all()
     images = draw_stripes(200, seed=5)[0]
     assert np.mean(model.predict(images, verbose=0).argmax(axis=1) == adapted_model.explain(images).labels) >= 0.99
+
+
+def test_validation_data_is_checked_once_and_not_after_every_epoch(fresh_model, drawn, monkeypatch):
+    checked, original = [], Intake.check
+    monkeypatch.setattr(
+        Intake, "check", lambda *args, **options: checked.append(len(args[1])) or original(*args, **options)
+    )
+    fresh_model.compile()
+    validation = draw_stripes(9, seed=1)
+    fresh_model.fit(*drawn, validation_data=validation, epochs=3, verbose=0)
+    assert checked == [9, 48]
+    validation[1][0] = 7
+    with pytest.raises(ValueError, match="out of range"):
+        fresh_model.evaluate(*validation)

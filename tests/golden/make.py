@@ -65,6 +65,15 @@ def stacked():
     return model
 
 
+def head():
+    network = keras.Sequential([keras.Input((32, 32, 3)), keras.layers.Rescaling(1 / 127.5, -1), backbone()])
+    model = keras.Sequential([network, kc.CompNetHead(3, num_kernels=16, whitened_channels=8)])
+    adapt_layers(model, *KNOWN, backbone=network, verbose=0)
+    model.compile("adam", "sparse_categorical_crossentropy")
+    model.fit(*KNOWN, verbose=0)
+    return model
+
+
 MODELS = {
     "default.keras": fitted,
     "paper.keras": lambda: fitted(recipe="paper", feature_layers="coarse"),
@@ -73,6 +82,7 @@ MODELS = {
     "trainable.keras": lambda: fitted(keras.optimizers.Adam(3e-3), trainable_backbone=True),
     "grown.keras": grown,
     "stacked.keras": stacked,
+    "head.keras": head,  # from format 2
     "default.weights.h5": fitted,
 }
 
