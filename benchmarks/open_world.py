@@ -20,7 +20,7 @@ from keras_compnet.evaluation import pooled_baseline
 from keras_compnet.evaluation.baselines import cached_predictor
 from keras_compnet.occlusion import OcclusionGenerator
 
-KINDS, LEVELS = ("white", "noise", "texture", "object"), ("L1", "L2", "L3")
+SOLID, LEVELS = ("white", "noise", "texture", "object"), ("L1", "L2", "L3")
 LOOSENESS, SHOTS = 0.2, 5
 
 
@@ -45,7 +45,7 @@ class Trial:
     def occlude(self, images, levels):
         generator = OcclusionGenerator(textures=self.args.textures, objects=self.args.objects, seed=self.seed)
         rng = np.random.default_rng(self.seed)
-        pairs = [generator.occlude(x, str(rng.choice(KINDS)), str(rng.choice(levels))) for x in images]
+        pairs = [generator.occlude(x, str(rng.choice(SOLID)), str(rng.choice(levels))) for x in images]
         return [list(part) for part in zip(*pairs, strict=True)]
 
     def adapted(self, images, labels, hidden=None, **settings):
@@ -67,7 +67,7 @@ def classes(trial):
         )
     for name, model in models.items():
         clean, occluded = trial.right(model, trial.test), trial.right(model, trial.occluded)
-        yield name, {"Clean": clean.mean(), "Occluded": occluded.mean(), "New classes, clean": clean[is_new].mean()}
+        yield name, {"Clean": clean.mean(), "Solid": occluded.mean(), "New classes, clean": clean[is_new].mean()}
 
 
 def rejection(trial):
@@ -98,7 +98,7 @@ def aspect(trial):
         "Stretched": (trial.whole, trial.test, stretched),
         "Padded": (padded, clean, occluded),
     }.items():
-        yield name, {"Clean": trial.right(model, sets[0]).mean(), "Occluded": trial.right(model, sets[1]).mean()}
+        yield name, {"Clean": trial.right(model, sets[0]).mean(), "Solid": trial.right(model, sets[1]).mean()}
 
 
 def masks(trial):
@@ -112,8 +112,8 @@ def masks(trial):
             name,
             {
                 "Clean": trial.right(model, trial.test).mean(),
-                "Occluded": trial.right(model, trial.occluded).mean(),
-                "Occluded, with masks": trial.right(model, trial.occluded, hidden=np.stack(trial.masks)).mean(),
+                "Solid": trial.right(model, trial.occluded).mean(),
+                "Solid, with masks": trial.right(model, trial.occluded, hidden=np.stack(trial.masks)).mean(),
             },
         )
 
@@ -130,7 +130,7 @@ def loosen(image, rng):
 def loose(trial):
     rng = np.random.default_rng(trial.seed)
     sets = {"Tight": trial.test, "Loose": [loosen(image, rng) for image in trial.test]}
-    sets |= {"Tight, occluded": trial.occluded, "Loose, occluded": trial.occlude(sets["Loose"], LEVELS)[0]}
+    sets |= {"Tight, solid": trial.occluded, "Loose, solid": trial.occlude(sets["Loose"], LEVELS)[0]}
     for name, search in {"No search": False, "`search=True`": True}.items():
         yield name, {case: trial.right(trial.whole, images, search=search).mean() for case, images in sets.items()}
 
