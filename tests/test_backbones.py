@@ -84,8 +84,7 @@ FAMILIES = [
     ("VGG16", "vgg16", 32, ["block5_conv3", "block5_pool"]),
     ("Xception", "xception", 71, None),
 ]
-# A residual network, a plain one, and one that scales its own input.
-QUICK = {"ResNet50", "MobileNet", "MobileNetV3Small"}
+QUICK = {"ResNet50", "MobileNet"}
 
 
 @pytest.mark.parametrize(

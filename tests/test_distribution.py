@@ -6,6 +6,8 @@ import numpy as np
 import pytest
 from conftest import run_python
 
+pytestmark = pytest.mark.slow
+
 SCRIPT = Path(__file__).with_name("distributed_run.py").read_text()
 
 
@@ -26,7 +28,6 @@ def test_mirrored_strategy_equals_one_device(tmp_path):
     assert_like(found, expected)
 
 
-@pytest.mark.slow
 def test_data_parallel_on_two_devices_and_two_processes_equals_one_device(tmp_path):
     pytest.importorskip("jax")
     expected = train("jax", "single", tmp_path / "single.npz")

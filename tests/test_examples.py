@@ -38,7 +38,7 @@ def python_blocks(page):
         ("hand_stacked", SMALL, "hand_stacked.keras"),
         ("fine_tune", SMALL, "fine_tuned.keras"),
         ("distributed", SMALL, "distributed.keras"),
-        ("tensorboard_run", SMALL, "logs/occlusion/events*"),
+        pytest.param("tensorboard_run", SMALL, "logs/occlusion/events*", marks=pytest.mark.slow),
         pytest.param("tune", [*SMALL, "--trials", "2"], "tuned.keras", marks=pytest.mark.slow),
     ],
 )

@@ -35,7 +35,7 @@ def models(drawn, adapted_model):
 
 
 @pytest.mark.parametrize("occlusion_map", [pytest.param(False, marks=pytest.mark.slow), True])
-@pytest.mark.parametrize("form", FORMATS)
+@pytest.mark.parametrize("form", [pytest.param(form, marks=[pytest.mark.slow] * (form != "onnx")) for form in FORMATS])
 def test_an_exported_model_agrees_with_keras_at_two_batch_sizes(models, drawn, tmp_path, form, occlusion_map):
     name, run, needed = FORMATS[form]
     pytest.importorskip(needed)

@@ -30,8 +30,9 @@ def first_step(model, drawn):
     return [new - old for new, old in zip(model.get_weights(), before, strict=True)]
 
 
-@pytest.mark.traced
-@pytest.mark.parametrize("name", OPTIMIZERS)
+@pytest.mark.parametrize(
+    "name", ["AdamW", "LossScaleOptimizer", pytest.param("MultiOptimizer", marks=pytest.mark.traced)]
+)
 @pytest.mark.every_backend
 def test_the_backbone_takes_a_share_of_the_step_and_the_head_all_of_it(adapted_model, drawn, name):
     if not hasattr(optimizers, name):

@@ -1,5 +1,6 @@
 import keras
 import numpy as np
+import pytest
 from conftest import make_backbone, make_model, run_python
 
 from keras_compnet import CompositionalMixture, OccluderModel, OcclusionReasoning, VMFKernel
@@ -30,6 +31,7 @@ def hand_stacked(drawn):
     return model
 
 
+@pytest.mark.slow
 def test_models_load_in_a_new_process_and_go_on_training(drawn, tmp_path):
     images, labels = drawn[0].astype("float32"), drawn[1]
     names = ["vélo", "<b>", "=1"]

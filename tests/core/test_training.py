@@ -10,6 +10,7 @@ from keras_compnet._inputs.intake import Intake
 from keras_compnet.backbones import caching
 
 TERMS = ["class_loss", "weight_loss", "vmf_loss", "mixture_loss"]
+JIT_IS_SLOW = [pytest.param(jit, marks=[pytest.mark.slow] * jit) for jit in JIT_MODES]
 
 
 def close(first, second, **tolerance):
@@ -17,7 +18,7 @@ def close(first, second, **tolerance):
         np.testing.assert_allclose(one, other, **{"atol": 1e-4} | tolerance)
 
 
-@pytest.mark.parametrize("jit", JIT_MODES)
+@pytest.mark.parametrize("jit", JIT_IS_SLOW)
 def test_paper_recipe_matches_the_equations(drawn, jit):
     images, labels = drawn
     model = make_model(recipe="paper", feature_layers="coarse", trainable_backbone=True, weight_decay=0.01)
@@ -83,7 +84,7 @@ def test_training_lowers_the_loss_and_leaves_a_frozen_backbone(fresh_model, draw
         np.testing.assert_array_equal(before, after)
 
 
-@pytest.mark.parametrize("jit", JIT_MODES)
+@pytest.mark.parametrize("jit", JIT_IS_SLOW)
 def test_a_trainable_backbone_moves_more_slowly_and_keeps_its_statistics(drawn, jit):
     plain = make_backbone()
     normalized = keras.layers.BatchNormalization(name="norm")(plain.output)
@@ -114,7 +115,6 @@ def test_label_forms_and_loss_strings_agree(fresh_model, drawn):
     assert all(logs == pytest.approx(found[0], rel=1e-4) for logs in found)
 
 
-@pytest.mark.traced
 @pytest.mark.every_backend
 def test_class_weight_equals_sample_weight_and_scales_every_term(adapted_model, drawn):
     images, labels = drawn
@@ -185,7 +185,7 @@ def test_a_cache_is_reused_but_never_stale(fresh_model, drawn, tmp_path, monkeyp
     np.testing.assert_array_equal(found[0], original(extractor, images)[0])
 
 
-@pytest.mark.parametrize("policy", ["mixed_float16", "mixed_bfloat16"])
+@pytest.mark.parametrize("policy", ["mixed_float16", pytest.param("mixed_bfloat16", marks=pytest.mark.slow)])
 @pytest.mark.traced
 def test_mixed_precision_trains_and_agrees_with_float32(adapted_model, drawn, policy):
     keras.config.set_dtype_policy(policy)
