@@ -79,12 +79,13 @@ def draw_occluders(data: TrainingData, sample: list[Batch], rng: np.random.Gener
     drawn = [Batch(image[None]) for image in occluder_surfaces(shape, rng)] if data.are_pixels else []
     if data.occluder_images is None:
         return drawn or [Batch(one.images) for one in sample]
-    batches = reading.read(data.occluder_images, steps=_OWN_OCCLUDERS)
-    own = [Batch(one.images) for one in itertools.islice(itertools.chain.from_iterable(batches), _OWN_OCCLUDERS)]
-    if not own:
-        raise ValueError("`occluder_images` is empty. Leave it out to use drawn occluders alone.")
-    for one in own:
-        reading.check_images(one.images, shape)
+    images = itertools.chain.from_iterable(reading.read(data.occluder_images, steps=_OWN_OCCLUDERS))
+    try:
+        own = [Batch(one.images) for one in itertools.islice(images, _OWN_OCCLUDERS)]
+        for one in own:
+            reading.check_images(one.images, shape)
+    except ValueError as error:
+        raise ValueError(f"In `occluder_images`: {error}") from error
     return drawn + own
 
 

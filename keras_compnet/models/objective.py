@@ -53,11 +53,8 @@ def total_loss(model: CompNet, class_loss: Tensor, x: Tensor, y: Tensor, y_pred:
     """`L_class + γ1 L_weight + γ2 L_vmf + γ3 L_mix`. Each term is logged with its weight applied."""
     probabilities, details = _last_pass.__dict__.pop("value", (None, None))
     details = details if probabilities is y_pred else _details(model, x)
-    mean, ones, settings = (
-        _PerExample("mean", dtype="float32"),
-        ops.ones_like(details["kernel_distance"]),
-        model.settings,
-    )
+    mean = _PerExample(name="per_example", dtype="float32")
+    ones, settings = ops.ones_like(details["kernel_distance"]), model.settings
     terms = [
         class_loss,
         settings.weight_decay * squared_weights(model.extractor) * mean(ones, ones),

@@ -1,5 +1,8 @@
 """Maps drawn over images."""
 
+import sys
+from collections.abc import Mapping
+
 import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.cm import ScalarMappable
@@ -9,7 +12,6 @@ from matplotlib.patches import Rectangle
 
 from keras_compnet._core import checks
 from keras_compnet._core.types import Inputs
-from keras_compnet._inputs.batches import join
 from keras_compnet._inputs.framing import as_uint8
 from keras_compnet._inputs.reading import check_images, read
 from keras_compnet.inference.explanation import Explanation
@@ -83,10 +85,10 @@ def evidence(
 
 
 def _explained(model: CompNet, images: Inputs, explanation: Explanation | None) -> tuple[np.ndarray, Explanation]:
-    batch = join(list(read(images)))
+    [batch] = read(images if isinstance(images, Mapping) else np.asarray(images), batch_size=sys.maxsize)
+    at_most("images", len(batch), MAX_PANELS)
     array = batch.stretched().images
     check_images(array, (*array.shape[1:3], 3))
-    at_most("images", len(array), MAX_PANELS)
     explanation = explanation or model.explain(batch.inputs)
     if explanation.occlusion.shape != array.shape[:3]:
         raise ValueError(

@@ -137,3 +137,9 @@ def test_bad_settings_are_named(options, message):
 def test_an_unknown_backbone_gets_a_suggestion():
     with pytest.raises(ValueError, match="Did you mean 'ResNet50'"):
         build_compnet("ResNet5O", num_classes=2)
+
+
+@pytest.mark.parametrize(("images", "cause"), [(IMAGES[:0], "no images"), (WITH_NAN, "NaN"), (IMAGES[:, :9], "shape")])
+def test_bad_occluder_images_are_not_blamed_on_the_training_data(images, cause):
+    with pytest.raises(ValueError, match=f"`occluder_images`.*{cause}"):
+        make_model().adapt(IMAGES, LABELS, occluder_images=images, verbose=0)
