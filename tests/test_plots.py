@@ -64,6 +64,15 @@ def report(adapted_model, drawn):
     return evaluate(adapted_model, *drawn, kinds=["white", "noise"], max_images=12, verbose=0)
 
 
+def test_a_map_beside_its_image_leaves_the_image_as_it_is():
+    canvas, shown = plots.overlays(Scripted(), GREYS[:1], beside=True).axes[0].images
+    width = GREYS.shape[2]
+    np.testing.assert_array_equal(canvas.get_array()[:, :width], GREYS[0])
+    np.testing.assert_array_equal(shown.get_array(), Scripted().explain(GREYS[:1]).occlusion[0])
+    left, right = shown.get_extent()[:2]
+    assert left > width - 0.5 and (right - left, right) == (width, shown.axes.get_xlim()[1])
+
+
 def test_overlays_caption_each_image_and_tint_only_the_hidden_half():
     figure = plots.overlays(Scripted(), GREYS[:3], columns=2)
     assert [axes.get_title() for axes in figure.axes[:2]] == [

@@ -4,6 +4,7 @@ import sys
 from collections.abc import Mapping
 
 import numpy as np
+from matplotlib import colormaps
 from matplotlib.axes import Axes
 from matplotlib.cm import ScalarMappable
 from matplotlib.colors import ListedColormap, Normalize
@@ -19,10 +20,13 @@ from keras_compnet.models.compnet import CompNet
 from keras_compnet.plots.common import MAX_PANELS, PLAIN, at_most, short
 
 _TINT = ListedColormap([(1.0, 0.0, 0.6, alpha) for alpha in np.linspace(0, 0.6, 256)])
+_SCALE = colormaps["magma"]
 _SHADE = ListedColormap([(0.0, 0.0, 0.1, alpha) for alpha in np.linspace(0.85, 0, 256)])
 
 
-def overlays(model: CompNet, images: Inputs, explanation: Explanation | None = None, *, columns: int = 4) -> Figure:
+def overlays(
+    model: CompNet, images: Inputs, explanation: Explanation | None = None, *, columns: int = 4, beside: bool = False
+) -> Figure:
     """Tint what the model takes to be hidden, under each image's label and confidence.
 
     Args:
@@ -30,6 +34,7 @@ def overlays(model: CompNet, images: Inputs, explanation: Explanation | None = N
         images: At most 100, as an array or as a dict with masks or sizes.
         explanation: Theirs, if you have it already.
         columns: Panels in a row.
+        beside: Leave each image as it is, and draw its map to the right of it.
 
     Returns:
         A figure with a panel for each image.
@@ -37,12 +42,18 @@ def overlays(model: CompNet, images: Inputs, explanation: Explanation | None = N
     >>> overlays(model, images[:2]).savefig("overlays.png")
     """
     images, explanation = _explained(model, images, explanation)
-    figure, panels = _captioned_panels(model, images, explanation, columns)
+    height, width = images.shape[1:3]
+    left, colours = (width + max(1, width // 32), _SCALE) if beside else (0, _TINT)
+    canvases = np.pad(images, ((0, 0), (0, 0), (0, left), (0, 0)), constant_values=255)
+    figure, panels = _captioned_panels(model, canvases, explanation, columns, 3.0 if beside else 2.3)
     for panel, occlusion in zip(panels, explanation.occlusion, strict=True):
-        panel.imshow(occlusion, cmap=_TINT, vmin=0, vmax=1)
+        panel.imshow(
+            occlusion, cmap=colours, vmin=0, vmax=1, extent=(left - 0.5, left + width - 0.5, height - 0.5, -0.5)
+        )
         if occlusion.min() < 0.5 < occlusion.max():
-            panel.contour(occlusion, [0.5], colors="white", linewidths=1.2)
-    scale = ScalarMappable(Normalize(0, 1), _TINT)
+            panel.contour(left + np.arange(width), np.arange(height), occlusion, [0.5], colors="white", linewidths=1.2)
+        panel.set_xlim(-0.5, left + width - 0.5)
+    scale = ScalarMappable(Normalize(0, 1), colours)
     figure.colorbar(scale, ax=panels, label="P(hidden)", fraction=0.05, pad=0.02, shrink=0.7, ticks=[0, 0.5, 1])
     return figure
 
@@ -99,12 +110,12 @@ def _explained(model: CompNet, images: Inputs, explanation: Explanation | None) 
 
 
 def _captioned_panels(
-    model: CompNet, images: np.ndarray, explanation: Explanation, columns: int
+    model: CompNet, images: np.ndarray, explanation: Explanation, columns: int, inches: float = 2.3
 ) -> tuple[Figure, list[Axes]]:
     columns = min(checks.count("columns", columns), len(images))
     rows = -(-len(images) // columns)
-    panel_height = 2.3 * np.clip(images.shape[1] / images.shape[2], 0.3, 2)
-    figure = Figure(figsize=(2.3 * columns + 0.8, (panel_height + 0.6) * rows), layout="constrained")
+    panel_height = inches * np.clip(images.shape[1] / images.shape[2], 0.3, 2)
+    figure = Figure(figsize=(inches * columns + 0.8, (panel_height + 0.6) * rows), layout="constrained")
     panels = [figure.add_subplot(rows, columns, index + 1) for index in range(len(images))]
     for index, panel in enumerate(panels):
         label = explanation.labels[index]
