@@ -17,7 +17,7 @@ from keras_compnet.backbones.caching import FeatureCache, as_cache
 from keras_compnet.evaluation import streams
 from keras_compnet.inference.explanation import Explanation
 from keras_compnet.models.compnet import CompNet
-from keras_compnet.occlusion.generator import KINDS, LEVELS, OcclusionGenerator, checked_kinds
+from keras_compnet.occlusion.generator import KINDS, LEVELS, Occluders, OcclusionGenerator, checked_kinds, generator_of
 
 __all__ = ["OcclusionMonitor"]
 
@@ -36,10 +36,10 @@ class OcclusionMonitor(keras.callbacks.Callback):
         log_dir: Receives a run named `occlusion`: overlays, accuracy by level, kernel and mixture use,
             and the kernels for the projector.
         kinds: Kinds of occluder, which the images take in turn.
-        generator: An `OcclusionGenerator`, to use your own textures and objects.
+        occluders, generator: Your own textures and cut-outs, as for `evaluation.evaluate`.
         max_images: Size of the sample. It is held four times: clean, and at each level.
         cache: A `FeatureCache`, so that a frozen backbone sees each image once.
-        seed: Fixes the sample, and the occluders unless `generator` is given.
+        seed: Fixes the sample, and the occluders unless an `OcclusionGenerator` is given.
 
     >>> monitor = OcclusionMonitor(*draw_objects(12, size=32, num_classes=3, seed=1))
     >>> model.compile()
@@ -54,6 +54,7 @@ class OcclusionMonitor(keras.callbacks.Callback):
         *,
         log_dir: AnyPath | None = None,
         kinds: Sequence[str] = KINDS,
+        occluders: Occluders | None = None,
         generator: OcclusionGenerator | None = None,
         max_images: int = 256,
         cache: FeatureCache | None = None,
@@ -65,7 +66,7 @@ class OcclusionMonitor(keras.callbacks.Callback):
             raise ValueError(f"`kinds` must name at least one of {list(KINDS)}. Received: kinds={kinds!r}")
         self.log_dir = log_dir
         self.cache = as_cache(cache)
-        generator = generator or OcclusionGenerator(seed=seed)
+        generator = generator_of(occluders, generator, seed)
         kept = streams.subset(streams.read(x, y, 32), checks.count("max_images", max_images), seed)
         # Shuffled, so that the first few, which are drawn, are not all of one class.
         kept = kept[np.random.default_rng(seed).permutation(len(kept))]

@@ -138,6 +138,19 @@ def test_evaluate_uses_the_test_folder_and_writes_html(home, trained, model, com
     assert [Image.open(io.BytesIO(base64.b64decode(source))).format for source in sources] == ["PNG"] * 3
 
 
+@pytest.mark.slow
+def test_train_and_evaluate_take_the_users_occluders(home, trained, model, tmp_path, capsys):
+    Image.new("RGB", (9, 9), "magenta").save(texture := tmp_path / "texture.png")
+    for name, options in {"plain": [], "own": ["--occluders", texture]}.items():
+        assert main(training(home, tmp_path / f"{name}.keras", "--epochs", 0, *options)) == 0
+    plain, own = (keras.saving.load_model(tmp_path / f"{name}.keras").heads[0].occluders for name in ("plain", "own"))
+    assert np.abs(plain.coefficients - own.coefficients).max() > 0.01
+    capsys.readouterr()
+    assert main(["evaluate", str(trained), str(home / "photos"), "--format", "json", "--occluders", str(texture)]) == 0
+    images = data.from_folder(home / "photos/test", image_size=(32, 32)).all
+    assert capsys.readouterr().out.strip() == evaluate(model, images, occluders=texture).to_json().strip()
+
+
 def test_evaluate_keeps_the_numbering_when_classes_are_absent(home, trained, command, tmp_path):
     shutil.copytree(home / "photos/test/train", tmp_path / "train")
     report = json.loads(command("evaluate", trained, tmp_path, "--format", "json", "--max-images", 1).out)

@@ -36,7 +36,7 @@ def python_blocks(page):
     [
         ("own_folder", ["photos/train", "--backbone", "backbone.keras", "--size", "32"], "overlays.png"),
         ("hand_stacked", SMALL, "hand_stacked.keras"),
-        ("fine_tune", SMALL, "fine_tuned.keras"),
+        pytest.param("fine_tune", SMALL, "fine_tuned.keras", marks=pytest.mark.slow),
         ("distributed", SMALL, "distributed.keras"),
         pytest.param("tensorboard_run", SMALL, "logs/occlusion/events*", marks=pytest.mark.slow),
         pytest.param("tune", [*SMALL, "--trials", "2"], "tuned.keras", marks=pytest.mark.slow),
@@ -92,3 +92,18 @@ def test_the_open_world_benchmark_prints_each_table(capsys, monkeypatch):
     open_world.main(["photos", "--backbone", "backbone.keras", "--size", "32", "--seeds", "0"])
     text = capsys.readouterr().out
     assert all(f"| {part.capitalize()} |" in text for part in open_world.PARTS) and "nan" not in text
+
+
+@pytest.mark.slow
+def test_the_fine_tuning_benchmark_prints_each_model(capsys):
+    import fine_tuning
+
+    steps = ["--steps", "2", "--rival-steps", "2"]
+    fine_tuning.main(["photos", "--backbone", "backbone.keras", "--size", "32", "--copies", "6", *steps])
+    text = capsys.readouterr().out
+    assert [text.count(f"| {name} |") for name in (fine_tuning.ADAPTED, fine_tuning.RIVAL, fine_tuning.TUNED)] == [
+        4,
+        3,
+        3,
+    ]
+    assert "nan" not in text

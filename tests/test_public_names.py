@@ -22,7 +22,8 @@ MODULES = (
 NOT_CONSTRUCTED = {"Adaptation", "CompNet", "Report"}
 MEMBERS = {
     "CompNet": "compile adapt fit predict evaluate predict_on_batch train_on_batch test_on_batch explain add_classes "
-    "remove_classes calibrate_rejection export class_names adapted adaptation summary rejection_threshold heads",
+    "recalibrate remove_classes calibrate_rejection export class_names adapted adaptation summary "
+    "rejection_threshold heads",
     "CompNetHead": "call",
     "FeatureCache": "features",
     "VMFKernel": "call concentration",

@@ -22,6 +22,12 @@ def between(name: str, value: object, low: float, high: float = math.inf, *, clo
     return float(value)
 
 
+def share(name: str, value: object) -> float:
+    if not isinstance(value, Real) or not 0 <= float(value) <= 1:
+        raise ValueError(f"`{name}` must be from 0 to 1. Received: {name}={value!r}")
+    return float(value)
+
+
 def suggestion(value: object, options: Iterable[str]) -> str:
     by_lower = {option.lower(): option for option in options}
     near = [by_lower[match] for match in difflib.get_close_matches(str(value).lower(), by_lower, 3, 0.5)]

@@ -28,6 +28,12 @@ def replicas(model: keras.Model) -> int:
     return getattr(getattr(model, "distribute_strategy", None), "num_replicas_in_sync", 1)
 
 
+def scope_of(model: keras.Model) -> contextlib.AbstractContextManager:
+    """Where variables must be made to join a model under `tf.distribute`."""
+    strategy = getattr(model, "distribute_strategy", None)
+    return strategy.scope() if strategy else contextlib.nullcontext()
+
+
 @contextlib.contextmanager
 def undistributed() -> Iterator[bool]:
     """Suspend `keras.distribution`, and yield whether it was active."""

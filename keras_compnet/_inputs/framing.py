@@ -48,23 +48,23 @@ def extents_of(sizes: Tensor, frame: Sequence[int]) -> Tensor:
     return ops.divide(ops.cast(sizes, "float32"), np.array(frame[:2], "float32"))
 
 
-def _interpolation(centres: Tensor, last: Tensor) -> Tensor:
-    """Weights that read a line of cells at `centres`, none of them beyond cell `last`."""
+def interpolation(centres: Tensor, last: Tensor, cells: int) -> Tensor:
+    """Weights that read a line of `cells` at `centres`, none of them beyond cell `last`."""
     centres = ops.maximum(ops.minimum(centres, last), 0)
-    return ops.relu(1 - ops.abs(centres[..., None] - ops.arange(centres.shape[-1], dtype="float32")))
+    return ops.relu(1 - ops.abs(centres[..., None] - ops.arange(cells, dtype="float32")))
 
 
 def _stretching(extents: Tensor, cells: int) -> Tensor:
     """`(B, cells, cells)`. Cells that are all padding get no weight."""
     extents = extents[:, None]
-    return _interpolation((ops.arange(cells, dtype="float32") + 0.5) * extents - 0.5, cells * extents - 1)
+    return interpolation((ops.arange(cells, dtype="float32") + 0.5) * extents - 0.5, cells * extents - 1, cells)
 
 
 def moved(layout: Tensor, view: Tensor) -> Tensor:
     """Read `(H, W, ...)` values through a window of the given scale and shifts. The edges repeat."""
     height, width = layout.shape[:2]
     rows, columns = (
-        _interpolation((ops.arange(size, dtype="float32") - middle) * view[0] + shift * size + middle, size - 1.0)
+        interpolation((ops.arange(size, dtype="float32") - middle) * view[0] + shift * size + middle, size - 1.0, size)
         for size, shift, middle in ((height, view[1], (height - 1) / 2), (width, view[2], (width - 1) / 2))
     )
     across = ops.matmul(columns[None], ops.reshape(layout, (height, width, -1)))

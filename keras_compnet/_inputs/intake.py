@@ -9,6 +9,7 @@ from keras_compnet._core.devices import to_numpy
 from keras_compnet._core.types import DataSource, Images, Labels, Masks, Shape, Tensor
 from keras_compnet._inputs import framing, reading
 from keras_compnet._inputs.batches import Batch, join
+from keras_compnet._inputs.filling import backbone_pixels
 from keras_compnet._inputs.labels import class_indices
 
 
@@ -50,6 +51,7 @@ class Intake:
     image_shape: Shape
     num_classes: int
     keep_aspect: bool
+    fill_hidden: bool
 
     def inputs(self, x: DataSource, hidden: Masks | None = None) -> DataSource:
         return as_inputs(x, hidden, self.image_shape if self.keep_aspect else None)
@@ -62,6 +64,15 @@ class Intake:
                 raise ValueError("These crops are padded, so the model must be built with `keep_aspect=True` too.")
             if labelled:
                 class_indices(batch.labels, self.num_classes)
+            yield batch
+
+    def for_backbone(self, *source: Tensor, labelled: bool) -> Iterator[Batch]:
+        """`read`, with the images as the backbone must see them."""
+        for batch in self.read(*source, labelled=labelled):
+            hidden = batch.hidden if self.fill_hidden else None
+            if hidden is not None or batch.sizes is not None:
+                pixels = to_numpy(backbone_pixels(batch.images, hidden, batch.sizes))
+                batch = batch.replace(images=pixels.astype(batch.images.dtype))
             yield batch
 
     def check(

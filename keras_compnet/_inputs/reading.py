@@ -2,7 +2,7 @@
 
 import itertools
 import warnings
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sized
 
 import keras
 import numpy as np
@@ -27,6 +27,13 @@ def is_endless(x: DataSource) -> bool:
 
 def has_length(x: DataSource) -> bool:
     return int(x.cardinality()) >= 0 if hasattr(x, "cardinality") else not is_endless(x)
+
+
+def batch_count(x: DataSource, batch_size: int) -> int:
+    """In one pass; zero if that is not known."""
+    if is_array(x):
+        return -(-len(keras.tree.flatten(x)[0]) // batch_size)
+    return len(x) if isinstance(x, Sized) and is_rereadable(x) and has_length(x) else 0
 
 
 def is_rereadable(x: DataSource) -> bool:

@@ -135,13 +135,6 @@ def crop_features(extractor: keras.Model, cache: FeatureCache | None) -> Callabl
     return aligned
 
 
-def pixels_of(batch: Batch) -> np.ndarray:
-    """The images as the backbone must see them."""
-    if batch.sizes is None:
-        return batch.images
-    return to_numpy(framing.blank_padding(batch.images, batch.sizes)).astype(batch.images.dtype)
-
-
 class CachedBatches(keras.utils.PyDataset):
     """One pass over some data, replayed as features. In `examples`, cache keys stand for the images."""
 
@@ -152,7 +145,7 @@ class CachedBatches(keras.utils.PyDataset):
         super().__init__()
         fingerprint = _fingerprint(extractor)
         stored = [
-            batch.replace(images=np.array(cache._store(extractor, fingerprint, pixels_of(batch)))) for batch in source
+            batch.replace(images=np.array(cache._store(extractor, fingerprint, batch.images))) for batch in source
         ]
         self.cache, self.batch_size, self.examples = cache, len(stored[0]), join(stored)
         self.order = np.arange(len(self.examples))

@@ -29,11 +29,11 @@ class Extractor(keras.Model):
         # A frozen layer that makes its own sublayers is rebuilt with those trainable.
         for layer in extractor.layers:
             if not layer.trainable:
-                _set_trainable(layer, False)
+                set_trainable(layer, False)
         return extractor
 
 
-def _set_trainable(layer: keras.Layer, value: bool) -> None:
+def set_trainable(layer: keras.Layer, value: bool) -> None:
     # On TensorFlow, assigning the value that a layer already has would not reach its sublayers.
     layer.trainable = not value
     layer.trainable = value
@@ -126,7 +126,7 @@ def build_extractor(
     extractor = Extractor(images, grids if len(grids) > 1 else grids[0], name="extractor")
     # A partly frozen backbone stays so.
     if not trainable or not extractor.trainable_weights:
-        _set_trainable(extractor, bool(trainable))
+        set_trainable(extractor, bool(trainable))
     hub.freeze_unsaveable(extractor)
     return extractor
 

@@ -117,6 +117,8 @@ def parser() -> argparse.ArgumentParser:
         add = command.add_argument
         if name in ("predict", "evaluate"):
             add("--format", choices=["table", "csv", "json"], default="table")
+        if name in ("train", "evaluate"):
+            add("--occluders", type=Path, nargs="+", metavar="PATH", help="your textures and transparent cut-outs")
         if name != "predict":
             add("--seed", type=_integer(0), default=0, metavar="N")
         if name != "demo":

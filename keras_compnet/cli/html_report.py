@@ -10,6 +10,7 @@ from matplotlib.figure import Figure
 from keras_compnet import CompNet, plots
 from keras_compnet._core.types import DataSource
 from keras_compnet.evaluation import Report, streams
+from keras_compnet.occlusion.generator import Occluders
 
 from . import gallery
 
@@ -24,7 +25,9 @@ th:first-child { text-align: left; }
 """
 
 
-def page(title: str, model: CompNet, report: Report, dataset: DataSource, seed: int) -> str:
+def page(
+    title: str, model: CompNet, report: Report, dataset: DataSource, occluders: Occluders | None, seed: int
+) -> str:
     levels = [f"{name} ({low:.0%}–{high:.0%} hidden)" for name, (low, high) in report.levels.items()]
     accuracies = [
         [kind or "all", *(report.accuracy(level, kind) for level in [*report.levels, None])]
@@ -50,7 +53,7 @@ The table is for the same images with generated occluders.</p>
 {_picture(plots.roc_curves(report), "ROC curves of the occlusion maps")}
 <h2>Examples</h2>
 <p>Images picked at random, with generated occluders.</p>
-{_picture(gallery.gallery(model, examples, seed), "Occlusion maps")}
+{_picture(gallery.gallery(model, examples, seed, occluders), "Occlusion maps")}
 <h2>Confusion under occlusion</h2>
 {_table(["True class, predicted as", *report.class_names], confusion)}
 </html>

@@ -9,13 +9,14 @@ import keras
 from keras_compnet import CompNet, FeatureCache, build_compnet
 from keras_compnet.backbones import applications, hub
 from keras_compnet.data import Splits
+from keras_compnet.occlusion.generator import Occluders, generator_of
 
 from . import inputs
 from .checkpoints import Checkpoints, fingerprint
 from .outputs import check_writable, replacing
 
-# These do not change the fitted weights (the data is compared by its pixels). Any other option prevents a resume.
-_INCIDENTAL = {"data", "out", "reject", "restart", "skip_broken", "quiet", "traceback"}
+# These do not change the fitted weights (pictures are compared by content). Any other option prevents a resume.
+_INCIDENTAL = {"data", "occluders", "out", "reject", "restart", "skip_broken", "quiet", "traceback"}
 
 
 def run(arguments: Namespace) -> str:
@@ -27,6 +28,8 @@ def run(arguments: Namespace) -> str:
         raise ValueError(f"--out would replace the backbone. Choose another name. Received: {arguments.out}")
     source = inputs.locate_data(arguments.data, "train")
     check_writable("--out", arguments.out, ".keras")
+    pictures = arguments.occluders or []
+    occluders = generator_of(pictures or None)
     keras.utils.set_random_seed(arguments.seed)
 
     backbone = arguments.backbone
@@ -51,7 +54,7 @@ def run(arguments: Namespace) -> str:
 
     settings = {name: value for name, value in vars(arguments).items() if name not in _INCIDENTAL}
     checkpoints = Checkpoints(
-        arguments.out, fingerprint(settings, splits, map(Path, [arguments.backbone, arguments.weights]))
+        arguments.out, fingerprint(settings, splits, map(Path, [arguments.backbone, arguments.weights, *pictures]))
     )
     if restored := None if arguments.restart else checkpoints.restore():
         model, epoch = restored
@@ -59,7 +62,7 @@ def run(arguments: Namespace) -> str:
     else:
         model, epoch = _build(arguments, backbone, image_size, splits.class_names), 0
         checkpoints.start()
-    summary = _fit(model, epoch, splits, checkpoints, arguments)
+    summary = _fit(model, epoch, splits, occluders, checkpoints, arguments)
     with replacing(arguments.out, scratch=checkpoints.folder) as partial:
         model.save(partial)
     checkpoints.remove()
@@ -97,7 +100,9 @@ def _build(arguments: Namespace, backbone: str | keras.Model, image_size: tuple,
     return model
 
 
-def _fit(model: CompNet, done: int, splits: Splits, checkpoints: Checkpoints, arguments: Namespace) -> list[str]:
+def _fit(
+    model: CompNet, done: int, splits: Splits, occluders: Occluders, checkpoints: Checkpoints, arguments: Namespace
+) -> list[str]:
     """Takes the model from `done` epochs to the end, and returns the lines of the summary."""
     cache = FeatureCache(checkpoints.folder / "features")
     verbose = 0 if arguments.quiet else "auto"
@@ -108,7 +113,7 @@ def _fit(model: CompNet, done: int, splits: Splits, checkpoints: Checkpoints, ar
         checkpoints.save(model, epoch + 1)
 
     if not model.adapted:
-        model.adapt(splits.train, batch_size=arguments.batch_size, cache=cache, verbose=verbose)
+        model.adapt(splits.train, occluders=occluders, batch_size=arguments.batch_size, cache=cache, verbose=verbose)
         checkpoints.save(model, 0)
     if done < arguments.epochs:
         model.fit(

@@ -4,5 +4,6 @@ from keras_compnet.evaluation.baselines import pooled_baseline
 from keras_compnet.evaluation.metrics import Estimate, Localisation
 from keras_compnet.evaluation.report import Report
 from keras_compnet.evaluation.scoring import compare, evaluate
+from keras_compnet.evaluation.tuned_baseline import fine_tuned_baseline
 
-__all__ = ["Estimate", "Localisation", "Report", "compare", "evaluate", "pooled_baseline"]
+__all__ = ["Estimate", "Localisation", "Report", "compare", "evaluate", "fine_tuned_baseline", "pooled_baseline"]

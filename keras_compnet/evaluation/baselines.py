@@ -14,7 +14,7 @@ from keras_compnet._inputs.intake import as_inputs
 from keras_compnet._inputs.reading import require_rereadable
 from keras_compnet.backbones.caching import FeatureCache, as_cache, feature_function
 from keras_compnet.evaluation import streams
-from keras_compnet.occlusion.generator import KINDS, LEVELS, OcclusionGenerator
+from keras_compnet.occlusion.generator import KINDS, LEVELS, Occluders, OcclusionGenerator, generator_of
 
 POOLING = {"average": keras.layers.GlobalAveragePooling2D, "max": keras.layers.GlobalMaxPooling2D}
 NAME = "keras_compnet_pooled_baseline"
@@ -27,6 +27,28 @@ def cached_predictor(baseline: keras.Model, cache: FeatureCache) -> Callable[[np
     _, extractor, head = baseline.layers
     extract = feature_function(extractor, cache)
     return lambda images: devices.predict_once(head, extract(images)[-1])
+
+
+def extractor_of(model_or_extractor: keras.Model) -> keras.Model:
+    extractor = getattr(model_or_extractor, "extractor", model_or_extractor)
+    outputs = getattr(extractor, "outputs", None)
+    if not outputs or len(outputs[-1].shape) != 4:
+        raise ValueError(
+            "A baseline needs a CompNet, or a functional model whose last output is (batch, height, width, depth). "
+            f"Received: model_or_extractor={model_or_extractor!r}"
+        )
+    return extractor
+
+
+def class_count(model_or_extractor: keras.Model, labels: np.ndarray) -> int:
+    present = np.unique(labels)
+    num_classes = max(2, getattr(model_or_extractor, "num_classes", present[-1] + 1))
+    if len(present) != num_classes or present[-1] >= num_classes:
+        raise ValueError(
+            f"Training needs images of every class from 0 to {num_classes - 1}, and of no other. "
+            f"Received: labels={present.tolist()}"
+        )
+    return int(num_classes)
 
 
 def _logistic_weights(features: np.ndarray, labels: np.ndarray) -> list[np.ndarray]:
@@ -44,6 +66,7 @@ def pooled_baseline(
     *,
     pooling: str = "average",
     occlusion_training: bool = False,
+    occluders: Occluders | None = None,
     generator: OcclusionGenerator | None = None,
     batch_size: int = 32,
     cache: FeatureCache | None = None,
@@ -58,7 +81,7 @@ def pooled_baseline(
         pooling: `"average"` or `"max"`.
         occlusion_training: Also train on occluded copies of every kind and level: one for each image, or as many
             as make 800.
-        generator: Draws those copies. Give it other textures and cut-outs than the test uses.
+        occluders, generator: For those copies, as for `evaluate`. Give it other pictures than the test uses.
         batch_size: Images in each call of the backbone.
         cache: Shares backbone passes with other models.
         seed: Picks the occluders.
@@ -73,14 +96,8 @@ def pooled_baseline(
     batch_size, seed = checks.count("batch_size", batch_size), checks.count("seed", seed, 0)
     if occlusion_training:
         require_rereadable(x)
-    extractor = getattr(model_or_extractor, "extractor", model_or_extractor)
-    outputs = getattr(extractor, "outputs", None)
-    if not outputs or len(outputs[-1].shape) != 4:
-        raise ValueError(
-            "A baseline needs a CompNet, or a functional model whose last output is (batch, height, width, depth). "
-            f"Received: model_or_extractor={model_or_extractor!r}"
-        )
-    grid = keras.Input(outputs[-1].shape[1:])
+    extractor, generator = extractor_of(model_or_extractor), generator_of(occluders, generator)
+    grid = keras.Input(extractor.outputs[-1].shape[1:])
     pooled = POOLING[pooling](data_format="channels_last", dtype="float32")(grid)
     unit = keras.layers.UnitNormalization(dtype="float32")(pooled)
     pool, extract = keras.Model(grid, unit), feature_function(extractor, as_cache(cache))
@@ -95,15 +112,8 @@ def pooled_baseline(
         return np.concatenate(vectors), np.concatenate(labels)
 
     features, labels = encode(streams.read(x, y, batch_size))
-    present = np.unique(labels)
-    num_classes = max(2, getattr(model_or_extractor, "num_classes", present[-1] + 1))
-    if len(present) != num_classes or present[-1] >= num_classes:
-        raise ValueError(
-            f"Training needs images of every class from 0 to {num_classes - 1}, and of no other. "
-            f"Received: labels={present.tolist()}"
-        )
+    num_classes = class_count(model_or_extractor, labels)
     if occlusion_training:
-        generator = generator or OcclusionGenerator()
         # The longer key keeps these occluders apart from those that `evaluate` draws with the same seed.
         occluded_features, occluded_labels = encode(
             streams.occlude(one, cell, LEVELS[cell[0]], generator, seed, repeat)
@@ -114,7 +124,7 @@ def pooled_baseline(
         )
         features, labels = np.concatenate([features, occluded_features]), np.concatenate([labels, occluded_labels])
 
-    dense = keras.layers.Dense(int(num_classes), activation="softmax", dtype="float32")
+    dense = keras.layers.Dense(num_classes, activation="softmax", dtype="float32")
     head = keras.Model(grid, dense(unit), name="pooled_head")
     dense.set_weights(_logistic_weights(features, labels))
     images = keras.Input(extractor.inputs[0].shape[1:])

@@ -17,7 +17,16 @@ from keras_compnet.backbones.caching import FeatureCache, as_cache
 from keras_compnet.evaluation import baselines, metrics, streams
 from keras_compnet.evaluation.report import ALL, OUTCOME, Report
 from keras_compnet.evaluation.streams import CLEAN, REAL, Cell
-from keras_compnet.occlusion.generator import KINDS, LEVELS, Levels, OcclusionGenerator, checked_kinds, checked_levels
+from keras_compnet.occlusion.generator import (
+    KINDS,
+    LEVELS,
+    Levels,
+    Occluders,
+    OcclusionGenerator,
+    checked_kinds,
+    checked_levels,
+    generator_of,
+)
 
 # With a cache, each call of `explain` hashes the backbone's weights, so it is given several batches at once.
 CACHED_BATCHES = 8
@@ -91,6 +100,7 @@ def compare(
     *,
     kinds: Iterable[str] = KINDS,
     levels: Levels = LEVELS,
+    occluders: Occluders | None = None,
     generator: OcclusionGenerator | None = None,
     hidden: Masks | None = None,
     object_masks: Masks | None = None,
@@ -107,7 +117,7 @@ def compare(
 
     Args:
         models: Keras classifiers, by name.
-        x, y, kinds, levels, generator, hidden, object_masks, occluded: As for `evaluate`.
+        x, y, kinds, levels, occluders, generator, hidden, object_masks, occluded: As for `evaluate`.
         class_names, max_images, copies, batch_size, cache, seed, verbose: Likewise.
 
     Returns:
@@ -136,7 +146,7 @@ def compare(
     cache = as_cache(cache)
     tallies = {name: _Tally(model, cells, class_names, cache) for name, model in models.items()}
 
-    frame, occluder = streams.frame_of(*models.values()), generator or OcclusionGenerator()
+    frame, occluder = streams.frame_of(*models.values()), generator_of(occluders, generator)
     sources: Iterable[Batch] = streams.read(as_inputs(x, hidden, frame), y, batch_size, object_masks)
     count = len(x) if isinstance(x, np.ndarray) else None
     if max_images is not None:
@@ -182,6 +192,7 @@ def evaluate(
     *,
     kinds: Iterable[str] = KINDS,
     levels: Levels = LEVELS,
+    occluders: Occluders | None = None,
     generator: OcclusionGenerator | None = None,
     hidden: Masks | None = None,
     object_masks: Masks | None = None,
@@ -201,7 +212,8 @@ def evaluate(
         x, y: Arrays of images and labels, or a batched `tf.data.Dataset` or `PyDataset` of both.
         kinds: Names from `KINDS`; `()` generates nothing.
         levels: Names from `LEVELS`, or a dict of name to `(low, high)`.
-        generator: An `OcclusionGenerator` with your textures and cut-outs.
+        occluders: Your own textures and cut-outs, as for `CompNet.adapt`. They replace the drawn ones of their kind.
+        generator: An `OcclusionGenerator`, in place of `occluders`.
         hidden: Masks of known occlusion, for an array `x`. A CompNet is told of them, and its map is not scored there.
         object_masks: One `(height, width)` mask for each image, in order. Cover and localisation are then
             measured on the object.

@@ -12,7 +12,7 @@ from keras_compnet._core.math import interpolation_matrix
 from keras_compnet._core.types import Tensor
 from keras_compnet._inputs import framing
 from keras_compnet._inputs.batches import Batch
-from keras_compnet.backbones.caching import FeatureCache, feature_function, pixels_of
+from keras_compnet.backbones.caching import FeatureCache, feature_function
 from keras_compnet.inference.search import best_of_views
 from keras_compnet.layers.compnet_head import CompNetHead
 
@@ -61,7 +61,7 @@ class Explainer:
 
         def run(batch: Batch) -> dict[str, np.ndarray]:
             inputs: dict = {name: part.astype("float32") for name, part in batch.hints.items()}
-            inputs["features"] = tuple(extract(pixels_of(batch)))
+            inputs["features"] = tuple(extract(batch.images))
             if not search:
                 return devices.predict_once(self.head, inputs)
             rows = len(batch), 1

@@ -132,6 +132,20 @@ def _choose_scales(trial: CompNetHead, counts: Counts, held: HeldOut, search: bo
     return best
 
 
+def _choose_prior(kept: Calibration, trial: CompNetHead, counts: Counts, held: HeldOut, search: bool) -> Calibration:
+    """With its temperature, at the concentrations and smoothing of `kept`."""
+    # The trial has other kernels than the head, so they share the mean concentration.
+    scales = Calibration([float(np.mean(one)) for one in kept.log_concentrations], kept.smoothing)
+    assign_parts(trial, counts.parts(float(kept.smoothing)))
+    scales.assign(trial)
+    priors = _candidates(trial.settings, len(held.levels), search)[2]
+    fits = (
+        fit_temperature(scores, held.labels) for scores in _Probe(trial, functools.partial(_scores, priors)).over(held)
+    )
+    (_, temperature), prior = min(zip(fits, priors, strict=True))
+    return scales._replace(prior_log_odds=prior, temperature=trial.settings.temperature or temperature)
+
+
 def _fit_map(layer: OcclusionMap, held: HeldOut, cues: np.ndarray, maps: np.ndarray) -> tuple[np.ndarray, ...]:
     """Fit each round on the maps of the round before. Returns the kernel, the bias and the last maps."""
     finest, regressions = held.levels[0], []
@@ -170,8 +184,12 @@ def calibrate(
     sources: np.ndarray,
     settings: HeadSettings,
     rng: np.random.Generator,
+    kept: Calibration | None = None,
 ) -> Calibration:
-    """Choose what `settings` leave open, on the rows `held` and on the occluded `copies` of the rows `sources`."""
+    """Choose what `settings` leave open, on the rows `held` and on the occluded `copies` of the rows `sources`.
+
+    The concentrations and smoothing of `kept` are not chosen again.
+    """
 
     def scales(concentration: float, smoothing: float, prior_log_odds: float, temperature: float = 1.0) -> Calibration:
         concentrations = _log_concentrations(settings, len(levels), concentration)
@@ -185,6 +203,10 @@ def calibrate(
     held_out = HeldOut(both, labels[np.concatenate([clean, sources])], len(clean))
     # The features are whitened already.
     trial = head_with(dataclasses.replace(settings, whiten=False), len(counts.classes), [x.vectors.shape for x in both])
-    best = _choose_scales(trial, counts, held_out, search=len(held) >= 16)
-    found = _with_explanations(scales(*best[1:]), trial, held_out)
+    search = len(held) >= 16
+    if kept:
+        chosen = _choose_prior(kept, trial, counts, held_out, search)
+    else:
+        chosen = scales(*_choose_scales(trial, counts, held_out, search)[1:])
+    found = _with_explanations(chosen, trial, held_out)
     return found if len(held) else found._replace(held_out_accuracy=NOT_MEASURED)

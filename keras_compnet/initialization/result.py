@@ -49,6 +49,7 @@ class Calibration(NamedTuple):
     map_kernel: np.ndarray | float = 0.0
     map_bias: np.ndarray | float = 0.0
     allowance: float = 0.0
+    stale: float = 0.0
     held_out_accuracy: np.ndarray = NOT_MEASURED
 
     def assign(self, head: CompNetHead) -> None:
@@ -62,7 +63,7 @@ class Calibration(NamedTuple):
 def _calibrated_weights(head: CompNetHead) -> list:
     """In the order of `Calibration`'s fields, from the second on."""
     scales, regression = (head.smoothing, head.reasoning.prior_log_odds, head.temperature), head.occlusion_map
-    return [*scales, regression.kernel, regression.bias, head.novelty.allowance, head.held_out_accuracy]
+    return [*scales, regression.kernel, regression.bias, head.novelty.allowance, head.stale, head.held_out_accuracy]
 
 
 class HeadFit(NamedTuple):

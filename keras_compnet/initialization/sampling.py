@@ -14,11 +14,12 @@ from keras_compnet._inputs.batches import Batch, reservoirs
 from keras_compnet._inputs.labels import class_indices
 from keras_compnet.initialization.features import Extract
 from keras_compnet.layers.head_settings import HeadSettings
+from keras_compnet.occlusion.pictures import OwnPictures
 from keras_compnet.synthetic.training import occluded_copy, occluder_surfaces
 
 SAMPLE_IMAGES = 1024
 _LEAST_PER_CLASS = 4
-_OWN_OCCLUDERS = 256
+_OWN_OCCLUDERS, _OWN_SURFACES = 256, 48
 _HELD_OUT, _OCCLUDED_COPIES, _COPIES_EACH = 192, 288, 6
 
 
@@ -33,6 +34,7 @@ class TrainingData(NamedTuple):
     group_size: int  # images beyond the sample that join the counts at once
     seed: int
     verbose: Verbosity
+    own: OwnPictures = OwnPictures()
 
     def crops(self) -> Iterator[Batch]:
         """One pass, an image at a time, without padding and without images of no weight."""
@@ -77,6 +79,7 @@ def draw_occluders(data: TrainingData, sample: list[Batch], rng: np.random.Gener
     """The drawn occluders and some of the user's. Nothing can be drawn for feature maps, so the sample stands in."""
     shape = data.frame or sample[0].images.shape[1:]
     drawn = [Batch(image[None]) for image in occluder_surfaces(shape, rng)] if data.are_pixels else []
+    drawn += [Batch(data.own.surface(shape[:2], rng)[None]) for _ in range(_OWN_SURFACES * data.own.given)]
     if data.occluder_images is None:
         return drawn or [Batch(one.images) for one in sample]
     images = itertools.chain.from_iterable(reading.read(data.occluder_images, steps=_OWN_OCCLUDERS))
@@ -90,7 +93,7 @@ def draw_occluders(data: TrainingData, sample: list[Batch], rng: np.random.Gener
 
 
 def hold_out(
-    sample: Sequence[Batch], settings: HeadSettings, rng: np.random.Generator
+    sample: Sequence[Batch], settings: HeadSettings, own: OwnPictures, diffuse_share: float, rng: np.random.Generator
 ) -> tuple[np.ndarray, np.ndarray, list[Batch]]:
     """Up to a quarter of each class; and occluded copies for calibration, after the rows that they are copies of."""
     labels, images = labels_of(sample), [one.images[0] for one in sample]
@@ -98,8 +101,11 @@ def hold_out(
     held = rng.permutation(np.concatenate([group[: len(group) // 4] for group in rows]))[:_HELD_OUT]
     # With too few images to hold any out, the scales are set on the training images themselves.
     candidates = held if len(held) else rng.permutation(len(labels))
-    fixed = None not in (settings.concentration, settings.prior, settings.temperature, settings.smoothing)
-    needed = settings.whiten or settings.calibrate_map or not fixed
-    sources = np.resize(candidates, min(_OCCLUDED_COPIES, _COPIES_EACH * len(candidates)) * needed)
-    copies = (occluded_copy(images[row], images, rng) for row in sources)
+    sources = np.resize(candidates, min(_OCCLUDED_COPIES, _COPIES_EACH * len(candidates)) * settings.calibrated)
+    copies = (
+        own.occluded_copy(images[row], rng)
+        if own.given and rng.random() < 0.5
+        else occluded_copy(images[row], images, rng, diffuse_share)
+        for row in sources
+    )
     return held, sources, [Batch(image[None], hidden=mask[None]) for image, mask in copies]

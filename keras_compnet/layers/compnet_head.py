@@ -99,6 +99,7 @@ class CompNetHead(Float32Layer):
         self.temperature = self.add_state("temperature", (), settings.temperature or 1.0)
         self.smoothing = self.add_state("smoothing", (), "ones")
         self.adapted = self.add_state("adapted", (), "zeros")
+        self.stale = self.add_state("stale", (), "zeros")  # whether the backbone has moved since the calibration
         self.held_out_accuracy = self.add_state("held_out_accuracy", (2,), migrations.UNKNOWN)  # clean, and occluded
         self.images_per_class = self.add_state("images_per_class", (self.num_classes,), migrations.UNKNOWN)
 

@@ -50,6 +50,12 @@ class HeadSettings:
     def names(cls) -> list[str]:
         return [field.name for field in dataclasses.fields(cls)]
 
+    @property
+    def calibrated(self) -> bool:
+        """Whether anything is fitted to held-out images."""
+        chosen = None in (self.concentration, self.prior, self.temperature, self.smoothing)
+        return chosen or self.whiten or self.calibrate_map
+
     def sized(self, num_classes: int) -> Self:
         if self.num_kernels is not None:
             return self

@@ -20,6 +20,10 @@ class Migration(NamedTuple):
 
 MIGRATIONS = {
     2: Migration({"whitened_channels": 256}, {"head/held_out_accuracy": UNKNOWN, "head/images_per_class": UNKNOWN}),
+    3: Migration(
+        {"fill_hidden": False, "restoration_weight": 0.0, "occluded_share": 0.75},
+        {"head/stale": 0.0},
+    ),
 }
 
 

@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import functools
 import warnings
-from collections.abc import Callable, Iterable, Sequence
-from typing import TYPE_CHECKING
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import TYPE_CHECKING, NamedTuple
 
 from keras_compnet._core import devices
 from keras_compnet._core.types import DataSource, Labels, Masks, Verbosity
@@ -14,11 +15,13 @@ from keras_compnet._inputs import reading
 from keras_compnet._inputs.batches import Batch
 from keras_compnet.backbones.caching import Cache, as_cache, crop_features
 from keras_compnet.backbones.extractor import copy_extractor
-from keras_compnet.initialization.driver import fit_head
+from keras_compnet.initialization.driver import fit_head, recalibrate_head
 from keras_compnet.initialization.parts import kernels_for_each_class
 from keras_compnet.initialization.result import HeadFit
 from keras_compnet.initialization.sampling import TrainingData
 from keras_compnet.models import naming
+from keras_compnet.occlusion.generator import Occluders, own_pictures
+from keras_compnet.occlusion.pictures import OwnPictures, names_files
 
 if TYPE_CHECKING:
     from keras_compnet.models.compnet import CompNet
@@ -29,24 +32,66 @@ def require_adapted(model: CompNet) -> None:
         raise RuntimeError("This model has seen no training images yet. Call `fit` or `adapt` first.")
 
 
-def fit_in_closed_form(
-    model: CompNet,
-    read: Callable[[], Iterable[Batch]],
-    occluder_images: DataSource | None,
-    batch_size: int,
-    cache: Cache,
-    verbose: Verbosity,
-    given: HeadFit | None = None,
-) -> None:
-    """`read` gives the classes that `given` lacks, numbered from zero."""
-    names = model.class_names[len(given.images_per_class) if given else 0 :]
+def warn_if_stale(model: CompNet) -> None:
+    if not model._untracked.fitting and devices.to_numpy(model.head.stale):
+        warnings.warn(
+            "The backbone has been trained since the confidence, the map and the unknown score were calibrated, as in "
+            "a checkpoint from the middle of `fit`. Call `recalibrate` with the training data.",
+            stacklevel=3,
+        )
+
+
+class Source(NamedTuple):
+    """The images of a closed-form fit, and how to go through them."""
+
+    read: Callable[[], Iterable[Batch]]
+    own: OwnPictures
+    batch_size: int
+    verbose: Verbosity
+    cache: Cache = None
+    occluder_images: DataSource | None = None
+
+
+def _occluders(occluders: Occluders | None, images: DataSource | None) -> tuple[OwnPictures, DataSource | None]:
+    """Files may come under either argument."""
+    if not names_files(images):
+        return own_pictures(occluders), images
+    if occluders is not None:
+        raise ValueError("`occluder_images` names files and `occluders` is given too. List them all in `occluders`.")
+    return own_pictures(images), None  # type: ignore[arg-type]
+
+
+def later_occluders(model: CompNet, occluders: Occluders | None) -> tuple[OwnPictures, DataSource | None]:
+    """Unless others are given, those of `adapt`, which a recalibration would otherwise forget."""
+    return model._untracked.occluders if occluders is None else (own_pictures(occluders), None)
+
+
+@contextlib.contextmanager
+def _on_one_device(model: CompNet, source: Source, names: Sequence[str]) -> Iterator[TrainingData]:
     with devices.undistributed() as was_distributed:
         extractor = copy_extractor(model.extractor) if was_distributed else model.extractor
-        extract = crop_features(extractor, as_cache(cache))
+        extract, size = crop_features(extractor, as_cache(source.cache)), source.batch_size
         # Larger groups mean fewer updates of each class's counts.
-        options = occluder_images, batch_size, 8 * batch_size, model.seed, verbose
-        found = fit_head(TrainingData(read, extract, names, model.image_shape, True, *options), model.settings, given)
+        options = source.occluder_images, size, 8 * size, model.seed, source.verbose, source.own
+        yield TrainingData(source.read, extract, names, model.image_shape, True, *options)
+
+
+def fit_in_closed_form(model: CompNet, source: Source, given: HeadFit | None = None) -> None:
+    """`source` has the classes that `given` lacks, numbered from zero."""
+    with _on_one_device(model, source, model.class_names[len(given.images_per_class) if given else 0 :]) as data:
+        found = fit_head(data, model.settings, given)
     devices.from_first_process(found).assign(model.head)
+    model._untracked.occluders = source.own, source.occluder_images
+
+
+def calibrate_again(model: CompNet, source: Source) -> None:
+    given = HeadFit.of(model.head)
+    with _on_one_device(model, source, model.class_names) as data:
+        found = recalibrate_head(data, model.settings, given)
+    had_threshold = model.rejection_threshold is not None
+    devices.from_first_process(found).assign(model.head)
+    if had_threshold:
+        warnings.warn("The unknown score has changed, so call `calibrate_rejection` again.", stacklevel=3)
 
 
 def adapt(
@@ -54,6 +99,7 @@ def adapt(
     x: DataSource,
     y: Labels | None = None,
     *,
+    occluders: Occluders | None = None,
     occluder_images: DataSource | None = None,
     hidden: Masks | None = None,
     batch_size: int = 32,
@@ -65,7 +111,9 @@ def adapt(
 
     Args:
         x, y: Images and labels, or a batched `tf.data.Dataset` or `PyDataset` of both. It is read twice.
-        occluder_images: Images without objects, which join the drawn occluders.
+        occluders: Your own textures and cut-outs, which join the drawn occluders: a folder, paths, uint8 arrays of
+            any size, or an `OcclusionGenerator`. A picture with a transparent background is a cut-out.
+        occluder_images: Images without objects, of the model's size, for the occluder model alone.
         hidden: Masks of known occlusion, for an array `x`.
         batch_size: Images in each call of the backbone.
         steps: The most batches to read from a dataset.
@@ -77,8 +125,39 @@ def adapt(
     {'boat': 16, 'bus': 16, 'car': 16}
     """
     reading.require_rereadable(x)
-    read = functools.partial(self._intake.read, self._intake.inputs(x, hidden), y, batch_size, steps, labelled=True)
-    fit_in_closed_form(self, read, occluder_images, batch_size, cache, verbose)
+    x, (own, occluder_images) = self._intake.inputs(x, hidden), _occluders(occluders, occluder_images)
+    read = functools.partial(self._intake.for_backbone, x, y, batch_size, steps, labelled=True)
+    fit_in_closed_form(self, Source(read, own, batch_size, verbose, cache, occluder_images))
+
+
+def recalibrate(
+    self: CompNet,
+    x: DataSource,
+    y: Labels | None = None,
+    *,
+    occluders: Occluders | None = None,
+    hidden: Masks | None = None,
+    batch_size: int = 32,
+    steps: int | None = None,
+    verbose: Verbosity = "auto",
+) -> None:
+    """Fit the occluders, prior, temperature, map and unknown score to a backbone that has been trained.
+
+    The classes keep what they have learnt.
+    `fit` ends with this. Call it yourself on a checkpoint from the middle of `fit`, and after `train_on_batch`.
+
+    Args:
+        x, y: The training data, as for `adapt`.
+        occluders: As for `adapt`. By default, those that it was given.
+        hidden, batch_size, steps, verbose: As for `adapt`.
+
+    >>> model.recalibrate(images, labels, verbose=0)
+    """
+    require_adapted(self)
+    x, (own, occluder_images) = self._intake.inputs(x, hidden), later_occluders(self, occluders)
+    read = functools.partial(self._intake.for_backbone, x, y, batch_size, steps, labelled=True)
+    if self.settings.calibrated:
+        calibrate_again(self, Source(read, own, batch_size, verbose, None, occluder_images))
 
 
 def add_classes(
@@ -87,6 +166,7 @@ def add_classes(
     y: Labels | None = None,
     *,
     class_names: Sequence[str] | None = None,
+    occluders: Occluders | None = None,
     occluder_images: DataSource | None = None,
     hidden: Masks | None = None,
     batch_size: int = 32,
@@ -99,7 +179,7 @@ def add_classes(
         x, y: Images of the new classes. Labels are new names, or continue the numbering, or count `class_names`
             from zero.
         class_names: Of the new classes alone.
-        occluder_images, hidden, batch_size, cache, verbose: As for `adapt`.
+        occluders, occluder_images, hidden, batch_size, cache, verbose: As for `adapt`.
 
     Returns:
         A new, uncompiled model.
@@ -110,12 +190,13 @@ def add_classes(
     """
     require_adapted(self)
     reading.require_rereadable(x)
-    source = functools.partial(self._intake.read, self._intake.inputs(x, hidden), y, batch_size, labelled=False)
+    x, (own, occluder_images) = self._intake.inputs(x, hidden), _occluders(occluders, occluder_images)
+    source = functools.partial(self._intake.for_backbone, x, y, batch_size, labelled=False)
     names, read = naming.new_classes(source, self.class_names, class_names)
     kernels = self.heads[0].num_kernels
     kernels += len(names) * kernels_for_each_class(kernels, self.num_classes)
     model = unfitted_copy(self, [*self.class_names, *names], num_kernels=kernels)
-    fit_in_closed_form(model, read, occluder_images, batch_size, cache, verbose, HeadFit.of(self.head))
+    fit_in_closed_form(model, Source(read, own, batch_size, verbose, cache, occluder_images), HeadFit.of(self.head))
     _warn_of_lost_threshold(self)
     return model
 

@@ -33,9 +33,9 @@ def build_compnet(
         weights: For a backbone given by name or constructor: `"imagenet"`, a file, or `None`.
         feature_layers: Layer names. By default, strides 16 and 32; for the paper recipe, the last layer.
         preprocessing: How 0..255 pixels are scaled: `"auto"`, `"caffe"`, `"tf"`, `"torch"`, `None` or a layer.
-        trainable_backbone: Fine-tune it, at `backbone_rate` times the learning rate.
+        trainable_backbone: Let `fit` teach it to see through occluders.
         recipe: `"default"` or `"paper"`.
-        seed: Seeds `adapt`.
+        seed: Seeds `adapt`, and the occluders that `fit` draws.
         **settings: Changes to the recipe, such as `num_kernels` or `prior`; see docs/api.md.
 
     Returns:

@@ -19,10 +19,12 @@ from keras_compnet.layers.compnet_head import head_with
 from keras_compnet.layers.novelty import NO_THRESHOLD
 from keras_compnet.layers.part_model import PartModel
 from keras_compnet.losses import ClassLoss
-from keras_compnet.models import adapting, explaining, objective, optimizers, training
+from keras_compnet.models import adapting, explaining, fine_tuning, objective, optimizers, training
 from keras_compnet.models.adaptation import Adaptation, adaptation_of
 from keras_compnet.models.recipes import Settings
 from keras_compnet.models.training import checked
+from keras_compnet.occlusion.generator import Occluders
+from keras_compnet.occlusion.pictures import OwnPictures
 
 Logs = float | list[float] | dict[str, float]
 
@@ -48,8 +50,9 @@ class CompNet(keras.Model):
         self.extractor, self.settings, self.recipe, self.seed = extractor, settings, recipe, seed
         # Keras would track, and search on every save, anything set directly on the model.
         self._untracked = SimpleNamespace(class_names=checks.class_names(class_names), explainer=None, validation=None)
+        vars(self._untracked).update(fitting=False, restorer=None, logged=[], occluders=(OwnPictures(), None))
         self.num_classes, self.image_shape = len(class_names), tuple(extractor.inputs[0].shape[1:])
-        self._intake = Intake(self.image_shape, self.num_classes, settings.keep_aspect)
+        self._intake = Intake(self.image_shape, self.num_classes, settings.keep_aspect, settings.fill_hidden)
         self.head = head_with(settings, self.num_classes, [grid.shape for grid in extractor.outputs])
         self._terms = [keras.metrics.Mean(name=name, dtype="float32") for name in objective.TERMS]
         # The extractor scales pixels before it lowers their precision.
@@ -57,6 +60,7 @@ class CompNet(keras.Model):
         self.build((None, *self.image_shape))
 
     adapt = adapting.adapt
+    recalibrate = adapting.recalibrate
     add_classes = adapting.add_classes
     remove_classes = adapting.remove_classes
     explain = explaining.explain
@@ -84,6 +88,15 @@ class CompNet(keras.Model):
     def rejection_threshold(self) -> float | None:
         return value if (value := float(to_numpy(self.head.novelty.threshold))) < NO_THRESHOLD else None
 
+    @property
+    def non_trainable_variables(self) -> list[keras.Variable]:
+        # On JAX, a step can use only the variables that the model lists.
+        return super().non_trainable_variables + getattr(self._untracked.restorer, "variables", [])
+
+    @property
+    def metrics(self) -> list[keras.Metric]:
+        return super().metrics + self._untracked.logged
+
     def build(self, input_shape: Shape) -> None:
         """The extractor and the head are built when they are made."""
 
@@ -94,10 +107,10 @@ class CompNet(keras.Model):
             self._intake.check(inputs, None, None, None, labelled=False, replicas=1)
         return super().__call__(inputs, *args, **kwargs)
 
-    def call(self, inputs: Tensor) -> Tensor:
-        return objective.forward(self, inputs)
+    def call(self, inputs: Tensor, training: bool = False) -> Tensor:
+        return objective.forward(self, inputs, training)
 
-    def compute_output_spec(self, inputs: Tensor) -> keras.KerasTensor:
+    def compute_output_spec(self, inputs: Tensor, training: bool = False) -> keras.KerasTensor:
         return keras.KerasTensor((keras.tree.flatten(inputs)[0].shape[0], self.num_classes), "float32")
 
     def compute_loss(
@@ -121,28 +134,35 @@ class CompNet(keras.Model):
         """As in Keras, but it needs no arguments.
 
         Args:
-            optimizer: By default Adam at 1e-4, or Adagrad at 0.01 for the paper recipe. A trainable backbone moves
-                by `backbone_rate` times the steps of any optimizer.
-            loss: The class term, by default `ClassLoss`. The model adds the other three.
+            optimizer: By default Adam at 1e-4, or at 1e-3 with a trainable backbone; Adagrad at 0.01 for the paper
+                recipe. A trainable backbone moves by at most `backbone_rate` times the steps of any optimizer.
+            loss: The class term, by default `ClassLoss`. The model adds the others.
             *args, **kwargs: Those of Keras. `metrics` defaults to accuracy.
 
         >>> model.compile(keras.optimizers.AdamW(3e-4))
         """
         if optimizer is None:
-            optimizer = keras.optimizers.Adagrad(0.01) if self.recipe == "paper" else keras.optimizers.Adam(1e-4)
+            optimizer = optimizers.default_optimizer(self.recipe, fine_tuning.restores(self))
         if len(args) < 2:
             kwargs.setdefault("metrics", ["accuracy"])
         super().compile(optimizer, ClassLoss(dtype="float32") if loss is None else loss, *args, **kwargs)
-        if self.extractor.trainable_weights:
-            optimizers.slow_down(self.optimizer, self.extractor, self.settings.backbone_rate)
+        fine_tuning.after_compile(self)
 
     def fit(
-        self, *args: Any, hidden: Masks | None = None, cache: Cache = None, **kwargs: Any
+        self,
+        *args: Any,
+        occluders: Occluders | None = None,
+        hidden: Masks | None = None,
+        cache: Cache = None,
+        **kwargs: Any,
     ) -> keras.callbacks.History:
         """As in Keras, after `adapt` on the training data if the model has not had it.
 
+        A trainable backbone learns from occluded copies that each step makes, and `recalibrate` follows.
+
         Args:
             *args, **kwargs: Those of Keras.
+            occluders: Your own textures and cut-outs, as for `adapt`. By default, those that it was given.
             hidden: Masks of known occlusion, for an array `x`.
             cache: `True`, a folder or a `FeatureCache`. The data is then read once, and every epoch reuses the
                 backbone's features.
@@ -154,23 +174,28 @@ class CompNet(keras.Model):
         >>> model.fit(images, labels, epochs=2, cache=True, verbose=0).epoch
         [0, 1]
         """
-        return training.fit(self, super().fit, args, kwargs, hidden, cache)
+        return training.fit(self, super().fit, args, kwargs, occluders, hidden, cache)
 
     def evaluate(
         self, x: DataSource = None, y: Labels | None = None, batch_size: int | None = None, *args: Any, **kwargs: Any
     ) -> Logs:
         x = checked(self, x, y, True, batch_size, kwargs.get("steps"))
-        return super().evaluate(x, y, batch_size, *args, **kwargs)
+        with fine_tuning.restoration_unlogged(self):
+            return super().evaluate(x, y, batch_size, *args, **kwargs)
 
     def predict(self, x: DataSource, batch_size: int | None = None, *args: Any, **kwargs: Any) -> np.ndarray:
         x = checked(self, x, None, False, batch_size, kwargs.get("steps"))
+        adapting.warn_if_stale(self)
         return checks.finite_scores(super().predict(x, batch_size, *args, **kwargs))
 
     def predict_on_batch(self, x: Inputs) -> np.ndarray:
+        adapting.warn_if_stale(self)
         return checks.finite_scores(super().predict_on_batch(checked(self, x, None, False)))
 
     def train_on_batch(self, x: Inputs, y: Labels | None = None, *args: Any, **kwargs: Any) -> Logs:
-        return super().train_on_batch(checked(self, x, y, True), y, *args, **kwargs)
+        inputs = checked(self, x, y, True)
+        fine_tuning.before_one_step(self)
+        return super().train_on_batch(inputs, y, *args, **kwargs)
 
     def test_on_batch(self, x: Inputs, y: Labels | None = None, *args: Any, **kwargs: Any) -> Logs:
         return super().test_on_batch(checked(self, x, y, True), y, *args, **kwargs)
@@ -201,6 +226,7 @@ class CompNet(keras.Model):
         >>> model.export("served", verbose=False)
         """
         adapting.require_adapted(self)
+        adapting.warn_if_stale(self)
         serving_model(self.extractor, self.head, occlusion_map).export(filepath, *args, **kwargs)
 
     def get_compile_config(self) -> Config | None:

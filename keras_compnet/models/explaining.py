@@ -10,7 +10,7 @@ from keras_compnet._core import checks, devices
 from keras_compnet._core.types import DataSource, Labels, Masks
 from keras_compnet.backbones.caching import Cache, as_cache
 from keras_compnet.inference.explanation import Explainer, Explanation, rejection_threshold
-from keras_compnet.models.adapting import require_adapted, unfitted_copy
+from keras_compnet.models.adapting import require_adapted, unfitted_copy, warn_if_stale
 
 if TYPE_CHECKING:
     from keras_compnet.models.compnet import CompNet
@@ -39,12 +39,13 @@ def explain(
     (2, 32, 32)
     """
     require_adapted(self)
+    warn_if_stale(self)
     with devices.undistributed() as was_distributed:
         model = unfitted_copy(self, self.class_names) if was_distributed else self
         if was_distributed:
             model.head.set_weights(self.head.get_weights())
         model._untracked.explainer = model._untracked.explainer or Explainer(model.extractor, model.head)
-        source = self._intake.read(self._intake.inputs(x, hidden), None, batch_size, labelled=False)
+        source = self._intake.for_backbone(self._intake.inputs(x, hidden), None, batch_size, labelled=False)
         return model._untracked.explainer(source, as_cache(cache), search, self.rejection_threshold)
 
 

@@ -1,7 +1,8 @@
-"""The forward pass of a `CompNet`, and the four terms of its loss."""
+"""The forward pass of a `CompNet`, and the terms of its loss."""
 
 from __future__ import annotations
 
+import functools
 import threading
 from collections.abc import Mapping
 from typing import TYPE_CHECKING
@@ -11,7 +12,9 @@ from keras import ops
 
 from keras_compnet._core.types import Tensor
 from keras_compnet._inputs import framing
+from keras_compnet._inputs.filling import backbone_pixels
 from keras_compnet.losses import MixtureLoss
+from keras_compnet.models.restoring import restoration_error
 from keras_compnet.regularizers import squared_weights
 
 if TYPE_CHECKING:
@@ -30,27 +33,35 @@ class _PerExample(keras.losses.Loss):
         return y_pred
 
 
-def _details(model: CompNet, inputs: Tensor) -> dict[str, Tensor]:
+def _details(model: CompNet, inputs: Tensor, training: bool = False) -> dict[str, Tensor]:
     inputs = inputs if isinstance(inputs, Mapping) else {"images": inputs}
-    sizes = inputs.get("sizes")
-    if "features" in inputs:
-        features = inputs["features"]
-    elif sizes is None:
-        features = model.extractor(ops.cast(inputs["images"], "float32"))
-    else:
-        features = model.extractor(framing.blank_padding(inputs["images"], sizes))
+    hidden, sizes, restorer = inputs.get("hidden"), inputs.get("sizes"), model._untracked.restorer
     extents = None if sizes is None else framing.extents_of(sizes, model.image_shape)
-    return model.head.details(keras.tree.flatten(features), hidden=inputs.get("hidden"), extents=extents)
+    head = functools.partial(model.head.details, hidden=hidden, extents=extents)
+    if "features" in inputs:
+        return head(keras.tree.flatten(inputs["features"]))
+    pixels = backbone_pixels(inputs["images"], hidden if model.settings.fill_hidden else None, sizes)
+    if not training or restorer is None:
+        return head(keras.tree.flatten(model.extractor(pixels)))
+
+    # A crop would move the image under its mask or its padding.
+    clean, occluded, masks = restorer.occlude(pixels, crop=hidden is None and sizes is None)
+    targets = [ops.stop_gradient(grid) for grid in keras.tree.flatten(restorer.reference(clean))]
+    occluded = backbone_pixels(occluded, sizes=sizes)
+    features = keras.tree.flatten(model.extractor(occluded))
+    # The likelihood terms come from the targets, so that the head stays a model of clean objects.
+    errors = restoration_error(features, targets, masks)
+    return head(targets) | {"logits": head(features)["logits"], "restoration_error": errors}
 
 
-def forward(model: CompNet, inputs: Tensor) -> Tensor:
-    details = _details(model, inputs)
+def forward(model: CompNet, inputs: Tensor, training: bool) -> Tensor:
+    details = _details(model, inputs, training)
     _last_pass.value = keras.activations.softmax(details["logits"]), details
     return _last_pass.value[0]
 
 
 def total_loss(model: CompNet, class_loss: Tensor, x: Tensor, y: Tensor, y_pred: Tensor, weights: Tensor) -> Tensor:
-    """`L_class + γ1 L_weight + γ2 L_vmf + γ3 L_mix`. Each term is logged with its weight applied."""
+    """`L_class + γ1 L_weight + γ2 L_vmf + γ3 L_mix`, and any restoration. Each is logged weighted."""
     probabilities, details = _last_pass.__dict__.pop("value", (None, None))
     details = details if probabilities is y_pred else _details(model, x)
     mean = _PerExample(name="per_example", dtype="float32")
@@ -61,7 +72,9 @@ def total_loss(model: CompNet, class_loss: Tensor, x: Tensor, y: Tensor, y_pred:
         settings.vmf_weight * mean(ones, details["kernel_distance"], weights),
         settings.mixture_weight * MixtureLoss(dtype="float32")(y, details["visible_likelihood"], weights),
     ]
-    for tracker, term in zip(model._terms, terms, strict=True):
+    if "restoration_error" in details:
+        terms.append(settings.restoration_weight * mean(ones, details["restoration_error"], weights))
+    for tracker, term in zip([*model._terms, *model._untracked.logged], terms, strict=False):
         # A loss is divided by the number of replicas, and so is the mean of ones.
         tracker.update_state(term / mean(ones, ones), sample_weight=ops.sum(ones))
     return sum(terms)

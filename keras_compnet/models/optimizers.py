@@ -1,7 +1,7 @@
 """Gives the backbone its share of the learning rate, and saves optimizers for any backend."""
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import keras
 from keras import ops
@@ -9,8 +9,14 @@ from keras import ops
 from keras_compnet._core.types import Config, Tensor
 
 
-def slow_down(optimizer: keras.Optimizer, backbone: keras.Model, rate: float) -> None:
-    """Make `optimizer` move `backbone` by `rate` times what it would, weight decay included.
+def default_optimizer(recipe: str, restoring: bool) -> keras.Optimizer:
+    if restoring:
+        return keras.optimizers.Adam(1e-3)
+    return keras.optimizers.Adagrad(0.01) if recipe == "paper" else keras.optimizers.Adam(1e-4)
+
+
+def slow_down(optimizer: keras.Optimizer, backbone: keras.Model, share: float, pace: Callable) -> None:
+    """Make `optimizer` move `backbone` by `share * pace(iteration)` times what it would, weight decay included.
 
     Scaling gradients would do nothing under Adam, and `MultiOptimizer` has no learning rate for the stock callbacks
     to read. So each step is shortened after `apply`, which every optimizer goes through on every backend.
@@ -18,10 +24,10 @@ def slow_down(optimizer: keras.Optimizer, backbone: keras.Model, rate: float) ->
     optimizer = getattr(optimizer, "inner_optimizer", optimizer)
 
     def apply(grads: Sequence[Tensor], trainable_variables: Sequence[keras.Variable] | None = None) -> None:
-        weights = backbone.trainable_weights
+        weights, rate = backbone.trainable_weights, share * pace(optimizer.iterations)
         starts = [ops.copy(weight.value) for weight in weights]
         # A moving average sees the full step. Magnified before it and shrunk after, it is that of the short steps.
-        _scale_about(_averages(optimizer, weights), starts, 1 / rate if rate else 0.0)
+        _scale_about(_averages(optimizer, weights), starts, 1 / rate if share else 0.0)
         type(optimizer).apply(optimizer, grads, trainable_variables)
         _scale_about([*weights, *_averages(optimizer, weights)], starts * 2, rate)
 
@@ -35,7 +41,7 @@ def _averages(optimizer: keras.Optimizer, weights: Sequence[keras.Variable]) -> 
     return [(named[f"{weight.path.replace('/', '_')}_average"] or [None]).pop(0) for weight in weights]
 
 
-def _scale_about(variables: Sequence[keras.Variable | None], centres: Sequence[Tensor], factor: float) -> None:
+def _scale_about(variables: Sequence[keras.Variable | None], centres: Sequence[Tensor], factor: Tensor) -> None:
     for variable, centre in zip(variables, centres, strict=True):
         if variable is not None:
             moved = centre + factor * (variable.value - centre)

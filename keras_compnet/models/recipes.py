@@ -15,12 +15,16 @@ class Settings(HeadSettings):
     weight_decay: float = 1e-5
     vmf_weight: float = 3.0
     mixture_weight: float = 0.3
-    backbone_rate: float = 0.1
+    backbone_rate: float = 0.3
+    restoration_weight: float = 15.0
+    occluded_share: float = 0.75
+    fill_hidden: bool = True
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        for name in ("weight_decay", "vmf_weight", "mixture_weight", "backbone_rate"):
+        for name in ("weight_decay", "vmf_weight", "mixture_weight", "backbone_rate", "restoration_weight"):
             vars(self)[name] = checks.between(name, getattr(self, name), 0, closed=True)
+        vars(self)["occluded_share"] = checks.share("occluded_share", self.occluded_share)
 
 
 RECIPES = {
@@ -38,6 +42,9 @@ RECIPES = {
         weight_by_norm=False,
         calibrate_map=False,
         mixture_weight=3.0,
+        backbone_rate=0.1,
+        restoration_weight=0.0,
+        fill_hidden=False,
     ),
 }
 

@@ -1,9 +1,10 @@
-"""What `CompNet.fit` does before it hands over to Keras: check, split, adapt and cache."""
+"""What `CompNet.fit` does around Keras's: check, split, adapt and cache before it, and recalibrate after it."""
 
 from __future__ import annotations
 
 import functools
 import inspect
+import warnings
 from collections.abc import Callable
 from typing import TYPE_CHECKING
 
@@ -14,7 +15,10 @@ from keras_compnet._core import checks, devices
 from keras_compnet._core.types import Config, DataSource, Labels, Masks
 from keras_compnet._inputs import reading
 from keras_compnet.backbones.caching import Cache, CachedBatches, FeatureCache, as_cache
-from keras_compnet.models.adapting import fit_in_closed_form, require_adapted
+from keras_compnet.models import fine_tuning
+from keras_compnet.models.adapting import Source, calibrate_again, fit_in_closed_form, later_occluders, require_adapted
+from keras_compnet.occlusion.generator import Occluders
+from keras_compnet.occlusion.pictures import OwnPictures
 
 if TYPE_CHECKING:
     from keras_compnet.models.compnet import CompNet
@@ -32,56 +36,85 @@ def checked(
 
 
 def fit(
-    model: CompNet, keras_fit: Callable, args: tuple, kwargs: Config, hidden: Masks | None, cache: Cache
+    model: CompNet,
+    keras_fit: Callable,
+    args: tuple,
+    kwargs: Config,
+    occluders: Occluders | None,
+    hidden: Masks | None,
+    cache: Cache,
 ) -> keras.callbacks.History:
     bound = inspect.signature(keras_fit).bind(*args, **kwargs)
     bound.apply_defaults()
-    options = _prepared(model, dict(bound.arguments), hidden, as_cache(cache))
-    if (validation := options["validation_data"]) is not None:
-        model._untracked.validation = tuple(map(id, keras.utils.unpack_x_y_sample_weight(validation)[:2]))
-    try:
-        return keras_fit(**options)
-    finally:
-        model._untracked.validation = None
-
-
-def _prepared(model: CompNet, options: Config, hidden: Masks | None, cache: FeatureCache | None) -> Config:
     if not model.compiled:
         raise ValueError("Call `compile()` before `fit()`. It needs no arguments.")
-    if cache and model.extractor.trainable_weights:
+    if (cache := as_cache(cache)) and model.extractor.trainable_weights:
         raise ValueError("`cache` needs a frozen backbone, since training one changes its features. Leave it out.")
+    own, occluder_images = later_occluders(model, occluders)
+    if occluders is not None and model.adapted and not model.extractor.trainable_weights:
+        warnings.warn("With a frozen backbone only `adapt` uses `occluders`, so pass them to it.", stacklevel=3)
+    # First, so that a resumed run has the backbone that the interrupted one began with.
+    with fine_tuning.run(model, own) as begin:
+        options, source = _prepared(model, dict(bound.arguments), own, hidden, cache)
+        if (validation := options["validation_data"]) is not None:
+            model._untracked.validation = tuple(map(id, keras.utils.unpack_x_y_sample_weight(validation)[:2]))
+        steps = options["steps_per_epoch"] or reading.batch_count(options["x"], source.batch_size)
+        begin(steps * options["initial_epoch"], steps * options["epochs"])
+        try:
+            history = keras_fit(**options)
+        finally:
+            model._untracked.validation = None
+    if model.extractor.trainable_weights and model.settings.calibrated:
+        _recalibrate(model, options["x"], source._replace(occluder_images=occluder_images))
+    return history
+
+
+def _recalibrate(model: CompNet, x: DataSource, source: Source) -> None:
+    """Data that was good enough to train on, such as that of only some classes, must not fail a finished run."""
+    try:
+        if not reading.is_rereadable(x):
+            raise ValueError("This data cannot be read again.")
+        calibrate_again(model, source)
+    except ValueError as error:
+        warnings.warn(f"The model is trained, but you must call `recalibrate` yourself. {error}", stacklevel=4)
+
+
+def _prepared(
+    model: CompNet, options: Config, own: OwnPictures, hidden: Masks | None, cache: FeatureCache | None
+) -> tuple[Config, Source]:
     x, y, weights = model._intake.inputs(options["x"], hidden), options["y"], options["sample_weight"]
     y, weights = (np.asarray(part) if isinstance(part, list) else part for part in (y, weights))
     validation, steps, size = options["validation_data"], options["steps_per_epoch"], options["batch_size"] or 32
     if options["validation_split"] and validation is None:
         (x, y, weights), validation = _split_off_validation((x, y, weights), options["validation_split"])
     check = functools.partial(model._intake.check, labelled=True, replicas=devices.replicas(model))
-    read = functools.partial(model._intake.read, labelled=True)
+    read = functools.partial(model._intake.for_backbone, labelled=True)
     if validation is not None:
         val_x, val_y, val_weights = keras.utils.unpack_x_y_sample_weight(validation)
         val_x, val_size = model._intake.inputs(val_x), options["validation_batch_size"] or size
         validation = keras.utils.pack_x_y_sample_weight(val_x, val_y, val_weights)
         check(val_x, val_y, val_size, options["validation_steps"])
 
-    source = x, y, size, None if reading.has_length(x) else steps, weights
-    if not model.adapted:
+    one_pass = functools.partial(read, x, y, size, None if reading.has_length(x) else steps, weights)
+    source = Source(one_pass, own, size, options["verbose"], cache)
+    if not model.adapted or model.extractor.trainable_weights:
         _restore_backups(model, options["callbacks"])
     # `adapt` makes the same checks, apart from the split among devices.
     if model.adapted or devices.replicas(model) > 1:
         check(x, y, size, steps)
     if not model.adapted:
         reading.require_rereadable(x)
-        fit_in_closed_form(model, functools.partial(read, *source), None, size, cache, options["verbose"])
+        fit_in_closed_form(model, source)
     if cache:
         seed = model.seed if options["shuffle"] else None
-        x, y, weights = CachedBatches(cache, model.extractor, read(*source), seed), None, None
+        x, y, weights = CachedBatches(cache, model.extractor, one_pass(), seed), None, None
         if validation is not None:
             stream = read(val_x, val_y, val_size, options["validation_steps"], val_weights)
             validation = CachedBatches(cache, model.extractor, stream)
     options.update(x=x, y=y, sample_weight=weights, validation_data=validation, validation_split=0.0)
     # Keras cannot shuffle a tf.data pipeline or endless data, and warns about its own default.
     options["shuffle"] = options["shuffle"] and not (hasattr(x, "cardinality") or reading.is_endless(x))
-    return options
+    return options, source
 
 
 def _split_off_validation(data: tuple, fraction: float) -> tuple[tuple, tuple]:

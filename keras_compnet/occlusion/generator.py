@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Mapping, Sequence
 from numbers import Real
+from typing import TypeAlias
 
 import numpy as np
 
@@ -81,8 +82,10 @@ class OcclusionGenerator:
     ) -> None:
         self.seed = checks.count("seed", seed, 0)
         self._rng = np.random.default_rng(self.seed)
-        self._textures = None if textures is None else pictures.load_textures(textures)
-        self._cutouts = None if objects is None else pictures.load_cutouts(objects)
+        self._own = pictures.OwnPictures(
+            () if textures is None else pictures.load_textures(textures),
+            () if objects is None else pictures.load_cutouts(objects),
+        )
 
     def occlude(
         self,
@@ -133,11 +136,33 @@ class OcclusionGenerator:
         self, kind: str, region: np.ndarray, low: float, high: float, rng: np.random.Generator
     ) -> tuple[np.ndarray, np.ndarray]:
         size, cover = (region.shape[0], region.shape[1]), rng.uniform(low, high)
-        if kind == "object" and self._cutouts:
+        if kind == "object" and self._own.cutouts:
             # The last piece overshoots, so stopping early keeps the covers spread over the range.
-            return pictures.pile_cutouts(self._cutouts, region, (low + cover) / 2, high, rng)
+            return pictures.pile_cutouts(self._own.cutouts, region, (low + cover) / 2, high, rng)
         outline, fill = _OUTLINE_AND_FILL[kind]
         mask = shapes.cut(outline(size, rng), cover, region)
-        if kind == "texture" and self._textures:
-            return pictures.texture_fill(self._textures, size, rng), mask
+        if kind == "texture" and self._own.textures:
+            return self._own.texture(size, rng), mask
         return fill(size, rng), mask
+
+
+Occluders: TypeAlias = pictures.Pictures | OcclusionGenerator
+
+
+def own_pictures(occluders: Occluders | None) -> pictures.OwnPictures:
+    if isinstance(occluders, OcclusionGenerator):
+        return occluders._own
+    return pictures.OwnPictures() if occluders is None else pictures.load_occluders(occluders)
+
+
+def generator_of(
+    occluders: Occluders | None, generator: OcclusionGenerator | None = None, seed: int = 0
+) -> OcclusionGenerator:
+    """For functions that take either argument."""
+    if occluders is not None and generator is not None:
+        raise ValueError("Pass `occluders` or `generator`, not both. `occluders` takes an OcclusionGenerator too.")
+    if isinstance(given := generator or occluders, OcclusionGenerator):
+        return given
+    made = OcclusionGenerator(seed=seed)
+    made._own = own_pictures(occluders)
+    return made

@@ -1,8 +1,9 @@
 """The occlusion generator as a Keras augmentation layer."""
 
+import contextlib
 import os
 import sys
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from types import ModuleType
 from typing import Any
 
@@ -12,6 +13,19 @@ import numpy as np
 from keras_compnet._core import checks
 from keras_compnet._core.types import AnyPath, Config, Tensor
 from keras_compnet.occlusion.generator import KINDS, LEVELS, Levels, OcclusionGenerator, checked_kinds, checked_levels
+
+# For the whole process, since a tf.data pipeline calls the layer from threads of its own.
+_suspensions: list[None] = []
+
+
+@contextlib.contextmanager
+def occlusion_suspended() -> Iterator[None]:
+    """Every `RandomOcclusion` passes its images through, so that a pipeline can be read clean."""
+    _suspensions.append(None)
+    try:
+        yield
+    finally:
+        _suspensions.pop()
 
 
 def _tensorflow_of(value: Tensor) -> ModuleType | None:
@@ -31,7 +45,7 @@ class RandomOcclusion(keras.layers.Layer):
     """Occludes each image with a random kind and level; does nothing when `training=False`.
 
     Takes `(height, width, 3)` or `(batch, height, width, 3)` RGB in 0..255, and keeps the shape and dtype. It draws
-    with NumPy, so it belongs in a `tf.data` pipeline, where it runs on every backend.
+    with NumPy, so it belongs in a `tf.data` pipeline, where it runs on every backend. It pauses while `adapt` reads.
 
     Args:
         probability: The chance that an image is occluded.
@@ -57,9 +71,7 @@ class RandomOcclusion(keras.layers.Layer):
         **kwargs: Any,
     ) -> None:
         super().__init__(**{**kwargs, "autocast": False})
-        if not isinstance(probability, int | float | np.number) or not 0 <= float(probability) <= 1:
-            raise ValueError(f"`probability` must be from 0 to 1. Received: probability={probability!r}")
-        self.probability = float(probability)
+        self.probability = checks.share("probability", probability)
         self.kinds, self.levels = checked_kinds(kinds), checked_levels(levels)
         if not self.kinds or not self.levels:
             raise ValueError(f"At least one kind and one level are needed. Received: {kinds=}, {levels=}")
@@ -87,6 +99,8 @@ class RandomOcclusion(keras.layers.Layer):
 
     def _occlude(self, images: np.ndarray) -> np.ndarray:
         assert self._generator is not None
+        if _suspensions:
+            return images
         result, covers = images.copy(), list(self.levels.values())
         for image in result if result.ndim == 4 else [result]:
             if self._rng.random() < self.probability:

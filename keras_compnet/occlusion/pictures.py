@@ -1,25 +1,29 @@
 """The user's own textures and cut-outs: loading them and placing them on a canvas."""
 
+import itertools
 import os
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
+from typing import NamedTuple
 
 import numpy as np
 from PIL import Image, ImageOps
 
 from keras_compnet._inputs.image_files import read_image
 from keras_compnet._inputs.listing import find_images
-from keras_compnet.synthetic.textures import Size
+from keras_compnet.synthetic import shapes
+from keras_compnet.synthetic.textures import Size, material
 
 Pictures = str | os.PathLike | Iterable[str | os.PathLike | np.ndarray]
 
 # Pictures stay in memory and are resized for every draw, so camera-sized files are shrunk once.
 LONGEST_SIDE = 512
 MOST_PIECES = 30
+MOST_OCCLUDERS = 256
 
 
-def _listed(name: str, pictures: Pictures, channels: int) -> Iterator[os.PathLike | np.ndarray]:
+def _listed(name: str, pictures: Pictures, *channels: int) -> Iterator[os.PathLike | np.ndarray]:
     """Yields file paths and checked arrays."""
-    items = [pictures] if isinstance(pictures, str | os.PathLike) else list(pictures)
+    items = list(pictures) if isinstance(pictures, Iterable) and not isinstance(pictures, str) else [pictures]
     if not items:
         raise ValueError(f"`{name}` must hold at least one picture, or be None for drawn ones. Received: {name}=[]")
     for item in items:
@@ -27,12 +31,18 @@ def _listed(name: str, pictures: Pictures, channels: int) -> Iterator[os.PathLik
             yield from find_images([item])
             continue
         array = np.asarray(item)
-        if array.dtype != np.uint8 or array.ndim != 3 or array.shape[-1] != channels or not array.size:
+        if array.dtype != np.uint8 or array.ndim != 3 or array.shape[-1] not in channels or not array.size:
+            depth = " or ".join(map(str, channels))
             raise ValueError(
-                f"`{name}` must be a folder, or a list of paths or of uint8 (height, width, {channels}) arrays. "
+                f"`{name}` must be a folder, or a list of paths or of uint8 (height, width, {depth}) arrays. "
                 f"Received: shape={array.shape}, dtype={array.dtype}"
             )
         yield array
+
+
+def names_files(value: object) -> bool:
+    items = value if isinstance(value, list | tuple) else [value]
+    return any(isinstance(item, str | os.PathLike) for item in items)
 
 
 def _shrunk(picture: Image.Image) -> Image.Image:
@@ -47,12 +57,12 @@ def load_textures(pictures: Pictures) -> list[Image.Image]:
     ]
 
 
-def _read_with_alpha(path: os.PathLike) -> Image.Image:
+def _read_with_alpha(path: os.PathLike, name: str = "objects") -> Image.Image:
     try:
         with Image.open(path) as file:
             return ImageOps.exif_transpose(file).convert("RGBA")
     except (OSError, Image.DecompressionBombError) as error:
-        raise ValueError(f"A cut-out must be a readable image: {error}. Received: objects={str(path)!r}") from error
+        raise ValueError(f"An occluder must be a readable image: {error}. Received: {name}={str(path)!r}") from error
 
 
 def load_cutouts(pictures: Pictures) -> list[Image.Image]:
@@ -73,20 +83,20 @@ def _solid(picture: Image.Image) -> np.ndarray:
     return np.asarray(picture.getchannel("A")) >= 128
 
 
-def texture_fill(textures: list[Image.Image], size: Size, rng: np.random.Generator) -> np.ndarray:
-    texture = textures[rng.integers(len(textures))]
+def texture_fill(textures: Sequence[Image.Image], size: Size, rng: np.random.Generator) -> np.ndarray:
+    texture = textures[int(rng.integers(len(textures)))]
     extent = np.array(texture.size) * rng.uniform(0.7, 1)
     corner = (texture.size - extent) * rng.random(2)
     return np.asarray(texture.resize(size[::-1], Image.Resampling.BILINEAR, box=(*corner, *(corner + extent))))
 
 
 def pile_cutouts(
-    cutouts: list[Image.Image], region: np.ndarray, enough: float, limit: float, rng: np.random.Generator
+    cutouts: Sequence[Image.Image], region: np.ndarray, enough: float, limit: float, rng: np.random.Generator
 ) -> tuple[np.ndarray, np.ndarray]:
     """Pastes whole cut-outs until the share `enough` of `region` is hidden, skipping any that reach `limit`."""
     canvas, cover = Image.new("RGBA", region.shape[::-1]), 0.0
     for _ in range(MOST_PIECES):
-        cutout = cutouts[rng.integers(len(cutouts))]
+        cutout = cutouts[int(rng.integers(len(cutouts)))]
         area = (limit - cover) * region.sum() * rng.uniform(0.6, 1.6)
         scale = min(np.sqrt(area / _solid(cutout).sum()), 1.2 * max(region.shape) / max(cutout.size))
         width, height = (max(1, round(side * scale)) for side in cutout.size)
@@ -100,3 +110,63 @@ def pile_cutouts(
         if cover >= enough:
             break
     return np.asarray(canvas)[..., :3], _solid(canvas)
+
+
+class OwnPictures(NamedTuple):
+    textures: Sequence[Image.Image] = ()
+    cutouts: Sequence[Image.Image] = ()
+
+    @property
+    def given(self) -> bool:
+        return bool(self.textures or self.cutouts)
+
+    def texture(self, size: Size, rng: np.random.Generator) -> np.ndarray:
+        return texture_fill(self.textures, size, rng)
+
+    def pile(self, size: Size, rng: np.random.Generator) -> tuple[np.ndarray, np.ndarray]:
+        """Cut-outs that hide 20 to 80% of an image, and their mask."""
+        return pile_cutouts(self.cutouts, np.ones(size, bool), rng.uniform(0.2, 0.7), 0.8, rng)
+
+    def _takes_cutouts(self, rng: np.random.Generator) -> bool:
+        return bool(self.cutouts) and (not self.textures or rng.random() < 0.5)
+
+    def surface(self, size: Size, rng: np.random.Generator) -> np.ndarray:
+        """An image that is all occluder."""
+        if not self._takes_cutouts(rng):
+            return self.texture(size, rng)
+        fill, mask = pile_cutouts(self.cutouts, np.ones(size, bool), 0.9, 1.5, rng)
+        return np.where(mask[..., None], fill, material(size, rng))
+
+    def occluded_copy(self, image: np.ndarray, rng: np.random.Generator) -> tuple[np.ndarray, np.ndarray]:
+        size = image.shape[0], image.shape[1]
+        if self._takes_cutouts(rng):
+            fill, mask = self.pile(size, rng)
+        else:
+            outline = shapes.box if rng.random() < 0.5 else shapes.blobs
+            fill, mask = self.texture(size, rng), shapes.cut(outline(size, rng), rng.uniform(0.2, 0.8))
+        return np.where(mask[..., None], fill, image), mask
+
+
+def _texture_or_cutout(item: os.PathLike | np.ndarray) -> Image.Image:
+    """RGBA if part of the picture is transparent, and otherwise RGB."""
+    if isinstance(item, np.ndarray):
+        picture, name = Image.fromarray(item).convert("RGBA"), "an array"
+    else:
+        picture, name = _read_with_alpha(item, "occluders"), str(item)
+    solid = _solid(_shrunk(picture))
+    if not solid.any():
+        raise ValueError(f"An occluder is wholly transparent. Received: occluders={name}")
+    if not solid.all():
+        return picture.crop(Image.fromarray(solid).getbbox())
+    # `read_image` also converts colour profiles and deep pixels.
+    return picture.convert("RGB") if isinstance(item, np.ndarray) else _shrunk(Image.fromarray(read_image(item)))
+
+
+def load_occluders(pictures: Pictures) -> OwnPictures:
+    """At most `MOST_OCCLUDERS`: the first of an iterator, which may be endless, or else an even spread."""
+    if isinstance(pictures, Iterator):
+        pictures = list(itertools.islice(pictures, MOST_OCCLUDERS))
+    items = list(_listed("occluders", pictures, 3, 4))
+    chosen = np.unique(np.linspace(0, len(items) - 1, MOST_OCCLUDERS).round().astype(int))
+    loaded = [_texture_or_cutout(items[index]) for index in chosen]
+    return OwnPictures(*([one for one in loaded if one.mode == mode] for mode in ("RGB", "RGBA")))

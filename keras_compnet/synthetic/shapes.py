@@ -31,12 +31,20 @@ def blobs(size: Size, rng: np.random.Generator) -> np.ndarray:
 
 
 def fence(size: Size, rng: np.random.Generator) -> np.ndarray:
-    """Parallel bars or a lattice."""
+    """Parallel bars or a lattice: upright, level or diagonal."""
+    return _lattice(size, rng.choice([0, np.pi / 4, np.pi / 2]) + rng.normal(0, 0.08), rng.uniform(5, 14), rng)
+
+
+def bars(size: Size, rng: np.random.Generator) -> np.ndarray:
+    """A fence at any angle, from a few beams to a fine mesh."""
+    return _lattice(size, rng.uniform(0, np.pi), np.exp(rng.uniform(np.log(3), np.log(20))), rng)
+
+
+def _lattice(size: Size, angle: float, count: float, rng: np.random.Generator) -> np.ndarray:
     rows, columns = _coordinates(size)
-    angle, bars = rng.choice([0, np.pi / 4, np.pi / 2]) + rng.normal(0, 0.08), rng.uniform(5, 14)
     return np.min(
         [
-            np.abs((bars * (rows * np.sin(turn) + columns * np.cos(turn)) + rng.random()) % 1 - 0.5)
+            np.abs((count * (rows * np.sin(turn) + columns * np.cos(turn)) + rng.random()) % 1 - 0.5)
             for turn in (angle, angle + np.pi / 2)[: rng.integers(1, 3)]
         ],
         axis=0,
@@ -47,6 +55,12 @@ def foliage(size: Size, rng: np.random.Generator) -> np.ndarray:
     """Many small patches, in loose clumps."""
     cells = int(rng.integers(14, 32))
     return smooth_field(size, (cells, cells), rng) + 0.5 * smooth_field(size, (4, 4), rng)
+
+
+def speckle(size: Size, rng: np.random.Generator) -> np.ndarray:
+    """Ragged patches of many sizes at once."""
+    slope = rng.uniform(-0.7, 0.3)
+    return np.sum([cells**slope * smooth_field(size, (cells, cells), rng) for cells in (4, 8, 16, 32, 48)], axis=0)
 
 
 def cut(field: np.ndarray, cover: float, region: np.ndarray | None = None) -> np.ndarray:

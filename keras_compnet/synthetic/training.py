@@ -20,7 +20,7 @@ def occluder_surfaces(shape: tuple[int, ...], rng: np.random.Generator) -> list[
 
 
 def occluded_copy(
-    image: np.ndarray, donors: Sequence[np.ndarray], rng: np.random.Generator
+    image: np.ndarray, donors: Sequence[np.ndarray], rng: np.random.Generator, diffuse_share: float = 0.0
 ) -> tuple[np.ndarray, np.ndarray]:
     """Hide 20 to 80% of `image` behind a drawn surface or a scrambled piece of a donor; return it and its mask."""
     size, choice = image.shape[:2], rng.integers(len(_PATCHES) + 3)
@@ -30,5 +30,7 @@ def occluded_copy(
         donor = donors[int(rng.integers(len(donors)))]
         fill = textures.scrambled(np.clip(donor[..., np.arange(3) % donor.shape[2]], 0, 255), size, rng)
     outline = shapes.box if rng.random() < (0.7 if choice < 4 else 0.15) else shapes.blobs
+    if diffuse_share and rng.random() < diffuse_share:
+        outline = shapes.bars if rng.random() < 0.5 else shapes.speckle
     mask = shapes.cut(outline(size, rng), rng.uniform(0.2, 0.8))
     return np.where(mask[..., None], _with_channels(fill, image.shape[2]), image), mask

@@ -19,7 +19,7 @@ OPTIMIZERS = {
 
 
 def trainable(adapted, optimizer, rate):
-    model = like(adapted, trainable_backbone=True, backbone_rate=rate)
+    model = like(adapted, trainable_backbone=True, backbone_rate=rate, restoration_weight=0)
     model.compile(optimizer)
     return model
 
@@ -41,6 +41,19 @@ def test_the_backbone_takes_a_share_of_the_step_and_the_head_all_of_it(adapted_m
     assert min(np.abs(step).max() for step in full[:4]) > 1e-3
     for index, (one, other) in enumerate(zip(full, short, strict=True)):
         np.testing.assert_allclose(other, one * (0.25 if index < 4 else 1), atol=1e-5)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["LossScaleOptimizer", "MultiOptimizer"])
+def test_fit_starts_the_backbone_slowly(adapted_model, drawn, name):
+    if not hasattr(optimizers, name):
+        pytest.skip(f"Keras {keras.__version__} has no {name}")
+    model = like(adapted_model, trainable_backbone=True)
+    model.compile(multi() if name == "MultiOptimizer" else optimizers.LossScaleOptimizer(optimizers.Adam(0.01), 4.0))
+    stop = keras.callbacks.LambdaCallback(on_epoch_end=lambda *_: setattr(model, "stop_training", True))
+    model.fit(*drawn, batch_size=48, epochs=200, callbacks=[stop], verbose=0)
+    step = model.extractor.get_weights()[0] - adapted_model.extractor.get_weights()[0]
+    assert np.abs(step).max() == pytest.approx(0.01 * 0.3 / 20, rel=0.02)
 
 
 def test_a_reopened_or_recompiled_model_is_slowed_once(adapted_model, drawn, tmp_path):

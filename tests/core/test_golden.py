@@ -153,5 +153,12 @@ def test_what_the_first_format_did_not_keep_reads_as_unknown():
     assert old.pixel_scaling == "'tf': (RGB - [127.5, 127.5, 127.5]) / [127.5, 127.5, 127.5]"
 
 
+@pytest.mark.parametrize(("number", "fills"), [(1, False), (3, True)])
+def test_only_a_newer_file_paints_over_known_occluders(number, fills):
+    model, hidden = opened(GOLDEN / f"format_{number}/default.keras"), np.tile(np.arange(32) < 9, (4, 32, 1))
+    dark, light = (model.explain(np.where(hidden[..., None], x, make.IMAGES[:4]), hidden=hidden) for x in (0, 255))
+    assert np.array_equal(dark.probabilities, light.probabilities) == fills
+
+
 def test_the_current_format_has_a_golden_file():
     assert f"format_{migrations.current_format()}" in {name.parent.name for name in FILES}

@@ -1,0 +1,90 @@
+"""What someone with a GPU would do instead of a CompNet: fine-tune the backbone on occluded images."""
+
+from collections.abc import Iterator
+
+import keras
+import numpy as np
+
+from keras_compnet._core import checks
+from keras_compnet._core.types import DataSource, Labels, Verbosity
+from keras_compnet._inputs.batches import Batch
+from keras_compnet._inputs.intake import as_inputs
+from keras_compnet.backbones import hub
+from keras_compnet.backbones.extractor import copy_extractor, set_trainable
+from keras_compnet.evaluation import baselines, streams
+from keras_compnet.occlusion.generator import KINDS, LEVELS, Occluders, OcclusionGenerator, generator_of
+
+_OCCLUDED_SHARE = 0.75
+
+
+def _draws(
+    images: Batch, generator: OcclusionGenerator, batch_size: int, seed: int
+) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+    """Endless batches in which all classes are equally likely."""
+    rng, labels = np.random.default_rng(seed), images.parts["labels"]
+    odds = 1 / np.bincount(labels)[labels]
+
+    def varied(image: np.ndarray) -> np.ndarray:
+        image = image[:, :: rng.choice([-1, 1])]
+        if rng.random() >= _OCCLUDED_SHARE:
+            return image
+        kind, level = str(rng.choice(KINDS)), str(rng.choice(list(LEVELS)))
+        return generator.occlude(image, kind, level, key=[int(rng.integers(2**32))])[0]
+
+    while True:
+        rows = rng.choice(len(labels), batch_size, p=odds / odds.sum())
+        yield np.stack([varied(images.images[row]) for row in rows]).astype("float32"), labels[rows]
+
+
+def fine_tuned_baseline(
+    model_or_extractor: keras.Model,
+    x: DataSource,
+    y: Labels | None = None,
+    *,
+    steps: int = 300,
+    learning_rate: float = 1e-3,
+    occluders: Occluders | None = None,
+    batch_size: int = 32,
+    seed: int = 0,
+    verbose: Verbosity = "auto",
+) -> keras.Model:
+    """Train a copy of the whole backbone under a pooled head, on mirrored and occluded images.
+
+    Args:
+        model_or_extractor: As for `pooled_baseline`. Pass it before a CompNet's `fit` has changed its backbone.
+        x, y: Training images and labels, as for `evaluate`. At most `steps * batch_size` are kept, in memory.
+        steps: Of AdamW, with a warm-up and cosine decay.
+        learning_rate: At its peak. The default suits a ResNet; a transformer needs far less.
+        occluders: Your own textures and cut-outs. Give it others than the test uses.
+        batch_size: Images in each step.
+        seed: Picks the images and the occluders.
+        verbose: Whether to show progress.
+
+    Returns:
+        A model from images to probabilities.
+
+    >>> fine_tuned_baseline(model, images, labels, steps=2, verbose=0).predict(images, verbose=0).shape
+    (48, 3)
+    """
+    steps, batch_size = checks.count("steps", steps), checks.count("batch_size", batch_size)
+    peak, seed = checks.between("learning_rate", learning_rate, 0), checks.count("seed", seed, 0)
+    extractor, generator = baselines.extractor_of(model_or_extractor), generator_of(occluders, seed=seed)
+    source = streams.read(as_inputs(x, None, streams.frame_of(model_or_extractor)), y, batch_size)
+    images = streams.subset(source, steps * batch_size, seed).stretched()
+    classes = baselines.class_count(model_or_extractor, images.parts["labels"])
+
+    # A plain model over the copy's layers, so that BatchNorm statistics follow the occluded images.
+    copy = copy_extractor(extractor)
+    pooled = keras.layers.GlobalAveragePooling2D("channels_last", dtype="float32")(copy.outputs[-1])
+    start = keras.initializers.GlorotUniform(seed)
+    dense = keras.layers.Dense(classes, "softmax", kernel_initializer=start, dtype="float32")
+    baseline = keras.Model(copy.inputs[0], dense(pooled), name="fine_tuned_baseline")
+    if not copy.trainable_weights:
+        for layer in copy.layers:
+            set_trainable(layer, True)
+    hub.freeze_unsaveable(baseline)
+    rise = steps // 10
+    rate = keras.optimizers.schedules.CosineDecay(0.0, steps - rise, warmup_target=peak, warmup_steps=rise)
+    baseline.compile(keras.optimizers.AdamW(rate), "sparse_categorical_crossentropy", metrics=["accuracy"])
+    baseline.fit(_draws(images, generator, batch_size, seed), steps_per_epoch=steps, shuffle=False, verbose=verbose)
+    return baseline

@@ -1,0 +1,64 @@
+"""Fine-tuning that teaches a backbone to give, for an occluded image, the features of the clean one."""
+
+from collections.abc import Sequence
+
+import keras
+import numpy as np
+from keras import ops
+
+from keras_compnet._core import math
+from keras_compnet._core.devices import to_numpy
+from keras_compnet._core.types import Tensor
+from keras_compnet.backbones.extractor import copy_extractor
+from keras_compnet.occlusion.batched import BatchOccluder
+from keras_compnet.occlusion.pictures import OwnPictures
+
+# What is wholly hidden cannot be known, so it counts for less.
+_HIDDEN_WEIGHT = 0.5
+_WARM_UP_SHARE, _OPEN_ENDED_WARM_UP, _SLOWEST = 0.1, 30, 0.01
+
+
+def restoration_error(features: Sequence[Tensor], targets: Sequence[Tensor], masks: Tensor) -> Tensor:
+    """For each image, the squared error over the target's variance, summed over feature layers."""
+    total = 0.0
+    for found, target in zip(features, targets, strict=True):
+        found, target = ops.cast(found, "float32"), ops.cast(target, "float32")
+        weights = 1 - (1 - _HIDDEN_WEIGHT) * math.resize(masks, target.shape[1:3], math.area_matrix)
+        errors = ops.sum(weights * ops.mean(ops.square(found - target), axis=-1), (1, 2)) / ops.sum(weights, (1, 2))
+        total = total + errors / ops.maximum(ops.var(target, axis=(1, 2, 3)), 1e-12)
+    return total
+
+
+class Restorer:
+    """What one run of fine-tuning needs beside the model. None of it is saved."""
+
+    def __init__(self, extractor: keras.Model, occluded_share: float, own: OwnPictures, seed: int) -> None:
+        self.reference = copy_extractor(extractor)
+        self.reference.trainable = False
+        self.occluder = BatchOccluder(extractor.inputs[0].shape[1:3], occluded_share, own, seed)
+        self.step = keras.Variable(0.0, dtype="float32", trainable=False, aggregation="only_first_replica")
+        self.tracker = keras.metrics.Mean(name="restoration_loss", dtype="float32")
+        self.first_iteration, self.iterations = 0, 0
+
+    @property
+    def variables(self) -> list[keras.Variable]:
+        return [*self.reference.variables, *self.occluder.variables, self.step]
+
+    def begin(self, optimizer: keras.Optimizer, first_iteration: int, iterations: int) -> None:
+        """The run takes `iterations` steps of `optimizer` from `first_iteration`; zero if that is not known."""
+        self.first_iteration, self.iterations = first_iteration, iterations
+        self.step.assign(float(to_numpy(optimizer.iterations)) * (optimizer.gradient_accumulation_steps or 1))
+
+    def occlude(self, images: Tensor, crop: bool) -> tuple[Tensor, Tensor, Tensor]:
+        drawn = self.occluder(images, self.step, crop)
+        self.step.assign_add(1.0)
+        return drawn
+
+    def pace(self, iteration: Tensor) -> Tensor:
+        """The backbone's speed: a linear rise, and then half a cosine down if the end is known."""
+        done = ops.cast(iteration, "float32") - self.first_iteration
+        rise = max(_WARM_UP_SHARE * self.iterations, 1) if self.iterations else _OPEN_ENDED_WARM_UP
+        pace = ops.minimum((done + 1) / rise, 1.0)
+        if self.iterations:
+            pace = pace * (1 + ops.cos(np.pi * ops.clip(done / self.iterations, 0, 1))) / 2
+        return ops.maximum(pace, _SLOWEST)
