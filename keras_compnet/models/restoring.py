@@ -16,6 +16,8 @@ from keras_compnet.occlusion.pictures import OwnPictures
 # What is wholly hidden cannot be known, so it counts for less.
 _HIDDEN_WEIGHT = 0.5
 _WARM_UP_SHARE, _OPEN_ENDED_WARM_UP, _SLOWEST = 0.1, 30, 0.01
+# Adam's steps have one length whatever the weights' size, so a backbone with smaller weights than this goes slower.
+_FULL_PACE_WEIGHTS = 0.24
 
 
 def restoration_error(features: Sequence[Tensor], targets: Sequence[Tensor], masks: Tensor) -> Tensor:
@@ -29,6 +31,13 @@ def restoration_error(features: Sequence[Tensor], targets: Sequence[Tensor], mas
     return total
 
 
+def top_pace(extractor: keras.Model) -> float:
+    sizes = [
+        to_numpy(weight).astype("float32").std() for weight in extractor.trainable_weights if len(weight.shape) > 1
+    ]
+    return float(np.clip(np.median(sizes) / _FULL_PACE_WEIGHTS, _SLOWEST, 1)) if sizes else 1.0
+
+
 class Restorer:
     """What one run of fine-tuning needs beside the model. None of it is saved."""
 
@@ -38,7 +47,7 @@ class Restorer:
         self.occluder = BatchOccluder(extractor.inputs[0].shape[1:3], occluded_share, own, seed)
         self.step = keras.Variable(0.0, dtype="float32", trainable=False, aggregation="only_first_replica")
         self.tracker = keras.metrics.Mean(name="restoration_loss", dtype="float32")
-        self.first_iteration, self.iterations = 0, 0
+        self.first_iteration, self.iterations, self.top_pace = 0, 0, top_pace(extractor)
 
     @property
     def variables(self) -> list[keras.Variable]:
@@ -61,4 +70,4 @@ class Restorer:
         pace = ops.minimum((done + 1) / rise, 1.0)
         if self.iterations:
             pace = pace * (1 + ops.cos(np.pi * ops.clip(done / self.iterations, 0, 1))) / 2
-        return ops.maximum(pace, _SLOWEST)
+        return self.top_pace * ops.maximum(pace, _SLOWEST)

@@ -6,6 +6,8 @@ import pytest
 from conftest import like
 from keras import optimizers
 
+from keras_compnet.models.restoring import top_pace
+
 
 def multi():
     return optimizers.MultiOptimizer(optimizers.OptimizerMap(optimizers.SGD(0.1), {".*kernel$": optimizers.Adam(0.01)}))
@@ -50,10 +52,11 @@ def test_fit_starts_the_backbone_slowly(adapted_model, drawn, name):
         pytest.skip(f"Keras {keras.__version__} has no {name}")
     model = like(adapted_model, trainable_backbone=True)
     model.compile(multi() if name == "MultiOptimizer" else optimizers.LossScaleOptimizer(optimizers.Adam(0.01), 4.0))
+    rate = 0.01 * 0.3 * top_pace(model.extractor)
     stop = keras.callbacks.LambdaCallback(on_epoch_end=lambda *_: setattr(model, "stop_training", True))
     model.fit(*drawn, batch_size=48, epochs=200, callbacks=[stop], verbose=0)
     step = model.extractor.get_weights()[0] - adapted_model.extractor.get_weights()[0]
-    assert np.abs(step).max() == pytest.approx(0.01 * 0.3 / 20, rel=0.02)
+    assert np.abs(step).max() == pytest.approx(rate / 20, rel=0.02)
 
 
 def test_a_reopened_or_recompiled_model_is_slowed_once(adapted_model, drawn, tmp_path):

@@ -139,6 +139,13 @@ def test_the_backbone_speeds_up_and_slows_down_over_the_run(adapted_model):
     np.testing.assert_allclose(values(restorer.pace(np.array([5, 19, 500]))), [1 / 30, 0.5, 1], atol=1e-6)
 
 
+@pytest.mark.parametrize(("size", "pace"), [(0.024, 0.1), (0.12, 0.5), (5.0, 1.0)])
+def test_a_backbone_with_small_weights_takes_small_steps(size, pace):
+    extractor = make_model(trainable_backbone=True).extractor
+    extractor.set_weights([size * np.sign(weight) for weight in extractor.get_weights()])
+    assert restoring.top_pace(extractor) == pytest.approx(pace, rel=0.01)
+
+
 def test_the_paper_recipe_trains_on_the_images_as_they_are(drawn):
     model = make_model(recipe="paper", feature_layers="coarse", trainable_backbone=True)
     model.compile(keras.optimizers.SGD(0.0))

@@ -8,6 +8,7 @@ from scipy import special
 from keras_compnet import FeatureCache
 from keras_compnet._inputs.intake import Intake
 from keras_compnet.backbones import caching
+from keras_compnet.models.restoring import top_pace
 
 TERMS = ["class_loss", "weight_loss", "vmf_loss", "mixture_loss"]
 JIT_IS_SLOW = [pytest.param(jit, marks=[pytest.mark.slow] * jit) for jit in JIT_MODES]
@@ -94,10 +95,11 @@ def test_a_trainable_backbone_moves_more_slowly_and_keeps_its_statistics(drawn, 
     norm = model.extractor.get_layer("norm")
     watched = model.extractor.get_layer("fine").kernel, model.heads[0].mixtures.scaled_coefficients, norm.moving_mean
     before = [values(weight) for weight in watched]
+    rate = 1e-3 * 0.3 * top_pace(model.extractor)
     assert model.train_on_batch(*drawn, return_dict=True)["weight_loss"] > 0
     # Adam's first step is as long as the learning rate, and the backbone's is the first of 30 that warm up.
     steps = [np.abs(values(weight) - old).max() for weight, old in zip(watched, before, strict=True)]
-    assert steps[0] == pytest.approx(1e-3 * 0.3 / 30, rel=0.05) and steps[1] > 5e-4 and steps[2] == 0
+    assert steps[0] == pytest.approx(rate / 30, rel=0.05) and steps[1] > 5e-4 and steps[2] == 0
 
 
 def test_label_forms_and_loss_strings_agree(fresh_model, drawn):
