@@ -23,12 +23,12 @@ from keras_compnet.layers.occlusion_map import ROUNDS, OcclusionMap
 
 # The first of each is the starting point. Concentrations are for the finest layer, prior log odds for each layer.
 _CONCENTRATIONS = (20.0, 14.0, 28.0)
-_SMOOTHINGS = (1.0, 2.0)
+_SMOOTHINGS = (1.0, 2.5, 6.0)
 _PRIOR_LOG_ODDS = (1.5, 0.5, 1.0, 2.0, 2.5)
 _COARSE_CONCENTRATION = 0.75
 # In the map's fit, all clean images together weigh this much beside the occluded ones.
 _CLEAN_WEIGHT = 0.1
-_CHUNK = 32
+_CHUNK, _MOST_CLEAN = 32, 192
 
 
 class Choice(NamedTuple):
@@ -197,7 +197,7 @@ def calibrate(
 
     if not copies:
         return scales(*(values[0] for values in _candidates(settings, len(levels), False)))
-    rest, clean = np.setdiff1d(np.arange(len(labels)), held), held if len(held) else np.unique(sources)
+    rest, clean = np.setdiff1d(np.arange(len(labels)), held), held[:_MOST_CLEAN] if len(held) else np.unique(sources)
     counts = Counts.of(select(levels, rest), labels[rest], occluders, settings, rng)
     both = [level[clean].followed_by(copy) for level, copy in zip(levels, copies, strict=True)]
     held_out = HeldOut(both, labels[np.concatenate([clean, sources])], len(clean))

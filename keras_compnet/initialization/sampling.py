@@ -13,6 +13,7 @@ from keras_compnet._inputs import reading
 from keras_compnet._inputs.batches import Batch, reservoirs
 from keras_compnet._inputs.labels import class_indices
 from keras_compnet.initialization.features import Extract
+from keras_compnet.initialization.likeness import least_like_the_rest
 from keras_compnet.layers.head_settings import HeadSettings
 from keras_compnet.occlusion.pictures import OwnPictures
 from keras_compnet.synthetic.training import occluded_copy, occluder_surfaces
@@ -20,7 +21,7 @@ from keras_compnet.synthetic.training import occluded_copy, occluder_surfaces
 SAMPLE_IMAGES = 1024
 _LEAST_PER_CLASS = 4
 _OWN_OCCLUDERS, _OWN_SURFACES = 256, 48
-_HELD_OUT, _OCCLUDED_COPIES, _COPIES_EACH = 192, 288, 6
+_OCCLUDED_COPIES, _COPIES_EACH = 288, 6
 
 
 class TrainingData(NamedTuple):
@@ -37,11 +38,16 @@ class TrainingData(NamedTuple):
     own: OwnPictures = OwnPictures()
 
     def crops(self) -> Iterator[Batch]:
-        """One pass, an image at a time, without padding and without images of no weight."""
-        for batch in self.read():
-            for one in batch.replace(labels=class_indices(batch.labels, len(self.class_names))):
-                if one.sample_weight is None or (one.sample_weight > 0).any():
-                    yield one.cropped()
+        """One pass, with labels as indices."""
+        classes = len(self.class_names)
+        return weighted_crops(batch.replace(labels=class_indices(batch.labels, classes)) for batch in self.read())
+
+
+def weighted_crops(batches: Iterable[Batch]) -> Iterator[Batch]:
+    """An image at a time, without padding and without images of no weight."""
+    for one in itertools.chain.from_iterable(batches):
+        if one.sample_weight is None or (one.sample_weight > 0).any():
+            yield one.cropped()
 
 
 def labels_of(images: Iterable[Batch]) -> np.ndarray:
@@ -95,10 +101,10 @@ def draw_occluders(data: TrainingData, sample: list[Batch], rng: np.random.Gener
 def hold_out(
     sample: Sequence[Batch], settings: HeadSettings, own: OwnPictures, diffuse_share: float, rng: np.random.Generator
 ) -> tuple[np.ndarray, np.ndarray, list[Batch]]:
-    """Up to a quarter of each class; and occluded copies for calibration, after the rows that they are copies of."""
+    """Up to half of each class; and occluded copies for calibration, after the rows that they are copies of."""
     labels, images = labels_of(sample), [one.images[0] for one in sample]
-    rows = [rng.permutation(np.flatnonzero(labels == label)) for label in np.unique(labels)]
-    held = rng.permutation(np.concatenate([group[: len(group) // 4] for group in rows]))[:_HELD_OUT]
+    groups = [np.flatnonzero(labels == label) for label in np.unique(labels)]
+    held = rng.permutation(np.concatenate([rows[least_like_the_rest([images[at] for at in rows])] for rows in groups]))
     # With too few images to hold any out, the scales are set on the training images themselves.
     candidates = held if len(held) else rng.permutation(len(labels))
     sources = np.resize(candidates, min(_OCCLUDED_COPIES, _COPIES_EACH * len(candidates)) * settings.calibrated)
