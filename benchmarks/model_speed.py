@@ -26,16 +26,23 @@ def arrays(data: Drawings) -> list[np.ndarray]:
 
 
 def time_prediction(options: Namespace) -> dict[str, float]:
-    model = compnet(options)
+    adapted, fitted = compnet(options), compnet(options)
     images, labels = arrays(Drawings(options.few, options.classes, options.size))
-    model.adapt(images, labels, verbose=0)
-    baseline = pooled(model)
+    fenced = np.where(np.arange(options.size)[:, None] % 24 < 10, np.uint8(90), images)
+    adapted.adapt(images, labels, verbose=0)
+    fitted.set_weights(adapted.get_weights())
+    fitted.compile()
+    first_fit = seconds(lambda: fitted.fit(images, labels, epochs=0, verbose=0))
+    baseline = pooled(adapted)
     functions = {
         "pooled": lambda: baseline.predict(images, verbose=0),
-        "predict": lambda: model.predict(images, verbose=0),
-        "explain": lambda: model.explain(images),
+        "`predict` after `adapt`": lambda: adapted.predict(images, verbose=0),
+        "`explain` after `adapt`": lambda: adapted.explain(images),
+        "`predict` after `fit`": lambda: fitted.predict(images, verbose=0),
+        "`predict` after `fit`, with fences": lambda: fitted.predict(fenced, verbose=0),
+        "`explain` after `fit`": lambda: fitted.explain(images),
     }
-    return best_seconds(functions, options.rounds)
+    return best_seconds(functions, options.rounds) | {"Training the pixel maps": first_fit}
 
 
 def time_adapt(options: Namespace, count: int, with_pass: bool) -> tuple[float, float]:
@@ -49,7 +56,8 @@ def time_adapt(options: Namespace, count: int, with_pass: bool) -> tuple[float, 
 def time_epochs(options: Namespace) -> dict[str, float]:
     images, labels = arrays(Drawings(options.few, options.classes, options.size))
     model, took = compnet(options), {}
-    model.adapt(images, labels, verbose=0)
+    model.compile()
+    model.fit(images, labels, verbose=0)
     with tempfile.TemporaryDirectory() as folder:
         for name, cache in {"none": None, "memory": True, "disk": folder}.items():
             model.compile()  # Each run pays for its own tracing.
@@ -73,7 +81,7 @@ def time_many_classes(options: Namespace) -> dict[str, float]:
 
 def prediction(options: Namespace) -> list[tuple]:
     took, peak = in_new_process(time_prediction, options)
-    return [(f"`{name}` / pooled head", took[name] / took["pooled"], peak) for name in ("predict", "explain")]
+    return [(f"{name} / pooled head", time / took["pooled"], peak) for name, time in took.items() if name != "pooled"]
 
 
 def adapt(options: Namespace) -> list[tuple]:

@@ -109,14 +109,15 @@ def resample(maps: Tensor, rows: Tensor, columns: Tensor) -> Tensor:
     return ops.swapaxes(ops.matmul(ops.swapaxes(across, 1, 2), ops.transpose(rows)), 1, 2)
 
 
-def resize_channels(
-    grids: Tensor, size: Shape, matrix: Callable[[int, int], np.ndarray] = interpolation_matrix
+def resample_planes(planes: Tensor, rows: np.ndarray, columns: np.ndarray) -> Tensor:
+    """`resample` for `(B, D, H, W)` planes. It transposes nothing, which matters at the size of an image."""
+    return ops.matmul(ops.convert_to_tensor(rows), ops.matmul(planes, ops.convert_to_tensor(columns.T)))
+
+
+def resize_planes(
+    planes: Tensor, size: Shape, matrix: Callable[[int, int], np.ndarray] = interpolation_matrix
 ) -> Tensor:
-    """`resize` for `(B, H, W, D)` grids."""
-    if tuple(grids.shape[1:3]) == tuple(size):
-        return grids
-    rows, columns = (ops.convert_to_tensor(matrix(grids.shape[axis + 1], size[axis])) for axis in (0, 1))
-    return ops.einsum("jw,biwd->bijd", columns, ops.einsum("ih,bhwd->biwd", rows, grids))
+    return resample_planes(planes, *map(matrix, planes.shape[2:], size))
 
 
 def resize(maps: Tensor, grid: Shape, matrix: Callable[[int, int], np.ndarray] = interpolation_matrix) -> Tensor:

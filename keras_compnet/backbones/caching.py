@@ -122,14 +122,17 @@ def feature_function(extractor: keras.Model, cache: FeatureCache | None) -> Call
     return lambda images: cache._load(cache._store(extractor, fingerprint, images))
 
 
-def crop_features(extractor: keras.Model, cache: FeatureCache | None) -> Callable[[Sequence], list[np.ndarray]]:
+def crop_features(
+    extractor: keras.Model, cache: FeatureCache | None, prepare: Callable[[Batch], Batch]
+) -> Callable[[Sequence], list[np.ndarray]]:
     """`feature_function` for a list of crops, any of which may be smaller than the extractor's input."""
     extract, frame = feature_function(extractor, cache), tuple(extractor.inputs[0].shape[1:3])
 
     def aligned(crops: Sequence[np.ndarray]) -> list[np.ndarray]:
-        grids, sizes = extract(np.stack([framing.pad(x, frame) for x in crops])), np.array([x.shape[:2] for x in crops])
+        images, sizes = np.stack([framing.pad(x, frame) for x in crops]), np.array([x.shape[:2] for x in crops])
         if (sizes == frame).all():
-            return grids
+            return extract(prepare(Batch(images)).images)
+        grids = extract(prepare(Batch(images, sizes=sizes)).images)
         return [to_numpy(framing.align(grid, framing.extents_of(sizes, frame))) for grid in grids]
 
     return aligned

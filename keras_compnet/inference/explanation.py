@@ -1,20 +1,20 @@
 """What `CompNet.explain` returns, and how it is computed."""
 
+import functools
 from collections.abc import Iterable
 from dataclasses import dataclass
 
-import keras
 import numpy as np
 from scipy import special
 
-from keras_compnet._core import checks, devices
+from keras_compnet._core import checks
 from keras_compnet._core.math import interpolation_matrix
 from keras_compnet._core.types import Tensor
 from keras_compnet._inputs import framing
 from keras_compnet._inputs.batches import Batch
 from keras_compnet.backbones.caching import FeatureCache, feature_function
-from keras_compnet.inference.search import best_of_views
-from keras_compnet.layers.compnet_head import CompNetHead
+from keras_compnet.inference.search import Outputs, best_of_views
+from keras_compnet.inference.stages import Compiled, FenceRemover, Stages
 
 
 @dataclass(frozen=True)
@@ -33,44 +33,43 @@ class Explanation:
     rejected: np.ndarray  # (N,), whether that score is above the model's `rejection_threshold`
 
 
-class _HeadModel(keras.Model):
-    """Gives the head's outputs a compiled predict function on any backend."""
-
-    def __init__(self, head: CompNetHead, frame: tuple[int, ...]) -> None:
-        super().__init__(dtype="float32", name="explainer")
-        self.head, self.frame = head, frame
-        self.built = True
-
-    def call(self, inputs: dict[str, Tensor]) -> dict[str, Tensor]:
-        extents = framing.extents_of(inputs["sizes"], self.frame) if "sizes" in inputs else None
-        view = inputs["view"][0] if "view" in inputs else None
-        return self.head.details(list(inputs["features"]), inputs.get("hidden"), extents, view, explain=True)
-
-
 class Explainer:
     """Keeps its compiled functions between calls."""
 
-    def __init__(self, extractor: keras.Model, head: CompNetHead) -> None:
-        self.extractor, self.frame = extractor, tuple(extractor.inputs[0].shape[1:3])
-        self.head = _HeadModel(head, self.frame)
+    def __init__(self, stages: Stages) -> None:
+        self.stages, self.frame = stages, tuple(stages.extractor.inputs[0].shape[1:3])
+        self.without_fences, self.head = FenceRemover(stages.finder), Compiled(stages.head, self._details)
+        self.refiner = None if stages.refiner is None else Compiled(stages.refiner, stages.refiner.refine)
 
-    def __call__(
-        self, source: Iterable[Batch], cache: FeatureCache | None, search: bool, threshold: float | None
-    ) -> Explanation:
-        extract = feature_function(self.extractor, cache)
+    def _details(self, features: Tensor, hidden: Tensor = None, sizes: Tensor = None, view: Tensor = None) -> Outputs:
+        extents = None if sizes is None else framing.extents_of(sizes, self.frame)
+        return self.stages.head.details(list(features), hidden, extents, None if view is None else view[0], True)
 
-        def run(batch: Batch) -> dict[str, np.ndarray]:
-            inputs: dict = {name: part.astype("float32") for name, part in batch.hints.items()}
-            inputs["features"] = tuple(extract(batch.images))
-            if not search:
-                return devices.predict_once(self.head, inputs)
-            rows = len(batch), 1
-            return best_of_views(lambda view: devices.predict_once(self.head, inputs | {"view": np.tile(view, rows)}))
+    def outputs(self, source: Iterable[Batch], cache: FeatureCache | None, search: bool, refine: bool) -> Outputs:
+        """Without `refine`, the head's map and the finder's are given apart."""
+        extract = feature_function(self.stages.extractor, cache)
+        refiner = self.refiner if self.stages.learnt().refiner is not None else None
+
+        def run(batch: Batch) -> Outputs:
+            cleared, fence = self.without_fences(batch)
+            head = functools.partial(self.head.run, features=tuple(extract(cleared.images)), **batch.hints)
+            found = best_of_views(lambda view: head(view=np.tile(view, (len(batch), 1)))) if search else head()
+            if not refine:
+                return found if fence is None else found | {"fence": fence}
+            if refiner is None:
+                return found
+            maps = {"coarse": found["occlusion"], "fence": fence}
+            return found | {"occlusion": refiner.run(images=batch.images, **maps, **batch.hints)}
 
         outputs = [run(batch) for batch in source]
         joined = {name: np.concatenate([output[name] for output in outputs]) for name in outputs[0]}
         checks.finite_scores(joined["logits"])
-        return _explanation(joined, self.frame, threshold)
+        return joined
+
+    def __call__(
+        self, source: Iterable[Batch], cache: FeatureCache | None, search: bool, threshold: float | None
+    ) -> Explanation:
+        return _explanation(self.outputs(source, cache, search, refine=True), self.frame, threshold)
 
 
 def rejection_threshold(scores: np.ndarray, rate: float) -> float:

@@ -24,6 +24,15 @@ MIGRATIONS = {
         {"fill_hidden": False, "restoration_weight": 0.0, "occluded_share": 0.75},
         {"head/stale": 0.0},
     ),
+    4: Migration(
+        {"find_fences": False, "refine_map": False},
+        {"fence_finder/threshold": 1.0}
+        | {
+            f"{layer}/{name}": 0.0
+            for layer in ("fence_finder", "map_refiner")
+            for name in ("kernel", "bias", "output_kernel", "output_bias", "learnt")
+        },
+    ),
 }
 
 

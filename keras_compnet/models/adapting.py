@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import dataclasses
 import functools
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -14,12 +13,13 @@ from keras_compnet._core.types import DataSource, Labels, Masks, Verbosity
 from keras_compnet._inputs import reading
 from keras_compnet._inputs.batches import Batch
 from keras_compnet.backbones.caching import Cache, as_cache, crop_features
-from keras_compnet.backbones.extractor import copy_extractor
 from keras_compnet.initialization.driver import fit_head, recalibrate_head
 from keras_compnet.initialization.parts import kernels_for_each_class
 from keras_compnet.initialization.result import HeadFit
 from keras_compnet.initialization.sampling import TrainingData
 from keras_compnet.models import naming
+from keras_compnet.models.copying import explainer_of, with_new_head
+from keras_compnet.models.pixel_training import learn_pixel_maps
 from keras_compnet.occlusion.generator import Occluders, own_pictures
 from keras_compnet.occlusion.pictures import OwnPictures, names_files
 
@@ -68,9 +68,9 @@ def later_occluders(model: CompNet, occluders: Occluders | None) -> tuple[OwnPic
 
 @contextlib.contextmanager
 def _on_one_device(model: CompNet, source: Source, names: Sequence[str]) -> Iterator[TrainingData]:
-    with devices.undistributed() as was_distributed:
-        extractor = copy_extractor(model.extractor) if was_distributed else model.extractor
-        extract, size = crop_features(extractor, as_cache(source.cache)), source.batch_size
+    with explainer_of(model) as explainer:
+        extractor, size = explainer.stages.extractor, source.batch_size
+        extract = crop_features(extractor, as_cache(source.cache), lambda batch: explainer.without_fences(batch)[0])
         # Larger groups mean fewer updates of each class's counts.
         options = source.occluder_images, size, 8 * size, model.seed, source.verbose, source.own
         yield TrainingData(source.read, extract, names, model.image_shape, True, *options)
@@ -90,6 +90,7 @@ def calibrate_again(model: CompNet, source: Source) -> None:
         found = recalibrate_head(data, model.settings, given)
     had_threshold = model.rejection_threshold is not None
     devices.from_first_process(found).assign(model.head)
+    learn_pixel_maps(model, source, fences=False)
     if had_threshold:
         warnings.warn("The unknown score has changed, so call `calibrate_rejection` again.", stacklevel=3)
 
@@ -195,7 +196,7 @@ def add_classes(
     names, read = naming.new_classes(source, self.class_names, class_names)
     kernels = self.heads[0].num_kernels
     kernels += len(names) * kernels_for_each_class(kernels, self.num_classes)
-    model = unfitted_copy(self, [*self.class_names, *names], num_kernels=kernels)
+    model = with_new_head(self, [*self.class_names, *names], num_kernels=kernels)
     fit_in_closed_form(model, Source(read, own, batch_size, verbose, cache, occluder_images), HeadFit.of(self.head))
     _warn_of_lost_threshold(self)
     return model
@@ -215,7 +216,7 @@ def remove_classes(self: CompNet, classes: str | int | Sequence[str | int]) -> C
     """
     require_adapted(self)
     labels = naming.remaining_labels(self.class_names, classes)
-    model = unfitted_copy(self, [self.class_names[label] for label in labels])
+    model = with_new_head(self, [self.class_names[label] for label in labels])
     HeadFit.of(self.head).keeping(labels).assign(model.head)
     _warn_of_lost_threshold(self)
     return model
@@ -224,9 +225,3 @@ def remove_classes(self: CompNet, classes: str | int | Sequence[str | int]) -> C
 def _warn_of_lost_threshold(model: CompNet) -> None:
     if model.rejection_threshold is not None:
         warnings.warn("The new model rejects nothing until you call `calibrate_rejection` on it.", stacklevel=3)
-
-
-def unfitted_copy(model: CompNet, class_names: Sequence[str], num_kernels: int | None = None) -> CompNet:
-    settings = dataclasses.replace(model.settings, num_kernels=num_kernels or model.settings.num_kernels)
-    parts = copy_extractor(model.extractor), class_names, settings, model.recipe, model.seed
-    return type(model)(*parts, name=model.name, dtype=model.dtype_policy)

@@ -18,9 +18,11 @@ from keras_compnet.layers import migrations
 from keras_compnet.layers.compnet_head import head_with
 from keras_compnet.layers.novelty import NO_THRESHOLD
 from keras_compnet.layers.part_model import PartModel
+from keras_compnet.layers.pixel_maps import SMALLEST_SIDE, FenceFinder, MapRefiner
 from keras_compnet.losses import ClassLoss
 from keras_compnet.models import adapting, explaining, fine_tuning, objective, optimizers, training
 from keras_compnet.models.adaptation import Adaptation, adaptation_of
+from keras_compnet.models.copying import stages_of
 from keras_compnet.models.recipes import Settings
 from keras_compnet.models.training import checked
 from keras_compnet.occlusion.generator import Occluders
@@ -54,6 +56,9 @@ class CompNet(keras.Model):
         self.num_classes, self.image_shape = len(class_names), tuple(extractor.inputs[0].shape[1:])
         self._intake = Intake(self.image_shape, self.num_classes, settings.keep_aspect, settings.fill_hidden)
         self.head = head_with(settings, self.num_classes, [grid.shape for grid in extractor.outputs])
+        large = min(self.image_shape[:2]) >= SMALLEST_SIDE
+        self.fence_finder = FenceFinder(self.image_shape, name="fences") if large and settings.find_fences else None
+        self.map_refiner = MapRefiner(self.image_shape, name="refiner") if large and settings.refine_map else None
         self._terms = [keras.metrics.Mean(name=name, dtype="float32") for name in objective.TERMS]
         # The extractor scales pixels before it lowers their precision.
         self.autocast = False
@@ -158,6 +163,7 @@ class CompNet(keras.Model):
     ) -> keras.callbacks.History:
         """As in Keras, after `adapt` on the training data if the model has not had it.
 
+        The first call also trains the fence finder and the map's refiner, on occluded copies of some of the images.
         A trainable backbone learns from occluded copies that each step makes, and `recalibrate` follows.
 
         Args:
@@ -227,7 +233,7 @@ class CompNet(keras.Model):
         """
         adapting.require_adapted(self)
         adapting.warn_if_stale(self)
-        serving_model(self.extractor, self.head, occlusion_map).export(filepath, *args, **kwargs)
+        serving_model(stages_of(self), occlusion_map).export(filepath, *args, **kwargs)
 
     def get_compile_config(self) -> Config | None:
         return optimizers.portable(super().get_compile_config())

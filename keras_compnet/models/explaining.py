@@ -6,11 +6,12 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from keras_compnet._core import checks, devices
+from keras_compnet._core import checks
 from keras_compnet._core.types import DataSource, Labels, Masks
 from keras_compnet.backbones.caching import Cache, as_cache
-from keras_compnet.inference.explanation import Explainer, Explanation, rejection_threshold
-from keras_compnet.models.adapting import require_adapted, unfitted_copy, warn_if_stale
+from keras_compnet.inference.explanation import Explanation, rejection_threshold
+from keras_compnet.models.adapting import require_adapted, warn_if_stale
+from keras_compnet.models.copying import explainer_of
 
 if TYPE_CHECKING:
     from keras_compnet.models.compnet import CompNet
@@ -40,13 +41,9 @@ def explain(
     """
     require_adapted(self)
     warn_if_stale(self)
-    with devices.undistributed() as was_distributed:
-        model = unfitted_copy(self, self.class_names) if was_distributed else self
-        if was_distributed:
-            model.head.set_weights(self.head.get_weights())
-        model._untracked.explainer = model._untracked.explainer or Explainer(model.extractor, model.head)
+    with explainer_of(self) as explainer:
         source = self._intake.for_backbone(self._intake.inputs(x, hidden), None, batch_size, labelled=False)
-        return model._untracked.explainer(source, as_cache(cache), search, self.rejection_threshold)
+        return explainer(source, as_cache(cache), search, self.rejection_threshold)
 
 
 def calibrate_rejection(

@@ -41,14 +41,18 @@ def _details(model: CompNet, inputs: Tensor, training: bool = False) -> dict[str
     if "features" in inputs:
         return head(keras.tree.flatten(inputs["features"]))
     pixels = backbone_pixels(inputs["images"], hidden if model.settings.fill_hidden else None, sizes)
+
+    def features_of(images: Tensor) -> list[Tensor]:
+        finder = model.fence_finder
+        return keras.tree.flatten(model.extractor(images if finder is None else finder.cleared(images, sizes)))
+
     if not training or restorer is None:
-        return head(keras.tree.flatten(model.extractor(pixels)))
+        return head(features_of(pixels))
 
     # A crop would move the image under its mask or its padding.
     clean, occluded, masks = restorer.occlude(pixels, crop=hidden is None and sizes is None)
     targets = [ops.stop_gradient(grid) for grid in keras.tree.flatten(restorer.reference(clean))]
-    occluded = backbone_pixels(occluded, sizes=sizes)
-    features = keras.tree.flatten(model.extractor(occluded))
+    features = features_of(backbone_pixels(occluded, sizes=sizes))
     # The likelihood terms come from the targets, so that the head stays a model of clean objects.
     errors = restoration_error(features, targets, masks)
     return head(targets) | {"logits": head(features)["logits"], "restoration_error": errors}

@@ -19,6 +19,8 @@ class Settings(HeadSettings):
     restoration_weight: float = 15.0
     occluded_share: float = 0.75
     fill_hidden: bool = True
+    find_fences: bool = True
+    refine_map: bool = True
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -45,6 +47,8 @@ RECIPES = {
         backbone_rate=0.1,
         restoration_weight=0.0,
         fill_hidden=False,
+        find_fences=False,
+        refine_map=False,
     ),
 }
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import inspect
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator
 from typing import TYPE_CHECKING
 
 import keras
@@ -14,9 +14,13 @@ import numpy as np
 from keras_compnet._core import checks, devices
 from keras_compnet._core.types import Config, DataSource, Labels, Masks
 from keras_compnet._inputs import reading
+from keras_compnet._inputs.batches import Batch
 from keras_compnet.backbones.caching import Cache, CachedBatches, FeatureCache, as_cache
+from keras_compnet.layers.pixel_maps import PixelMap
 from keras_compnet.models import fine_tuning
 from keras_compnet.models.adapting import Source, calibrate_again, fit_in_closed_form, later_occluders, require_adapted
+from keras_compnet.models.copying import explainer_of
+from keras_compnet.models.pixel_training import learn_pixel_maps
 from keras_compnet.occlusion.generator import Occluders
 from keras_compnet.occlusion.pictures import OwnPictures
 
@@ -51,11 +55,11 @@ def fit(
     if (cache := as_cache(cache)) and model.extractor.trainable_weights:
         raise ValueError("`cache` needs a frozen backbone, since training one changes its features. Leave it out.")
     own, occluder_images = later_occluders(model, occluders)
-    if occluders is not None and model.adapted and not model.extractor.trainable_weights:
-        warnings.warn("With a frozen backbone only `adapt` uses `occluders`, so pass them to it.", stacklevel=3)
+    if occluders is not None and model.adapted and not model.extractor.trainable_weights and not _pixel_maps(model):
+        warnings.warn("In this model only `adapt` uses `occluders`, so pass them to it.", stacklevel=3)
     # First, so that a resumed run has the backbone that the interrupted one began with.
     with fine_tuning.run(model, own) as begin:
-        options, source = _prepared(model, dict(bound.arguments), own, hidden, cache)
+        options, source = _prepared(model, dict(bound.arguments), own, occluders is not None, hidden, cache)
         if (validation := options["validation_data"]) is not None:
             model._untracked.validation = tuple(map(id, keras.utils.unpack_x_y_sample_weight(validation)[:2]))
         steps = options["steps_per_epoch"] or reading.batch_count(options["x"], source.batch_size)
@@ -69,6 +73,19 @@ def fit(
     return history
 
 
+def _pixel_maps(model: CompNet) -> list[PixelMap]:
+    return [layer for layer in (model.fence_finder, model.map_refiner) if layer is not None]
+
+
+def _without_fences(model: CompNet, batches: Iterable[Batch]) -> Iterator[Batch]:
+    with explainer_of(model) as explainer:
+        remove = explainer.without_fences
+    for batch in batches:
+        with devices.undistributed():
+            batch = remove(batch)[0]
+        yield batch
+
+
 def _recalibrate(model: CompNet, x: DataSource, source: Source) -> None:
     """Data that was good enough to train on, such as that of only some classes, must not fail a finished run."""
     try:
@@ -80,7 +97,7 @@ def _recalibrate(model: CompNet, x: DataSource, source: Source) -> None:
 
 
 def _prepared(
-    model: CompNet, options: Config, own: OwnPictures, hidden: Masks | None, cache: FeatureCache | None
+    model: CompNet, options: Config, own: OwnPictures, relearn: bool, hidden: Masks | None, cache: FeatureCache | None
 ) -> tuple[Config, Source]:
     x, y, weights = model._intake.inputs(options["x"], hidden), options["y"], options["sample_weight"]
     y, weights = (np.asarray(part) if isinstance(part, list) else part for part in (y, weights))
@@ -105,12 +122,14 @@ def _prepared(
     if not model.adapted:
         reading.require_rereadable(x)
         fit_in_closed_form(model, source)
+    if (relearn or not all(layer.ready for layer in _pixel_maps(model))) and reading.is_rereadable(x):
+        learn_pixel_maps(model, source, fences=relearn)
     if cache:
         seed = model.seed if options["shuffle"] else None
-        x, y, weights = CachedBatches(cache, model.extractor, one_pass(), seed), None, None
+        x, y, weights = CachedBatches(cache, model.extractor, _without_fences(model, one_pass()), seed), None, None
         if validation is not None:
             stream = read(val_x, val_y, val_size, options["validation_steps"], val_weights)
-            validation = CachedBatches(cache, model.extractor, stream)
+            validation = CachedBatches(cache, model.extractor, _without_fences(model, stream))
     options.update(x=x, y=y, sample_weight=weights, validation_data=validation, validation_split=0.0)
     # Keras cannot shuffle a tf.data pipeline or endless data, and warns about its own default.
     options["shuffle"] = options["shuffle"] and not (hasattr(x, "cardinality") or reading.is_endless(x))

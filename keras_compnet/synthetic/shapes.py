@@ -32,16 +32,20 @@ def blobs(size: Size, rng: np.random.Generator) -> np.ndarray:
 
 def fence(size: Size, rng: np.random.Generator) -> np.ndarray:
     """Parallel bars or a lattice: upright, level or diagonal."""
-    return _lattice(size, rng.choice([0, np.pi / 4, np.pi / 2]) + rng.normal(0, 0.08), rng.uniform(5, 14), rng)
+    angle = rng.choice([0, np.pi / 4, np.pi / 2]) + rng.normal(0, 0.08)
+    return _lattice(*_coordinates(size), angle, rng.uniform(5, 14), rng)
 
 
 def bars(size: Size, rng: np.random.Generator) -> np.ndarray:
-    """A fence at any angle, from a few beams to a fine mesh."""
-    return _lattice(size, rng.uniform(0, np.pi), np.exp(rng.uniform(np.log(3), np.log(20))), rng)
-
-
-def _lattice(size: Size, angle: float, count: float, rng: np.random.Generator) -> np.ndarray:
+    """A fence at any angle, from a few beams to a fine mesh. Half are seen in perspective, and a little bent."""
     rows, columns = _coordinates(size)
+    if rng.random() < 0.5:
+        depth = 1 + rng.uniform(-0.4, 0.4) * (rows - 0.5) + rng.uniform(-0.4, 0.4) * (columns - 0.5)
+        rows, columns = ((axis - 0.5) / depth + 0.008 * smooth_field(size, (5, 5), rng) for axis in (rows, columns))
+    return _lattice(rows, columns, rng.uniform(0, np.pi), np.exp(rng.uniform(np.log(3), np.log(20))), rng)
+
+
+def _lattice(rows: np.ndarray, columns: np.ndarray, angle: float, count: float, rng: np.random.Generator) -> np.ndarray:
     return np.min(
         [
             np.abs((count * (rows * np.sin(turn) + columns * np.cos(turn)) + rng.random()) % 1 - 0.5)

@@ -10,13 +10,13 @@ _SURFACES = [textures.white] + [textures.noise] * 3 + [textures.material] * 16 +
 _PATCHES = [textures.white, textures.noise, textures.material, textures.material, textures.dead_leaves]
 
 
-def _with_channels(fill: np.ndarray, channels: int) -> np.ndarray:
+def with_channels(fill: np.ndarray, channels: int) -> np.ndarray:
     return fill[..., np.arange(channels) % 3]
 
 
 def occluder_surfaces(shape: tuple[int, ...], rng: np.random.Generator) -> list[np.ndarray]:
     """Images that hold no object. The first is white and the second is noise."""
-    return [_with_channels(draw((shape[0], shape[1]), rng), shape[2]) for draw in _SURFACES]
+    return [with_channels(draw((shape[0], shape[1]), rng), shape[2]) for draw in _SURFACES]
 
 
 def occluded_copy(
@@ -33,4 +33,4 @@ def occluded_copy(
     if diffuse_share and rng.random() < diffuse_share:
         outline = shapes.bars if rng.random() < 0.5 else shapes.speckle
     mask = shapes.cut(outline(size, rng), rng.uniform(0.2, 0.8))
-    return np.where(mask[..., None], _with_channels(fill, image.shape[2]), image), mask
+    return np.where(mask[..., None], with_channels(fill, image.shape[2]), image), mask

@@ -39,15 +39,17 @@ def assert_answers(model, name):
         # Adam magnifies the rounding of tiny gradients, so the step is judged against its own length.
         step, wanted = (x.pop("predict_after_a_step") - x["predict"] for x in (found, expected))
         np.testing.assert_allclose(step, wanted, atol=0.05 * np.abs(wanted).max(), err_msg="the step")
+    # A painted pixel is rounded to a whole value, and machines may round it differently.
+    tolerance = 3e-3 if "pixel_maps" in str(name) else 1e-4
     for key, value in expected.items():
         if value.dtype.kind == "f":
-            np.testing.assert_allclose(found[key], value, rtol=1e-4, atol=1e-4, err_msg=key)
+            np.testing.assert_allclose(found[key], value, rtol=tolerance, atol=tolerance, err_msg=key)
         else:
             np.testing.assert_array_equal(found[key], value, err_msg=key)
 
 
 def on_its_backends(name):
-    everywhere = name.name in ("trainable.keras", "head.keras", "default.weights.h5")
+    everywhere = name.name in ("trainable.keras", "head.keras", "pixel_maps.keras", "default.weights.h5")
     return pytest.param(name, id=str(name), marks=[pytest.mark.every_backend] * everywhere)
 
 

@@ -22,24 +22,31 @@ IMAGES, LABELS = draw_objects(96, size=32, num_classes=4)
 KNOWN = IMAGES[LABELS < 3], LABELS[LABELS < 3]
 
 
-def backbone():
+def backbone(size=32):
     layers = [
         keras.layers.Conv2D(8, 5, 4, "same", activation="relu", name="fine"),
         keras.layers.Conv2D(12, 3, 2, "same", name="mixing"),
         keras.layers.BatchNormalization(name="coarse"),
     ]
-    return keras.Sequential([keras.Input((32, 32, 3)), *layers])
+    return keras.Sequential([keras.Input((size, size, 3)), *layers])
 
 
-def unfitted(**options):
+def unfitted(size=32, **options):
     options = {"feature_layers": ["fine", "coarse"], "num_kernels": 16} | options
-    return kc.build_compnet(backbone(), class_names=["boat", "bus", "vélo"], preprocessing="tf", **options)
+    return kc.build_compnet(backbone(size), class_names=["boat", "bus", "vélo"], preprocessing="tf", **options)
 
 
 def fitted(optimizer=None, **options):
     model = unfitted(**options)
     model.compile(optimizer)
     model.fit(*KNOWN, verbose=0)
+    return model
+
+
+def with_pixel_maps():
+    model = unfitted(64)
+    model.compile()
+    model.fit(*draw_objects(72, size=64, num_classes=3), verbose=0)
     return model
 
 
@@ -83,15 +90,18 @@ MODELS = {
     "grown.keras": grown,
     "stacked.keras": stacked,
     "head.keras": head,  # from format 2
+    "pixel_maps.keras": with_pixel_maps,  # from format 4
     "default.weights.h5": fitted,
 }
 
 
-def questions():
-    """Half of the images are partly white, and the last is nearly all noise."""
-    images, labels = draw_objects(6, size=32, num_classes=3, seed=1)
+def questions(size=32):
+    """Half of the images are partly white, and the last is nearly all noise. Of large ones, the second has a fence."""
+    images, labels = draw_objects(6, size=size, num_classes=3, seed=1)
+    if size > 32:
+        images[1, :, np.arange(size) % 10 < 4] = 200, 40, 180
     images[::2, :14] = 255
-    images[-1, 3:] = np.random.default_rng(0).integers(0, 256, (29, 32, 3))
+    images[-1, 3:] = np.random.default_rng(0).integers(0, 256, (size - 3, size, 3))
     return {"images": images, "labels": labels}
 
 
@@ -113,7 +123,7 @@ def main(folder, *names):
     Path(folder).mkdir(exist_ok=True)
     for name in names or MODELS:
         keras.utils.set_random_seed(0)
-        path, model, asked = Path(folder, name), MODELS[name](), questions()
+        path, model, asked = Path(folder, name), MODELS[name](), questions(64 if name == "pixel_maps.keras" else 32)
         path.touch(exist_ok=False)
         (model.save if name.endswith(".keras") else model.save_weights)(path)
         np.savez_compressed(f"{path}.npz", x=asked["images"], y=asked["labels"], **answers(model, **asked))
