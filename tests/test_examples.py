@@ -54,6 +54,8 @@ def small_resnet(monkeypatch):
     small = keras.Sequential([keras.Input((224, 224, 3)), keras.layers.AveragePooling2D(7), make_backbone()])
     build = functools.partial(keras_compnet.build_compnet, small)
     monkeypatch.setattr(keras_compnet, "build_compnet", lambda name, **options: build(**options))
+    for count in ("_FENCE_LESSONS", "_MAP_LESSONS"):
+        monkeypatch.setattr(f"keras_compnet.models.pixel_training.{count}", 16)
 
 
 def test_guide_code(small_resnet):
