@@ -28,7 +28,7 @@ _PRIOR_LOG_ODDS = (1.5, 0.5, 1.0, 2.0, 2.5)
 _COARSE_CONCENTRATION = 0.75
 # In the map's fit, all clean images together weigh this much beside the occluded ones.
 _CLEAN_WEIGHT = 0.1
-_CHUNK, _MOST_CLEAN = 32, 192
+_CHUNK, _MOST_CLEAN, _FEWEST_TO_SEARCH = 32, 192, 32
 
 
 class Choice(NamedTuple):
@@ -203,7 +203,7 @@ def calibrate(
     held_out = HeldOut(both, labels[np.concatenate([clean, sources])], len(clean))
     # The features are whitened already.
     trial = head_with(dataclasses.replace(settings, whiten=False), len(counts.classes), [x.vectors.shape for x in both])
-    search = len(held) >= 16
+    search = len(held) >= _FEWEST_TO_SEARCH
     if kept:
         chosen = _choose_prior(kept, trial, counts, held_out, search)
     else:
