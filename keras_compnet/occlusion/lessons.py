@@ -22,10 +22,14 @@ def stretched(image: np.ndarray, shape: Shape) -> np.ndarray:
 
 
 def _new_view(photo: np.ndarray, rng: np.random.Generator) -> np.ndarray:
-    """Cropped and perhaps mirrored. The head knows its training images too well for its maps of them to be typical."""
-    height, width = (round(side * rng.uniform(0.8, 1)) for side in photo.shape[:2])
-    top, left = rng.integers(photo.shape[0] - height + 1), rng.integers(photo.shape[1] - width + 1)
-    return stretched(photo[top : top + height, left : left + width][:, :: rng.choice([-1, 1])], photo.shape)
+    """Shifted and perhaps mirrored, since the head knows its training images too well for its maps to be typical.
+
+    It is never resampled: softer photos would teach the networks that whatever is sharp is an occluder.
+    """
+    (height, width), (down, across) = photo.shape[:2], np.array(photo.shape[:2]) // 12
+    padded = np.pad(photo, [(down, down), (across, across), (0, 0)], "reflect")
+    top, left = rng.integers(2 * down + 1), rng.integers(2 * across + 1)
+    return padded[top : top + height, left : left + width][:, :: rng.choice([-1, 1])]
 
 
 def _varied(size: Size, donors: Photos, rng: np.random.Generator) -> np.ndarray:
