@@ -23,14 +23,19 @@ elif mode == "process":
 
 import keras  # noqa: E402
 import numpy as np  # noqa: E402
-from conftest import draw_stripes, make_model  # noqa: E402
+from conftest import draw_stripes, make_backbone, make_model  # noqa: E402
+
+from keras_compnet.models import pixel_training  # noqa: E402
 
 if mode in ("devices", "process"):
     keras.distribution.set_distribution(keras.distribution.DataParallel())
 scope = tf.distribute.MirroredStrategy(["CPU:0", "CPU:1"]).scope() if mode == "mirrored" else contextlib.nullcontext()
-images, labels = draw_stripes()
+size = (int(os.environ.get("SIDE", 32)),) * 2
+pixel_training._FENCE_LESSONS = pixel_training._MAP_LESSONS = 16
+images, labels = draw_stripes(size=size)
 with scope:
-    model = make_model(feature_layers="coarse", trainable_backbone=True, temperature=0.2, weight_decay=0.01)
+    options = {"feature_layers": "coarse", "trainable_backbone": True, "temperature": 0.2, "weight_decay": 0.01}
+    model = make_model(backbone=make_backbone(size), **options)
     model.compile(keras.optimizers.SGD(0.02))
 
 if mode == "process":
@@ -53,4 +58,5 @@ try:
 except ValueError as error:
     uneven = str(error)
 weights = {f"weight_{index}": weight for index, weight in enumerate(model.get_weights())}
-np.savez(out, uneven=uneven, occlusion=model.explain(images[:3]).occlusion, **history, **weights)
+learnt = [layer.ready for layer in (model.fence_finder, model.map_refiner) if layer is not None]
+np.savez(out, learnt=sum(learnt), uneven=uneven, occlusion=model.explain(images[:3]).occlusion, **history, **weights)

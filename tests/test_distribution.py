@@ -11,8 +11,8 @@ pytestmark = pytest.mark.slow
 SCRIPT = Path(__file__).with_name("distributed_run.py").read_text()
 
 
-def train(backend, mode, out, *worker):
-    run_python(SCRIPT, mode, out, *worker, KERAS_BACKEND=backend)
+def train(backend, mode, out, *worker, side=32):
+    run_python(SCRIPT, mode, out, *worker, KERAS_BACKEND=backend, SIDE=str(side))
     return dict(np.load(out))
 
 
@@ -26,6 +26,13 @@ def assert_like(found, expected):
 def test_mirrored_strategy_equals_one_device(tmp_path):
     found, expected = (train("tensorflow", mode, tmp_path / f"{mode}.npz") for mode in ("mirrored", "single"))
     assert_like(found, expected)
+
+
+@pytest.mark.parametrize(("backend", "mode"), [("tensorflow", "mirrored"), ("jax", "devices")])
+def test_the_pixel_maps_learn_and_run_on_two_devices(backend, mode, tmp_path):
+    pytest.importorskip(backend)
+    found = train(backend, mode, tmp_path / "large.npz", side=64)
+    assert found["learnt"] == 2 and found["accuracy"][-1] > 0.6 and found["occlusion"].mean() < 0.5
 
 
 def test_data_parallel_on_two_devices_and_two_processes_equals_one_device(tmp_path):
