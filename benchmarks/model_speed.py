@@ -34,12 +34,17 @@ def time_prediction(options: Namespace) -> dict[str, float]:
     fitted.compile()
     first_fit = seconds(lambda: fitted.fit(images, labels, epochs=0, verbose=0))
     baseline = pooled(adapted)
+
+    def in_batches(model: keras.Model, x: np.ndarray) -> list:
+        # On TensorFlow, `predict` tends to return after 1.3 s times a power of two, which hides small differences.
+        return [model.predict_on_batch(x[start : start + 32]) for start in range(0, len(x), 32)]
+
     functions = {
-        "pooled": lambda: baseline.predict(images, verbose=0),
-        "`predict` after `adapt`": lambda: adapted.predict(images, verbose=0),
+        "pooled": lambda: in_batches(baseline, images),
+        "`predict` after `adapt`": lambda: in_batches(adapted, images),
         "`explain` after `adapt`": lambda: adapted.explain(images),
-        "`predict` after `fit`": lambda: fitted.predict(images, verbose=0),
-        "`predict` after `fit`, with fences": lambda: fitted.predict(fenced, verbose=0),
+        "`predict` after `fit`": lambda: in_batches(fitted, images),
+        "`predict` after `fit`, with fences": lambda: in_batches(fitted, fenced),
         "`explain` after `fit`": lambda: fitted.explain(images),
     }
     return best_seconds(functions, options.rounds) | {"Training the pixel maps": first_fit}
