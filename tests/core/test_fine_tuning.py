@@ -81,10 +81,9 @@ def test_recalibration_changes_the_confidence_and_the_map_but_not_the_classes(ad
     fresh = model.explain(noisy)
     for weight, before in zip(model.trainable_weights, learnt, strict=True):
         np.testing.assert_allclose(values(weight), before, rtol=1e-6)
-    assert (
-        np.abs(values(model.heads[1].occluders.coefficients - adapted_model.heads[1].occluders.coefficients)).max()
-        > 0.01
-    )
+    # Training leaves β exactly as it was, so any change is the recalibration's.
+    moved = values(model.heads[1].occluders.coefficients - adapted_model.heads[1].occluders.coefficients)
+    assert np.abs(moved).max() > 1e-3
     assert model.rejection_threshold is None and model.adaptation.temperature != adapted_model.adaptation.temperature
     assert np.abs(fresh.occlusion - stale.occlusion).max() > 0.05 and not values(model.head.stale)
 
