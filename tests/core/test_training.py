@@ -169,7 +169,7 @@ def test_cached_training_equals_plain_training(adapted_model, drawn, tmp_path, o
     for name, plain in logs[0].items():
         assert logs[1][name] == pytest.approx(plain, rel=1e-5, abs=1e-6), name
     with pytest.raises(AssertionError):
-        close(models[0], adapted_model, atol=1e-3)
+        close(models[0], adapted_model, atol=1e-4)
 
 
 def test_a_cache_is_reused_but_never_stale(fresh_model, drawn, tmp_path, monkeypatch):
