@@ -5,12 +5,14 @@ from collections.abc import Sequence
 import numpy as np
 from scipy import linalg
 
+from keras_compnet.synthetic.training import with_channels
+
 _LEVELS, _SAMPLED_SIDE = 8, 48
 
 
 def _colour_shares(image: np.ndarray) -> np.ndarray:
     step = max(1, min(image.shape[:2]) // _SAMPLED_SIDE)
-    pixels = image[::step, ::step, np.arange(3) % image.shape[2]].reshape(-1, 3)
+    pixels = with_channels(image[::step, ::step], 3).reshape(-1, 3)
     bins = np.clip(pixels // (256 // _LEVELS), 0, _LEVELS - 1).astype(int) @ _LEVELS ** np.arange(3)
     return np.bincount(bins, minlength=_LEVELS**3) / len(bins)
 

@@ -16,7 +16,7 @@ from keras_compnet.initialization.features import Extract
 from keras_compnet.initialization.likeness import least_like_the_rest
 from keras_compnet.layers.head_settings import HeadSettings
 from keras_compnet.occlusion.pictures import OwnPictures
-from keras_compnet.synthetic.training import occluded_copy, occluder_surfaces
+from keras_compnet.synthetic.training import occluder_surfaces
 
 SAMPLE_IMAGES = 1024
 _LEAST_PER_CLASS = 4
@@ -108,10 +108,5 @@ def hold_out(
     # With too few images to hold any out, the scales are set on the training images themselves.
     candidates = held if len(held) else rng.permutation(len(labels))
     sources = np.resize(candidates, min(_OCCLUDED_COPIES, _COPIES_EACH * len(candidates)) * settings.calibrated)
-    copies = (
-        own.occluded_copy(images[row], rng)
-        if own.given and rng.random() < 0.5
-        else occluded_copy(images[row], images, rng, diffuse_share)
-        for row in sources
-    )
+    copies = (own.occluded_copy(images[row], images, rng, diffuse_share) for row in sources)
     return held, sources, [Batch(image[None], hidden=mask[None]) for image, mask in copies]

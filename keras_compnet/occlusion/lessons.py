@@ -9,7 +9,7 @@ from keras_compnet._inputs import framing
 from keras_compnet.occlusion.pictures import OwnPictures
 from keras_compnet.synthetic import shapes, textures
 from keras_compnet.synthetic.textures import Size
-from keras_compnet.synthetic.training import occluded_copy, with_channels
+from keras_compnet.synthetic.training import with_channels
 
 Lesson = tuple[np.ndarray, np.ndarray]
 Photos = Sequence[np.ndarray]
@@ -71,7 +71,7 @@ def _clean(image: np.ndarray, donors: Photos, own: OwnPictures, rng: np.random.G
 
 
 def _solid(image: np.ndarray, donors: Photos, own: OwnPictures, rng: np.random.Generator) -> Lesson:
-    return own.occluded_copy(image, rng) if own.given and rng.random() < 0.5 else occluded_copy(image, donors, rng)
+    return own.occluded_copy(image, donors, rng)
 
 
 def _lessons(kinds: Sequence[Callable], photos: Photos, own: OwnPictures, rng: np.random.Generator) -> Lesson:

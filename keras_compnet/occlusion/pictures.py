@@ -12,6 +12,7 @@ from keras_compnet._inputs.image_files import read_image
 from keras_compnet._inputs.listing import find_images
 from keras_compnet.synthetic import shapes
 from keras_compnet.synthetic.textures import Size, material
+from keras_compnet.synthetic.training import occluded_copy
 
 Pictures = str | os.PathLike | Iterable[str | os.PathLike | np.ndarray]
 
@@ -137,7 +138,12 @@ class OwnPictures(NamedTuple):
         fill, mask = pile_cutouts(self.cutouts, np.ones(size, bool), 0.9, 1.5, rng)
         return np.where(mask[..., None], fill, material(size, rng))
 
-    def occluded_copy(self, image: np.ndarray, rng: np.random.Generator) -> tuple[np.ndarray, np.ndarray]:
+    def occluded_copy(
+        self, image: np.ndarray, donors: Sequence[np.ndarray], rng: np.random.Generator, diffuse_share: float = 0.0
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """Behind one of these pictures half of the time, if there are any, and otherwise behind a drawn occluder."""
+        if not self.given or rng.random() >= 0.5:
+            return occluded_copy(image, donors, rng, diffuse_share)
         size = image.shape[0], image.shape[1]
         if self._takes_cutouts(rng):
             fill, mask = self.pile(size, rng)

@@ -11,7 +11,7 @@ _PATCHES = [textures.white, textures.noise, textures.material, textures.material
 
 
 def with_channels(fill: np.ndarray, channels: int) -> np.ndarray:
-    return fill[..., np.arange(channels) % 3]
+    return fill[..., np.arange(channels) % fill.shape[-1]]
 
 
 def occluder_surfaces(shape: tuple[int, ...], rng: np.random.Generator) -> list[np.ndarray]:
@@ -28,7 +28,7 @@ def occluded_copy(
         fill = _PATCHES[choice](size, rng)
     else:
         donor = donors[int(rng.integers(len(donors)))]
-        fill = textures.scrambled(np.clip(donor[..., np.arange(3) % donor.shape[2]], 0, 255), size, rng)
+        fill = textures.scrambled(np.clip(with_channels(donor, 3), 0, 255), size, rng)
     outline = shapes.box if rng.random() < (0.7 if choice < 4 else 0.15) else shapes.blobs
     if diffuse_share and rng.random() < diffuse_share:
         outline = shapes.bars if rng.random() < 0.5 else shapes.speckle
