@@ -6,16 +6,10 @@ import keras
 from keras import ops
 
 from keras_compnet._core import checks
+from keras_compnet._core.math import one_hot
 from keras_compnet._core.types import Config, Tensor
 
 __all__ = ["ClassLoss", "MixtureLoss"]
-
-
-def _one_hot(labels: Tensor, predictions: Tensor) -> Tensor:
-    classes = predictions.shape[-1]
-    if len(labels.shape) == 2 and labels.shape[-1] == classes > 1:
-        return labels
-    return ops.one_hot(ops.cast(ops.reshape(labels, (-1,)), "int32"), classes, dtype=predictions.dtype)
 
 
 @keras.saving.register_keras_serializable(package="keras_compnet")
@@ -37,8 +31,8 @@ class ClassLoss(keras.losses.Loss):
 
     def call(self, y_true: Tensor, y_pred: Tensor) -> Tensor:
         if self.temperature is None:
-            return ops.categorical_crossentropy(_one_hot(y_true, y_pred), y_pred)
-        return ops.categorical_crossentropy(_one_hot(y_true, y_pred), self.temperature * y_pred, from_logits=True)
+            return ops.categorical_crossentropy(one_hot(y_true, y_pred), y_pred)
+        return ops.categorical_crossentropy(one_hot(y_true, y_pred), self.temperature * y_pred, from_logits=True)
 
     def get_config(self) -> Config:
         return super().get_config() | {"temperature": self.temperature}
@@ -61,4 +55,4 @@ class MixtureLoss(keras.losses.Loss):
         super().__init__(name=name, **kwargs)
 
     def call(self, y_true: Tensor, y_pred: Tensor) -> Tensor:
-        return -ops.sum(_one_hot(y_true, y_pred) * y_pred, axis=-1)
+        return -ops.sum(one_hot(y_true, y_pred) * y_pred, axis=-1)

@@ -72,6 +72,14 @@ def scaled_densities(log_densities: Tensor) -> tuple[Tensor, Tensor]:
     return ops.exp(log_densities - shift), shift
 
 
+def one_hot(labels: Tensor, predictions: Tensor) -> Tensor:
+    """Integer or one-hot `labels`, in the shape of `(B, C)` predictions."""
+    classes = predictions.shape[-1]
+    if len(labels.shape) == 2 and labels.shape[-1] == classes > 1:
+        return labels
+    return ops.one_hot(ops.cast(ops.reshape(labels, (-1,)), "int32"), classes, dtype=predictions.dtype)
+
+
 def first_maximum(x: Tensor) -> Tensor:
     """`one_hot(argmax(x))` over the last axis. Keras's `argmax` uses an operation that LiteRT lacks."""
     ranks = ops.where(x >= ops.max(x, axis=-1, keepdims=True), np.arange(x.shape[-1], 0, -1, dtype="float32"), 0.0)

@@ -123,9 +123,12 @@ class CompNetHead(Float32Layer):
         objects, occluders = (sum(_enlarge(level[which], self.grid) for level in levels) for which in (0, 1))
         return objects, occluders, math.resize(norms[-1], self.grid) if self.settings.weight_by_norm else None
 
-    def cells(self, hidden: Tensor) -> Tensor:
+    def cells(self, hidden: Tensor, extents: Tensor = None) -> Tensor:
         """The hidden share of each cell, from a mask of pixels."""
-        return None if hidden is None else math.resize(ops.cast(hidden, "float32"), self.grid, math.area_matrix)
+        if hidden is None:
+            return None
+        hidden = hidden if extents is None else framing.align(hidden[..., None], extents)[..., 0]
+        return math.resize(ops.cast(hidden, "float32"), self.grid, math.area_matrix)
 
     def details(
         self,
@@ -138,13 +141,14 @@ class CompNetHead(Float32Layer):
         """The logits, with what the loss needs or, if `explain`, with what an `Explanation` needs."""
         if extents is not None:
             inputs = [framing.align(level, extents) for level in inputs]
-            hidden = None if hidden is None else framing.align(hidden[..., None], extents)[..., 0]
         vectors, norms = self.prepare(inputs)
-        levels, hidden = self.likelihoods(vectors, view), self.cells(hidden)
-        result = self.reasoning.reason(*self.combine(levels, norms), hidden)
+        levels, hidden = self.likelihoods(vectors, view), self.cells(hidden, extents)
+        joint = self.combine(levels, norms)
+        result = self.reasoning.reason(*joint, hidden)
         outputs = {"logits": self.temperature * result["scores"], "visible_likelihood": result["visible_likelihood"]}
         if not explain:
-            return outputs | {"kernel_distance": sum(_mean_distance(level.closest, hidden) for level in levels)}
+            distance = sum(_mean_distance(level.closest, hidden) for level in levels)
+            return outputs | {"kernel_distance": distance, "joint": joint}
         occlusion = result["occlusion"]
         if self.settings.calibrate_map:
             cues = self.occlusion_map.cues(levels, norms, vectors[0], result)

@@ -33,6 +33,7 @@ MIGRATIONS = {
             for name in ("kernel", "bias", "output_kernel", "output_bias", "learnt")
         },
     ),
+    5: Migration({"cell_weight": 0.0}),
 }
 
 

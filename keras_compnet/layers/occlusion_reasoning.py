@@ -57,6 +57,10 @@ class OcclusionReasoning(Float32Layer):
     def prior(self) -> Tensor:
         return ops.sigmoid(self.prior_log_odds)
 
+    def cell_odds(self, objects: Tensor, occluders: Tensor) -> Tensor:
+        """`(B, H, W, C)` log odds of each class against an occluder, when every cell picks its own `m` and `n`."""
+        return ops.max(objects, axis=-1) - ops.max(occluders, axis=-1, keepdims=True) - self.prior_log_odds
+
     def reason(
         self, objects: Tensor, occluders: Tensor, importance: Tensor = None, hidden: Tensor = None
     ) -> dict[str, Tensor]:

@@ -186,7 +186,7 @@ class CompNet(keras.Model):
         self, x: DataSource = None, y: Labels | None = None, batch_size: int | None = None, *args: Any, **kwargs: Any
     ) -> Logs:
         x = checked(self, x, y, True, batch_size, kwargs.get("steps"))
-        with fine_tuning.restoration_unlogged(self):
+        with fine_tuning.terms_unlogged(self):
             return super().evaluate(x, y, batch_size, *args, **kwargs)
 
     def predict(self, x: DataSource, batch_size: int | None = None, *args: Any, **kwargs: Any) -> np.ndarray:

@@ -65,7 +65,7 @@ def run(model: CompNet, own: OwnPictures) -> Iterator[Callable[[int, int], None]
             merged = model.optimizer.gradient_accumulation_steps or 1
             restorer.begin(model.optimizer, start - done // merged, total // merged)
 
-    model._untracked.fitting, model._untracked.logged = True, [restorer.tracker] if restorer else []
+    model._untracked.fitting, model._untracked.logged = True, restorer.trackers if restorer else []
     try:
         yield begin
     finally:
@@ -82,8 +82,8 @@ def before_one_step(model: CompNet) -> None:
 
 
 @contextlib.contextmanager
-def restoration_unlogged(model: CompNet) -> Iterator[None]:
-    """Validation images are not occluded, so they have no such term."""
+def terms_unlogged(model: CompNet) -> Iterator[None]:
+    """Validation images are not occluded, so they lack the terms of fine-tuning."""
     logged, model._untracked.logged = model._untracked.logged, []
     try:
         yield

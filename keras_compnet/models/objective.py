@@ -10,10 +10,12 @@ from typing import TYPE_CHECKING
 import keras
 from keras import ops
 
+from keras_compnet._core.math import one_hot
 from keras_compnet._core.types import Tensor
 from keras_compnet._inputs import framing
 from keras_compnet._inputs.filling import backbone_pixels
 from keras_compnet.losses import MixtureLoss
+from keras_compnet.models.cell_loss import cell_error
 from keras_compnet.models.restoring import restoration_error
 from keras_compnet.regularizers import squared_weights
 
@@ -54,8 +56,14 @@ def _details(model: CompNet, inputs: Tensor, training: bool = False) -> dict[str
     targets = [ops.stop_gradient(grid) for grid in keras.tree.flatten(restorer.reference(clean))]
     features = features_of(backbone_pixels(occluded, sizes=sizes))
     # The likelihood terms come from the targets, so that the head stays a model of clean objects.
-    errors = restoration_error(features, targets, masks)
-    return head(targets) | {"logits": head(features)["logits"], "restoration_error": errors}
+    seen = head(features)
+    objects, occluders, importance = seen["joint"]
+    covered, known = (model.head.cells(one, extents) for one in (masks, hidden))
+    return head(targets) | {
+        "logits": seen["logits"],
+        "restoration_error": restoration_error(features, targets, masks),
+        "cells": (model.head.reasoning.cell_odds(objects, occluders), importance, covered, known),
+    }
 
 
 def forward(model: CompNet, inputs: Tensor, training: bool) -> Tensor:
@@ -65,7 +73,7 @@ def forward(model: CompNet, inputs: Tensor, training: bool) -> Tensor:
 
 
 def total_loss(model: CompNet, class_loss: Tensor, x: Tensor, y: Tensor, y_pred: Tensor, weights: Tensor) -> Tensor:
-    """`L_class + γ1 L_weight + γ2 L_vmf + γ3 L_mix`, and any restoration. Each is logged weighted."""
+    """`L_class + γ1 L_weight + γ2 L_vmf + γ3 L_mix`, and the terms of fine-tuning. Each is logged weighted."""
     probabilities, details = _last_pass.__dict__.pop("value", (None, None))
     details = details if probabilities is y_pred else _details(model, x)
     mean = _PerExample(name="per_example", dtype="float32")
@@ -78,6 +86,7 @@ def total_loss(model: CompNet, class_loss: Tensor, x: Tensor, y: Tensor, y_pred:
     ]
     if "restoration_error" in details:
         terms.append(settings.restoration_weight * mean(ones, details["restoration_error"], weights))
+        terms.append(settings.cell_weight * mean(ones, cell_error(one_hot(y, y_pred), *details["cells"]), weights))
     for tracker, term in zip([*model._terms, *model._untracked.logged], terms, strict=False):
         # A loss is divided by the number of replicas, and so is the mean of ones.
         tracker.update_state(term / mean(ones, ones), sample_weight=ops.sum(ones))

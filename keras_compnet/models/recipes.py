@@ -21,10 +21,12 @@ class Settings(HeadSettings):
     fill_hidden: bool = True
     find_fences: bool = True
     refine_map: bool = True
+    cell_weight: float = 3.0
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        for name in ("weight_decay", "vmf_weight", "mixture_weight", "backbone_rate", "restoration_weight"):
+        weights = "vmf_weight", "mixture_weight", "restoration_weight", "cell_weight"
+        for name in ("weight_decay", "backbone_rate", *weights):
             vars(self)[name] = checks.between(name, getattr(self, name), 0, closed=True)
         vars(self)["occluded_share"] = checks.share("occluded_share", self.occluded_share)
 
@@ -46,6 +48,7 @@ RECIPES = {
         mixture_weight=3.0,
         backbone_rate=0.1,
         restoration_weight=0.0,
+        cell_weight=0.0,
         fill_hidden=False,
         find_fences=False,
         refine_map=False,

@@ -46,7 +46,7 @@ class Restorer:
         self.reference.trainable = False
         self.occluder = BatchOccluder(extractor.inputs[0].shape[1:3], occluded_share, own, seed)
         self.step = keras.Variable(0.0, dtype="float32", trainable=False, aggregation="only_first_replica")
-        self.tracker = keras.metrics.Mean(name="restoration_loss", dtype="float32")
+        self.trackers = [keras.metrics.Mean(name=name, dtype="float32") for name in ("restoration_loss", "cell_loss")]
         self.first_iteration, self.iterations, self.top_pace = 0, 0, top_pace(extractor)
 
     @property

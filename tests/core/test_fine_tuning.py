@@ -37,7 +37,7 @@ def test_the_restoration_error_matches_its_equation():
 def test_a_step_occludes_and_leaves_the_calibration_stale(adapted_model, drawn):
     logs = []
     for share in (0, 0.75):
-        model = tunable(adapted_model, occluded_share=share)
+        model = tunable(adapted_model, occluded_share=share, cell_weight=0)
         logs.append(model.train_on_batch(drawn[0][:6], drawn[1][:6], return_dict=True))
     # Without an occluder, the backbone agrees with its own copy.
     restoration = [one["loss"] - sum(one[name] for name in TERMS) for one in logs]
@@ -51,7 +51,7 @@ def test_fit_brings_occluded_features_closer_to_clean_ones(adapted_model, drawn)
     # Compiled by XLA, where the backend offers it.
     model = tunable(adapted_model, keras.optimizers.Adam(1e-2), JIT_MODES[-1])
     history = model.fit(*drawn, epochs=10, batch_size=24, validation_data=drawn, verbose=0).history
-    added = {"restoration_loss"}
+    added = {"restoration_loss", "cell_loss"}
     assert set(history) == {prefix + name for prefix in ("", "val_") for name in [*TERMS, "loss", "accuracy"]} | added
     assert history["loss"][0] == pytest.approx(sum(history[name][0] for name in [*TERMS, *added]), rel=1e-4)
     clean = draw_stripes(seed=1)[0].astype("float32")
