@@ -27,6 +27,25 @@ def test_a_quarter_to_a_half_is_held_out_even_of_equal_images(count):
     assert count // 4 <= len(set(held)) == len(held) <= (count // 2 if count >= 4 else 0)
 
 
+@pytest.mark.parametrize(("count", "frames"), [(2, 100), (3, 50), (4, 64)])
+def test_most_held_out_frames_are_of_a_video_that_is_held_out_whole(count, frames):
+    rng = np.random.default_rng(count)
+    places = rng.permutation(np.arange(count * frames) // frames)
+    held = least_like_the_rest(list(scenes(places, rng)))
+    assert np.isin(places[held], np.delete(places, held), invert=True).mean() >= 0.5
+
+
+def test_a_large_class_keeps_its_dark_and_its_light_kind_on_both_sides():
+    rng = np.random.default_rng(0)
+    light = np.arange(160) % 2 == 1
+    # Each image has colours of its own, and a fifth of it is black or white.
+    images = rng.integers(256, size=(160, 5, 4, 3), dtype="uint8")
+    images[:, 0] = 255 * light[:, None, None]
+    held = least_like_the_rest(list(images))
+    assert 36 <= len(set(held)) == len(held) <= 80
+    assert 0.25 < light[held].mean() < 0.75
+
+
 def test_a_model_that_only_remembers_scenes_is_not_sure_of_new_ones():
     rng, model = np.random.default_rng(0), make_model()
     model.adapt(scenes(np.arange(48) // 8, rng), np.arange(48) // 16, verbose=0)
