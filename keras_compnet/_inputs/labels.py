@@ -1,6 +1,12 @@
 """Labels in any of their forms, as one value for each image."""
 
+from collections.abc import Sequence
+
 import numpy as np
+
+from keras_compnet._core import checks
+from keras_compnet._core.devices import to_numpy
+from keras_compnet._core.types import Labels
 
 
 def decoded(labels: np.ndarray | None, num_classes: int | None = None) -> np.ndarray:
@@ -32,3 +38,13 @@ def class_indices(labels: np.ndarray | None, num_classes: int | None = None) -> 
             f"model with more classes. Received: label={wrong[0]}"
         )
     return labels.astype("int64")
+
+
+def judged_classes(labels: Labels | None, names: Sequence[str]) -> np.ndarray | None:
+    """Class numbers, from numbers, one-hot rows or names. -1 stays, and means that the model chooses."""
+    if labels is None:
+        return None
+    found = decoded(np.atleast_1d(to_numpy(labels)), len(names))
+    if found.dtype.kind == "U":
+        return np.array([names.index(checks.one_of("labels", str(name), names)) for name in found], int)
+    return np.where(found == -1, -1, class_indices(np.where(found == -1, 0, found), len(names)))

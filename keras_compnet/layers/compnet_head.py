@@ -137,6 +137,7 @@ class CompNetHead(Float32Layer):
         extents: Tensor = None,
         view: Tensor = None,
         explain: bool = False,
+        judged: Tensor = None,
     ) -> dict[str, Tensor]:
         """The logits, with what the loss needs or, if `explain`, with what an `Explanation` needs."""
         if extents is not None:
@@ -144,7 +145,7 @@ class CompNetHead(Float32Layer):
         vectors, norms = self.prepare(inputs)
         levels, hidden = self.likelihoods(vectors, view), self.cells(hidden, extents)
         joint = self.combine(levels, norms)
-        result = self.reasoning.reason(*joint, hidden)
+        result = self.reasoning.reason(*joint, hidden, judged)
         outputs = {"logits": self.temperature * result["scores"], "visible_likelihood": result["visible_likelihood"]}
         if not explain:
             distance = sum(_mean_distance(level.closest, hidden) for level in levels)

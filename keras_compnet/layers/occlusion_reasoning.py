@@ -62,9 +62,17 @@ class OcclusionReasoning(Float32Layer):
         return ops.max(objects, axis=-1) - ops.max(occluders, axis=-1, keepdims=True) - self.prior_log_odds
 
     def reason(
-        self, objects: Tensor, occluders: Tensor, importance: Tensor = None, hidden: Tensor = None
+        self,
+        objects: Tensor,
+        occluders: Tensor,
+        importance: Tensor = None,
+        hidden: Tensor = None,
+        judged: Tensor = None,
     ) -> dict[str, Tensor]:
-        """Everything that the competition yields. A compiled graph drops what goes unused."""
+        """Everything that the competition yields. A compiled graph drops what goes unused.
+
+        The maps are those of the best class, or of the class that a one-hot row of `judged` names.
+        """
         _, height, width, classes, mixtures = objects.shape
         positions = height * width
         objects = ops.reshape(objects, (-1, positions, classes * mixtures))
@@ -87,8 +95,10 @@ class OcclusionReasoning(Float32Layer):
         by_mixture = ops.reshape(ops.max(by_occluder, axis=1), (-1, classes, mixtures))
         scores = ops.max(by_mixture, axis=-1) - ops.softplus(self.prior_log_odds)
 
-        is_best = first_maximum(by_mixture)
-        is_winner = ops.reshape(first_maximum(scores)[..., None] * is_best, (-1, classes * mixtures, 1))
+        is_best, is_class = first_maximum(by_mixture), first_maximum(scores)
+        if judged is not None:
+            is_class = judged + (1 - ops.sum(judged, axis=1, keepdims=True)) * is_class
+        is_winner = ops.reshape(is_class[..., None] * is_best, (-1, classes * mixtures, 1))
         if rivals.shape[-1] > 1:
             chosen = ops.swapaxes(first_maximum(ops.swapaxes(by_occluder, 1, 2)), 1, 2)
             rival, winning_occluder = ops.matmul(rivals, chosen), ops.matmul(chosen, is_winner)

@@ -8,6 +8,7 @@ import numpy as np
 
 from keras_compnet._core import checks
 from keras_compnet._core.types import DataSource, Labels, Masks
+from keras_compnet._inputs.labels import judged_classes
 from keras_compnet.backbones.caching import Cache, as_cache
 from keras_compnet.inference.explanation import Explanation, rejection_threshold
 from keras_compnet.models.adapting import require_adapted, warn_if_stale
@@ -21,6 +22,7 @@ def explain(
     self: CompNet,
     x: DataSource,
     *,
+    labels: Labels | None = None,
     hidden: Masks | None = None,
     search: bool = False,
     batch_size: int = 32,
@@ -30,6 +32,8 @@ def explain(
 
     Args:
         x: Images, or a batched dataset.
+        labels: Each image's class, as a number or a name, or -1 if it is not known. The maps and the unknown score
+            are then those of that class. `labels` and `probabilities` in the result stay the model's own.
         search: Also try shifted and scaled views of each image, for crops that are not tight.
         hidden, batch_size, cache: As for `adapt`.
 
@@ -43,7 +47,9 @@ def explain(
     warn_if_stale(self)
     with explainer_of(self) as explainer:
         source = self._intake.for_backbone(self._intake.inputs(x, hidden), None, batch_size, labelled=False)
-        return explainer(source, as_cache(cache), search, self.rejection_threshold)
+        return explainer(
+            source, as_cache(cache), search, self.rejection_threshold, judged_classes(labels, self.class_names)
+        )
 
 
 def calibrate_rejection(
