@@ -86,7 +86,7 @@ _LAYOUTS: dict[str, list[Part]] = {
 CLASS_NAMES = tuple(_LAYOUTS)
 
 
-def _background(size: int, rng: np.random.Generator) -> np.ndarray:
+def draw_background(size: int, rng: np.random.Generator) -> np.ndarray:
     """A mottled sky over a mottled ground."""
     sky, ground = rng.uniform(90, 210, (2, 1)) + rng.normal(0, 22, (2, 3))
     above = np.linspace(0, 1, size)[:, None, None] < rng.uniform(0.3, 0.9)
@@ -94,9 +94,9 @@ def _background(size: int, rng: np.random.Generator) -> np.ndarray:
     return np.clip(np.where(above, sky, ground) + np.asarray(mottle)[..., None], 0, 255).astype(np.uint8)
 
 
-def _draw(parts: list[Part], size: int, rng: np.random.Generator) -> np.ndarray:
-    side = size * _OVERSAMPLING
-    canvas = Image.fromarray(_background(side, rng))
+def _paint(label: int, canvas: Image.Image, rng: np.random.Generator) -> Image.Image:
+    """Returns the canvas without its oversampling."""
+    side, parts = canvas.width, _LAYOUTS[CLASS_NAMES[label]]
     paints = {
         "body": rng.uniform(30, 240, 3),
         "trim": rng.uniform(30, 240, 3),
@@ -112,7 +112,13 @@ def _draw(parts: list[Part], size: int, rng: np.random.Generator) -> np.ndarray:
     for paint, outline in parts:
         points = ((outline - 50 + rng.normal(0, 0.7, 2)) * stretch @ rotation + centre) * side / 100
         pen.polygon(points.ravel().tolist(), tuple(paints[paint].astype(int).tolist()), (25, 25, 25), side // 80 + 1)
-    return np.asarray(canvas.reduce(_OVERSAMPLING))
+    return canvas.reduce(_OVERSAMPLING)
+
+
+def cut_out(label: int, size: int, rng: np.random.Generator) -> Image.Image:
+    """One vehicle on a transparent background, in a tight box."""
+    piece = _paint(label, Image.new("RGBA", (size * _OVERSAMPLING,) * 2), rng)
+    return piece.crop(piece.getbbox())
 
 
 def draw_objects(count: int, *, size: int = 64, num_classes: int = 6, seed: int = 0) -> tuple[np.ndarray, np.ndarray]:
@@ -135,4 +141,5 @@ def draw_objects(count: int, *, size: int = 64, num_classes: int = 6, seed: int 
         raise ValueError(f"`num_classes` must be at most {len(CLASS_NAMES)}. Received: num_classes={num_classes}")
     rng = np.random.default_rng(seed)
     labels = np.arange(checks.count("count", count)) % num_classes
-    return np.stack([_draw(_LAYOUTS[CLASS_NAMES[label]], size, rng) for label in labels]), labels
+    drawn = [_paint(int(label), Image.fromarray(draw_background(size * _OVERSAMPLING, rng)), rng) for label in labels]
+    return np.stack([np.asarray(one) for one in drawn]), labels
