@@ -1,7 +1,7 @@
 """Compositional CNNs for Keras 3: classifiers that survive occlusion and show where it is.
 
 The examples in this package's docstrings go on from this one. Those that read files expect its images as
-`photos/CLASS/NUMBER.png`.
+`photos/CLASS/NUMBER.png`, and drawn frames with their COCO file as `frames/images/` and `frames/instances.json`.
 
 >>> import keras, keras_compnet, numpy as np
 >>> from keras_compnet.synthetic.objects import draw_objects
@@ -31,6 +31,7 @@ from keras_compnet.layers import (
     VMFKernel,
 )
 from keras_compnet.models import CompNet, build_compnet
+from keras_compnet.scenes import FrameExplanation
 
 if TYPE_CHECKING:
     from keras_compnet import callbacks, data, evaluation, plots, tuning  # noqa: F401
@@ -42,6 +43,7 @@ __all__ = [
     "CompositionalMixture",
     "Explanation",
     "FeatureCache",
+    "FrameExplanation",
     "OccluderModel",
     "OcclusionReasoning",
     "VMFKernel",

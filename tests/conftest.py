@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 
 from keras_compnet import build_compnet
+from keras_compnet.scenes import learning
 
 
 def draw_stripes(count=48, classes=3, seed=0, size=(32, 32)):
@@ -101,3 +102,10 @@ def adapted_model(drawn):
 def fresh_model(adapted_model):
     """An adapted model that a test may change."""
     return like(adapted_model)
+
+
+@pytest.fixture
+def few_lessons(monkeypatch):
+    """For tests of what `learn_scenes` is joined to, and not of what it learns."""
+    monkeypatch.setattr(learning, "_MOST_LESSONS", 32)
+    monkeypatch.setattr(learning, "_EPOCHS", 1)

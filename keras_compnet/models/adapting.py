@@ -20,8 +20,10 @@ from keras_compnet.initialization.sampling import TrainingData
 from keras_compnet.models import naming
 from keras_compnet.models.copying import explainer_of, with_new_head
 from keras_compnet.models.pixel_training import learn_pixel_maps
+from keras_compnet.models.scene_training import scenes_from, update_scenes
 from keras_compnet.occlusion.generator import Occluders, own_pictures
 from keras_compnet.occlusion.pictures import OwnPictures, names_files
+from keras_compnet.scenes.sampling import scenery_of
 
 if TYPE_CHECKING:
     from keras_compnet.models.compnet import CompNet
@@ -110,6 +112,8 @@ def adapt(
 ) -> None:
     """Fit the whole head in closed form. If anything fails, the model is left as it was.
 
+    Given a dataset of `data.from_boxes`, it also does what `learn_scenes` does.
+
     Args:
         x, y: Images and labels, or a batched `tf.data.Dataset` or `PyDataset` of both. It is read twice.
         occluders: Your own textures and cut-outs, which join the drawn occluders: a folder, paths, uint8 arrays of
@@ -128,7 +132,10 @@ def adapt(
     reading.require_rereadable(x)
     x, (own, occluder_images) = self._intake.inputs(x, hidden), _occluders(occluders, occluder_images)
     read = functools.partial(self._intake.for_backbone, x, y, batch_size, steps, labelled=True)
-    fit_in_closed_form(self, Source(read, own, batch_size, verbose, cache, occluder_images))
+    source = Source(read, own, batch_size, verbose, cache, occluder_images)
+    scenes = scenes_from(self, scenery_of(x), own, batch_size, verbose)
+    fit_in_closed_form(self, source)
+    self._untracked.scenes = scenes or self._untracked.scenes
 
 
 def recalibrate(
@@ -159,6 +166,7 @@ def recalibrate(
     read = functools.partial(self._intake.for_backbone, x, y, batch_size, steps, labelled=True)
     if self.settings.calibrated:
         calibrate_again(self, Source(read, own, batch_size, verbose, None, occluder_images))
+    update_scenes(self, x, own, batch_size, verbose)
 
 
 def add_classes(

@@ -15,19 +15,22 @@ from keras_compnet._inputs.intake import Intake
 from keras_compnet.backbones.caching import Cache
 from keras_compnet.inference.exporting import serving_model
 from keras_compnet.layers import migrations
+from keras_compnet.layers.base import Store
 from keras_compnet.layers.compnet_head import head_with
 from keras_compnet.layers.novelty import NO_THRESHOLD
 from keras_compnet.layers.part_model import PartModel
 from keras_compnet.layers.pixel_maps import SMALLEST_SIDE, FenceFinder, MapRefiner
 from keras_compnet.losses import ClassLoss
-from keras_compnet.models import adapting, explaining, fine_tuning, objective, optimizers, training
+from keras_compnet.models import adapting, explaining, fine_tuning, framed, objective, optimizers, training
 from keras_compnet.models.adaptation import Adaptation, adaptation_of
 from keras_compnet.models.copying import stages_of
 from keras_compnet.models.recipes import Settings
 from keras_compnet.models.training import checked
 from keras_compnet.occlusion.generator import Occluders
 from keras_compnet.occlusion.pictures import OwnPictures
+from keras_compnet.scenes.model import SceneModel
 
+_SCENES = "scenes."
 Logs = float | list[float] | dict[str, float]
 
 
@@ -52,7 +55,9 @@ class CompNet(keras.Model):
         self.extractor, self.settings, self.recipe, self.seed = extractor, settings, recipe, seed
         # Keras would track, and search on every save, anything set directly on the model.
         self._untracked = SimpleNamespace(class_names=checks.class_names(class_names), explainer=None, validation=None)
-        vars(self._untracked).update(fitting=False, restorer=None, logged=[], occluders=(OwnPictures(), None))
+        vars(self._untracked).update(
+            fitting=False, restorer=None, logged=[], occluders=(OwnPictures(), None), scenes=None
+        )
         self.num_classes, self.image_shape = len(class_names), tuple(extractor.inputs[0].shape[1:])
         self._intake = Intake(self.image_shape, self.num_classes, settings.keep_aspect, settings.fill_hidden)
         self.head = head_with(settings, self.num_classes, [grid.shape for grid in extractor.outputs])
@@ -69,6 +74,8 @@ class CompNet(keras.Model):
     add_classes = adapting.add_classes
     remove_classes = adapting.remove_classes
     explain = explaining.explain
+    explain_boxes = framed.explain_boxes
+    learn_scenes = framed.learn_scenes
     calibrate_rejection = explaining.calibrate_rejection
 
     @property
@@ -165,6 +172,7 @@ class CompNet(keras.Model):
 
         The first call also trains the fence finder and the map's refiner, on occluded copies of some of the images.
         A trainable backbone learns from occluded copies that each step makes, and `recalibrate` follows.
+        Given a dataset of `data.from_boxes`, it also calls `learn_scenes`.
 
         Args:
             *args, **kwargs: Those of Keras.
@@ -234,6 +242,17 @@ class CompNet(keras.Model):
         adapting.require_adapted(self)
         adapting.warn_if_stale(self)
         serving_model(stages_of(self), occlusion_map).export(filepath, *args, **kwargs)
+
+    def save_own_variables(self, store: Store) -> None:
+        super().save_own_variables(store)
+        for name, value in self._untracked.scenes.arrays().items() if self._untracked.scenes else ():
+            store[f"{_SCENES}{name}"] = value
+
+    def load_own_variables(self, store: Store) -> None:
+        saved = {key: np.asarray(store[key]) for key in list(store.keys())}
+        scenes = {key.removeprefix(_SCENES): saved.pop(key) for key in list(saved) if key.startswith(_SCENES)}
+        super().load_own_variables(saved)
+        self._untracked.scenes = SceneModel.from_arrays(scenes, self.num_classes) if scenes else None
 
     def get_compile_config(self) -> Config | None:
         return optimizers.portable(super().get_compile_config())

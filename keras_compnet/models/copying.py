@@ -28,6 +28,9 @@ def with_new_head(model: CompNet, class_names: Sequence[str], num_kernels: int |
     for new, old in ((copy.fence_finder, model.fence_finder), (copy.map_refiner, model.map_refiner)):
         if new is not None and old is not None:
             new.set_weights(old.get_weights())
+    if scenes := model._untracked.scenes:
+        known = model.class_names
+        copy._untracked.scenes = scenes.for_classes([known.index(x) if x in known else -1 for x in class_names])
     return copy
 
 

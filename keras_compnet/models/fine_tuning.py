@@ -48,6 +48,8 @@ def _replace_restorer(model: CompNet, restorer: Restorer | None) -> None:
 def _mark_stale(model: CompNet) -> None:
     if model.extractor.trainable_weights and model.settings.calibrated:
         model.head.stale.assign(1.0)
+    if model.extractor.trainable_weights and model._untracked.scenes:
+        model._untracked.scenes.stale = True
 
 
 def _iteration(model: CompNet) -> int:

@@ -21,6 +21,7 @@ from keras_compnet.models import fine_tuning
 from keras_compnet.models.adapting import Source, calibrate_again, fit_in_closed_form, later_occluders, require_adapted
 from keras_compnet.models.copying import explainer_of
 from keras_compnet.models.pixel_training import learn_pixel_maps
+from keras_compnet.models.scene_training import update_scenes
 from keras_compnet.occlusion.generator import Occluders
 from keras_compnet.occlusion.pictures import OwnPictures
 
@@ -70,6 +71,7 @@ def fit(
             model._untracked.validation = None
     if model.extractor.trainable_weights and model.settings.calibrated:
         _recalibrate(model, options["x"], source._replace(occluder_images=occluder_images))
+    update_scenes(model, bound.arguments["x"], own, source.batch_size, source.verbose)
     return history
 
 
@@ -124,6 +126,9 @@ def _prepared(
         fit_in_closed_form(model, source)
     if (relearn or not all(layer.ready for layer in _pixel_maps(model))) and reading.is_rereadable(x):
         learn_pixel_maps(model, source, fences=relearn)
+    if not model.extractor.trainable_weights:
+        # Now, so that every checkpoint has them.
+        update_scenes(model, x, own, size, source.verbose)
     if cache:
         seed = model.seed if options["shuffle"] else None
         x, y, weights = CachedBatches(cache, model.extractor, _without_fences(model, one_pass()), seed), None, None

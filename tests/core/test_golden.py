@@ -40,7 +40,8 @@ def assert_answers(model, name):
         step, wanted = (x.pop("predict_after_a_step") - x["predict"] for x in (found, expected))
         np.testing.assert_allclose(step, wanted, atol=0.05 * np.abs(wanted).max(), err_msg="the step")
     # A painted pixel is rounded to a whole value, and machines may round it differently.
-    tolerance = 3e-3 if "pixel_maps" in str(name) else 1e-4
+    name = str(name)
+    tolerance = 3e-3 if name.endswith(("pixel_maps.keras", "scenes.keras")) else 1e-4
     for key, value in expected.items():
         if value.dtype.kind == "f":
             np.testing.assert_allclose(found[key], value, rtol=tolerance, atol=tolerance, err_msg=key)
@@ -49,7 +50,7 @@ def assert_answers(model, name):
 
 
 def on_its_backends(name):
-    everywhere = name.name in ("trainable.keras", "head.keras", "pixel_maps.keras", "default.weights.h5")
+    everywhere = name.stem in ("trainable", "head", "pixel_maps", "scenes", "default.weights")
     return pytest.param(name, id=str(name), marks=[pytest.mark.every_backend] * everywhere)
 
 

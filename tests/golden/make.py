@@ -7,6 +7,7 @@ Run it once, when a format is introduced. It refuses to replace a file: old file
 """
 
 import sys
+import tempfile
 from pathlib import Path
 
 import keras
@@ -47,6 +48,17 @@ def with_pixel_maps():
     model = unfitted(64)
     model.compile()
     model.fit(*draw_objects(72, size=64, num_classes=3), verbose=0)
+    return model
+
+
+def with_scenes():
+    from keras_compnet import data
+    from keras_compnet.synthetic.frames import draw_frame, save_frames
+
+    model, rng = unfitted(), np.random.default_rng(0)
+    with tempfile.TemporaryDirectory() as folder:
+        path = save_frames((draw_frame(rng, 2, (48, 96), 32, classes=3) for _ in range(60)), Path(folder))
+        model.adapt(data.from_boxes(path, image_size=(32, 32)).train, verbose=0)
     return model
 
 
@@ -91,6 +103,7 @@ MODELS = {
     "stacked.keras": stacked,
     "head.keras": head,  # from format 2
     "pixel_maps.keras": with_pixel_maps,  # from format 4
+    "scenes.keras": with_scenes,  # from format 6
     "default.weights.h5": fitted,
 }
 
@@ -113,6 +126,11 @@ def answers(model, images, labels):
     found = {"predict": model.predict(x, verbose=0)}
     if isinstance(model, kc.CompNet):
         found |= {"class_names": model.class_names, **vars(model.explain(x))}
+    if isinstance(model, kc.CompNet) and getattr(model._untracked, "scenes", None):
+        boxes = [[2, 2, 30, 30], [20, 4, 62, 28], [66, 1, 85, 31], [170, 0, 200, 32]]
+        for mode in (False, True):
+            framed = vars(model.explain_boxes(np.hstack(images), boxes, visible_only=mode))
+            found |= {f"{name}_{mode}": np.asarray(value) for name, value in framed.items() if name[0] != "_"}
     if model.compiled:
         found["loss"] = model.train_on_batch(x, labels, return_dict=True)["loss"]
         found["predict_after_a_step"] = model.predict(x, verbose=0)
