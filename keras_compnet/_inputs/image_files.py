@@ -6,7 +6,7 @@ from os import PathLike
 from typing import IO
 
 import numpy as np
-from PIL import Image, ImageOps, UnidentifiedImageError
+from PIL import ExifTags, Image, ImageOps, UnidentifiedImageError
 
 from keras_compnet._core import checks
 from keras_compnet._core.types import AnyPath
@@ -40,13 +40,19 @@ def read_image(path: AnyPath) -> np.ndarray:
 
 
 def decode_image(stream: IO[bytes], name: str, *, upright: bool = True) -> np.ndarray:
+    return decode_oriented(stream, name, upright)[0]
+
+
+def decode_oriented(stream: IO[bytes], name: str, upright: bool = True) -> tuple[np.ndarray, int]:
+    """The pixels, and the EXIF orientation that was undone."""
     try:
         with Image.open(stream, formats=FORMATS) as image:
             if image.width * image.height > MAX_PIXELS:
                 raise Image.DecompressionBombError
+            orientation = image.getexif().get(ExifTags.Base.Orientation, 1) if upright else 1
             if upright:
                 ImageOps.exif_transpose(image, in_place=True)
-            return np.array(_to_rgb(image))
+            return np.array(_to_rgb(image)), orientation
     except Image.DecompressionBombError:
         raise ValueError(f"Cannot read {name}: it is over the limit of {MAX_PIXELS:,} pixels. Scale it down.") from None
     except UnidentifiedImageError:

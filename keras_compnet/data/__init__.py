@@ -1,19 +1,32 @@
-"""Images, and `tf.data` pipelines from folders, CSV files and TensorFlow Datasets."""
+"""Images, and `tf.data` pipelines from folders, CSV files, labelled frames and TensorFlow Datasets."""
 
 from keras_compnet._inputs.image_files import load_images, read_image, resize_image
 from keras_compnet._inputs.listing import find_images
+from keras_compnet.data.annotations import Annotations, read_boxes
+from keras_compnet.data.boxes import BoxSplits, from_boxes
+from keras_compnet.data.detections import from_detections, to_detections
 from keras_compnet.data.folders import from_folder
+from keras_compnet.data.frames import Frame
+from keras_compnet.data.regrading import write_boxes
 from keras_compnet.data.splits import Splits
 from keras_compnet.data.tables import from_csv
 from keras_compnet.data.tfds import from_tfds
 
 __all__ = [
+    "Annotations",
+    "BoxSplits",
+    "Frame",
     "Splits",
     "find_images",
+    "from_boxes",
     "from_csv",
+    "from_detections",
     "from_folder",
     "from_tfds",
     "load_images",
+    "read_boxes",
     "read_image",
     "resize_image",
+    "to_detections",
+    "write_boxes",
 ]

@@ -1,6 +1,6 @@
 """Decoded images to `tf.data` pipelines, with a stratified validation split."""
 
-import tempfile
+import itertools
 from collections import Counter, defaultdict
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import dataclass
@@ -12,8 +12,9 @@ from tqdm import tqdm
 from keras_compnet._core import checks
 from keras_compnet._core.types import T, Tensor
 from keras_compnet._inputs import framing
-from keras_compnet._inputs.batches import Batch, join
+from keras_compnet._inputs.batches import Batch
 from keras_compnet._inputs.image_files import check_size
+from keras_compnet.data.spool import Spool
 
 if TYPE_CHECKING:
     import tensorflow as tf
@@ -62,11 +63,15 @@ def progress(items: Iterable[T], total: int) -> Iterable[T]:
 
 
 def build_splits(examples: Iterable[Batch], class_names: list[str], options: Options) -> Splits:
+    return split_spool(Spool(examples, options.image_size), class_names, options, MAX_BYTES_IN_MEMORY)[0]
+
+
+def split_spool(spool: Spool, class_names: list[str], options: Options, memory: int) -> tuple[Splits, set]:
+    """The splits, and the photos held out. Images of more than `memory` bytes in all stay on disk."""
     import tensorflow as tf
 
-    stored = _store(examples, options.image_size)
-    labels, sizes, gather = stored["labels"], stored["sizes"], _gatherer(stored["images"])
-    held_out = hold_out(labels.tolist(), stored["sources"].tolist(), options.validation_split, options.seed)
+    labels, sizes, gather = spool.labels, spool.sizes, _gatherer(spool, memory)
+    held_out = hold_out(labels.tolist(), spool.sources, options.validation_split, options.seed)
 
     def inputs(rows: Tensor) -> Tensor:
         return {"images": gather(rows), "sizes": tf.gather(sizes, rows)} if options.keep_aspect else gather(rows)
@@ -78,35 +83,24 @@ def build_splits(examples: Iterable[Batch], class_names: list[str], options: Opt
         dataset = dataset.batch(options.batch_size).map(lambda rows, batch_labels: (inputs(rows), batch_labels))
         return dataset.prefetch(2)
 
-    return Splits(
+    splits = Splits(
         train=pipeline(np.flatnonzero(~held_out), shuffle=True),
         validation=pipeline(np.flatnonzero(held_out)) if options.validation_split else None,
         all=pipeline(np.arange(len(labels))),
         class_names=class_names,
     )
+    return splits, set(itertools.compress(spool.sources, held_out))
 
 
-def _store(examples: Iterable[Batch], size: tuple[int, int]) -> dict[str, np.ndarray]:
-    """Spool the pixels to a nameless file, so that a set larger than memory is still decoded only once."""
-    rest = []
-    with tempfile.TemporaryFile() as spool:
-        for one in examples:
-            spool.write(one.images.tobytes())
-            rest.append(one.replace(images=np.empty(1)))
-        spool.flush()
-        return join(rest).replace(images=np.memmap(spool, np.uint8, "r", shape=(len(rest), *size, 3))).parts
-
-
-def _gatherer(images: np.ndarray) -> Callable[[Tensor], Tensor]:
+def _gatherer(spool: Spool, memory: int) -> Callable[[Tensor], Tensor]:
     import tensorflow as tf
 
-    if images.nbytes > MAX_BYTES_IN_MEMORY:
+    if spool.nbytes > memory:
         return lambda rows: tf.ensure_shape(
-            tf.numpy_function(lambda index: np.asarray(images[index]), [rows], tf.uint8, stateful=False),
-            (None, *images.shape[1:]),
+            tf.numpy_function(spool.read, [rows], tf.uint8, stateful=False), (None, *spool.shape)
         )
     with tf.device("CPU"):
-        pixels = tf.constant(images)
+        pixels = tf.constant(spool.read(np.arange(len(spool.labels))))
     return lambda rows: tf.gather(pixels, rows)
 
 

@@ -1,11 +1,11 @@
 """Datasets from a table of paths and labels."""
 
 import unicodedata
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 
 from keras_compnet._core.types import AnyPath
-from keras_compnet.data.files import Entry, composed, from_entries
+from keras_compnet.data.files import composed, from_entries
 from keras_compnet.data.formats.csv_table import read_table
 from keras_compnet.data.splits import Options, Splits
 
@@ -38,18 +38,18 @@ def from_csv(
     options = Options(image_size, batch_size, validation_split, class_names, seed, keep_aspect)
     entries = read_table(Path(path).expanduser())
     if class_names is None:
-        _check_spelling(entries)
+        check_spelling((entry.label, entry.origin) for entry in entries)
     return from_entries(entries, options, skip_broken)
 
 
-def _check_spelling(entries: list[Entry]) -> None:
-    """A slip in a typed label would otherwise become a class of its own."""
+def check_spelling(labels: Iterable[tuple[str, str]]) -> None:
+    """Takes each label with its origin. A slip in a typed label would otherwise become a class of its own."""
     spellings: dict[str, str] = {}
-    for entry in entries:
-        label = composed(entry.label)
+    for typed, origin in labels:
+        label = composed(typed)
         first = spellings.setdefault(unicodedata.normalize("NFKC", label).casefold().rstrip("."), label)
         if first != label:
             raise ValueError(
-                f"{entry.origin}The labels {first!r} and {label!r} look like one class. "
+                f"{origin}The labels {first!r} and {label!r} look like one class. "
                 "Use one spelling, or list both in `class_names`."
             )

@@ -1,1 +1,1 @@
-"""A reader for each format of label file. Each gives a list of `Entry`."""
+"""A reader for each format of label file and, where the format has a field for occlusion, a writer."""

@@ -5,10 +5,12 @@ import io
 import os
 import re
 import unicodedata
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 
 from keras_compnet._inputs.image_files import Box
 from keras_compnet.data.files import Entry, composed
+from keras_compnet.data.formats.listed import ListedBox, ListedFrame, flag
 
 # Headers are compared in lower case, without spaces and punctuation. An earlier name wins.
 COLUMNS = {
@@ -19,6 +21,7 @@ COLUMNS = {
     "xmax": ("xmax", "x2", "right"),
     "ymax": ("ymax", "y2", "bottom"),
 }
+FRAME_COLUMNS = COLUMNS | {"id": ("id", "boxid", "annotationid"), "occluded": ("occluded", "grade")}
 EDGES = ("xmin", "ymin", "xmax", "ymax")
 OTHER_BOX_COLUMNS = re.compile(r"[xy]0?|b?box([xy].*)?|c[xy]|[xy]cent(er|re)")
 DELIMITERS = ",;\t|"
@@ -26,13 +29,33 @@ MAX_HEADER_LINE = 20
 
 
 def read_table(path: Path) -> list[Entry]:
+    return [entry for entry, _ in _rows(path, COLUMNS, ("path", "label"))]
+
+
+def read_frames(path: Path) -> list[ListedFrame]:
+    """Rows of one image are one frame. Every row needs a box, and none needs a label."""
+    frames: dict[Path, list[ListedBox]] = {}
+    for row, (entry, cells) in enumerate(_rows(path, FRAME_COLUMNS, ("path",))):
+        if entry.box is None:
+            raise ValueError(f"{entry.origin}There is no box. A box is {', '.join(EDGES)}, in pixels.")
+        text = cells.get("occluded")
+        grade = int(text) if text in ("-1", "2", "3") else flag(text, "occluded", entry.origin.removesuffix(": "))
+        frames.setdefault(entry.path, []).append(ListedBox(cells.get("id") or str(row), entry.label, entry.box, grade))
+    return [ListedFrame(path, (os.path.relpath(image, path.parent),), boxes) for image, boxes in frames.items()]
+
+
+def has_only_boxes(path: Path) -> bool:
+    return all(entry.box for entry, _ in _rows(path, COLUMNS, ("path",)))
+
+
+def _rows(path: Path, known: Mapping[str, tuple], required: Sequence[str]) -> Iterator[tuple[Entry, dict[str, str]]]:
     try:
         lines = io.StringIO(path.read_text(encoding="utf-8-sig")).readlines()
     except UnicodeDecodeError as error:
         raise ValueError(f'{path} is not UTF-8 text (at byte {error.start}). Save it as "CSV UTF-8".') from None
-    line, delimiter, header = _find_header(lines, path)
-    columns = _locate_columns(header, path)
-    start, entries = line, []
+    line, delimiter, header = _find_header(lines, path, required)
+    columns = _locate_columns(header, path, known)
+    start, empty = line, True
     reader = csv.reader(lines[start:], delimiter=delimiter, skipinitialspace=True)
     try:
         for raw in reader:
@@ -44,21 +67,22 @@ def read_table(path: Path) -> list[Entry]:
                 raise ValueError(f"{origin}More cells than the header has. Quote any cell that holds {delimiter!r}.")
             row += [""] * (len(header) - len(row))
             cells = {name: row[index] for name, index in columns.items()}
-            entries.append(_entry(cells, path.parent, delimiter, origin))
+            empty = False
+            yield _entry(cells, path.parent, delimiter, origin, required), cells
     except csv.Error as error:
         raise ValueError(f"{path}, line {line + 1}: {error}. Check its quotes.") from None
-    if not entries:
+    if empty:
         raise ValueError(f"{path} has a header but no rows.")
-    return entries
 
 
-def _find_header(lines: list[str], path: Path) -> tuple[int, str, list[str]]:
+def _find_header(lines: list[str], path: Path, required: Sequence[str]) -> tuple[int, str, list[str]]:
     """The header's line number, the delimiter and the column names. Titles may stand above it."""
     for number, line in enumerate(lines[:MAX_HEADER_LINE], 1):
         for delimiter in DELIMITERS:
             cells = next(csv.reader([line[: csv.field_size_limit()]], delimiter=delimiter, skipinitialspace=True), [])
             header = [re.sub(r"[\W_]", "", cell.lower()) for cell in cells]
-            if all(set(COLUMNS[name]) & set(header) for name in ("path", "label")):
+            # A title that is just "Image" is no header.
+            if len(header) > 1 and all(set(COLUMNS[name]) & set(header) for name in required):
                 return number, delimiter, header
     raise ValueError(
         f"{path} needs a header with the columns `path` and `label` in its first {MAX_HEADER_LINE} lines. "
@@ -66,9 +90,9 @@ def _find_header(lines: list[str], path: Path) -> tuple[int, str, list[str]]:
     )
 
 
-def _locate_columns(header: list[str], path: Path) -> dict[str, int]:
+def _locate_columns(header: list[str], path: Path, known: Mapping[str, tuple]) -> dict[str, int]:
     columns = {}
-    for name, aliases in COLUMNS.items():
+    for name, aliases in known.items():
         if alias := next((alias for alias in aliases if alias in header), None):
             if header.count(alias) > 1:
                 raise ValueError(f"{path} has more than one `{alias}` column. Remove or rename the others.")
@@ -80,8 +104,8 @@ def _locate_columns(header: list[str], path: Path) -> dict[str, int]:
     return columns
 
 
-def _entry(cells: dict[str, str], folder: Path, delimiter: str, origin: str) -> Entry:
-    for name in ("path", "label"):
+def _entry(cells: dict[str, str], folder: Path, delimiter: str, origin: str, required: Sequence[str]) -> Entry:
+    for name in required:
         if not cells[name]:
             raise ValueError(f"{origin}The {name} is empty. Fill it in or remove the row.")
         if re.search(r"[\x00-\x1f]", cells[name]):
@@ -90,7 +114,7 @@ def _entry(cells: dict[str, str], folder: Path, delimiter: str, origin: str) -> 
                 f"Received: {name}={cells[name][:80]!r}"
             )
     box = _box(cells, delimiter, origin) if any(cells.get(edge) for edge in EDGES) else None
-    return Entry(_file(folder, cells["path"].replace("\\", "/")), cells["label"], box, origin)
+    return Entry(_file(folder, cells["path"].replace("\\", "/")), cells.get("label", ""), box, origin)
 
 
 def _file(folder: Path, name: str) -> Path:

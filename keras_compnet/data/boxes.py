@@ -1,0 +1,119 @@
+"""Datasets from frames with boxes."""
+
+from collections import Counter
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from keras_compnet._core import checks
+from keras_compnet._core.types import AnyPath
+from keras_compnet._inputs.batches import Batch
+from keras_compnet._inputs.image_files import crop_image
+from keras_compnet.data.annotations import Annotations, read_boxes, stream
+from keras_compnet.data.files import composed
+from keras_compnet.data.formats.listed import UNGRADED, ListedBox
+from keras_compnet.data.frames import Frame
+from keras_compnet.data.splits import Options, Splits, progress, split_spool
+from keras_compnet.data.spool import Spool
+from keras_compnet.data.tables import check_spelling
+from keras_compnet.scenes import geometry
+from keras_compnet.scenes.sampling import SceneSampler, carry
+
+REASONS = ("crowd", "ignore", "other class", "occluded", "tiny", "broken")
+
+
+@dataclass(frozen=True)
+class BoxSplits(Splits):
+    """`Splits`, whose `train` also brings `fit` a sample of the frames around its boxes."""
+
+    left_out: dict[str, int]  # boxes, by the first of these reasons: crowd, ignore, other class, occluded, tiny, broken
+
+
+class _Cutter:
+    def __init__(self, annotations: Annotations, options: Options, grades: Iterable[int], min_size: int) -> None:
+        self.annotations, self.options, self.min_size = annotations, options, checks.count("min_size", min_size)
+        self.grades = {checks.count("grades", grade, 0) for grade in grades}
+        self.names = options.class_names or sorted(set(map(composed, annotations.class_names)))
+        self.numbers = {composed(name): number for number, name in enumerate(self.names)}
+        self.left_out, self.sampler = Counter[str](), SceneSampler(max(len(self.names), 1), options.seed)
+
+    def reason(self, box: ListedBox) -> str:
+        if box.ignored or composed(box.label) not in self.numbers:
+            return box.ignored or "other class"
+        return "" if (0 if box.grade == UNGRADED else box.grade) in self.grades else "occluded"
+
+    def cut(self, index: int, frame: Frame) -> tuple[Frame, np.ndarray, list[Batch]]:
+        """With each box's class number, or -1 if it is left out."""
+        labels, crops = np.full(len(frame.boxes), -1), []
+        for row, listed in enumerate(self.annotations._listed[index].boxes):
+            crop = crop_image(frame.image, frame.boxes[row].tolist())
+            if not self.reason(listed) and min(crop.shape[:2]) >= self.min_size:
+                labels[row] = self.numbers[composed(listed.label)]
+                crops.append(self.options.example(crop, labels[row], index))
+        return frame, labels, crops
+
+    def examples(self, skip_broken: bool) -> Iterator[Batch]:
+        reasons = [[self.reason(box) for box in frame.boxes] for frame in self.annotations._listed]
+        self.left_out.update(reason for frame in reasons for reason in frame)
+        wanted = [index for index, frame in enumerate(reasons) if "" in frame]
+        for index, found in progress(stream(self.annotations, wanted, self.cut, skip_broken), len(wanted)):
+            if found is None:
+                self.left_out["broken"] += reasons[index].count("")
+                continue
+            frame, labels, crops = found
+            self.left_out["tiny"] += reasons[index].count("") - len(crops)
+            objects = ~frame.ignored & (geometry.area(frame.boxes) > 0)
+            self.sampler.add(index, frame.image, frame.boxes, labels, frame.grades, objects)
+            yield from crops
+
+
+def from_boxes(
+    path: AnyPath | Annotations,
+    images: AnyPath | None = None,
+    *,
+    image_size: Sequence[int] = (224, 224),
+    keep_aspect: bool = False,
+    batch_size: int = 32,
+    validation_split: float = 0.0,
+    class_names: Sequence[str] | None = None,
+    seed: int = 0,
+    skip_broken: bool = False,
+    grades: Iterable[int] = (0,),
+    min_size: int = 12,
+) -> BoxSplits:
+    """Load the boxes of labelled frames as crops. Each frame is decoded once, and the crops wait on disk.
+
+    Args:
+        path, images: As for `read_boxes`; or what it returned.
+        class_names: The classes to keep, in the order of their numbers. By default all that have a box to train on.
+        grades: The occlusion grades to keep. A box that has none counts as 0, unoccluded.
+        min_size: A box needs this many pixels of the frame, both down and across.
+        image_size, keep_aspect, batch_size, validation_split, seed, skip_broken: As for `from_folder`.
+
+    Returns:
+        `BoxSplits`: the `Splits`, with each frame on one side, and the counts `left_out`.
+
+    >>> boxes = from_boxes("frames/instances.json", image_size=(32, 32))
+    >>> boxes.class_names, boxes.left_out["tiny"]
+    (['boat', 'bus', 'car'], 0)
+    """
+    options = Options(image_size, batch_size, validation_split, class_names, seed, keep_aspect)
+    annotations = path if isinstance(path, Annotations) else read_boxes(path, images, class_names=class_names)
+    if class_names is None:
+        check_spelling((box.label, f"{frame.source}: ") for frame in annotations._listed for box in frame.boxes)
+    cutter = _Cutter(annotations, options, grades, min_size)
+    spool = Spool(cutter.examples(skip_broken), options.image_size)
+    left_out = {reason: cutter.left_out[reason] for reason in REASONS}
+    if not len(spool.labels):
+        raise ValueError(
+            f"No box is left to use in {annotations._layout.root}. Left out: {left_out}. The classes there are "
+            f"{annotations.class_names[:20]}."
+        )
+    # A class that is named by the file alone goes if none of its boxes is left, since `fit` could not learn it.
+    kept = np.arange(len(cutter.names)) if class_names else np.unique(spool.labels)
+    spool.labels = np.searchsorted(kept, spool.labels).astype("int32")
+    splits, held_out = split_spool(spool, [cutter.names[label] for label in kept], options, memory=0)
+    carry(splits.train, cutter.sampler.scenery(held_out, kept))
+    carry(splits.all, cutter.sampler.scenery((), kept))
+    return BoxSplits(**vars(splits), left_out=left_out)

@@ -1,0 +1,70 @@
+"""To and from `supervision.Detections`, which needs the `supervision` extra."""
+
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from keras_compnet._core import checks
+from keras_compnet.data.frames import Frame
+from keras_compnet.scenes.result import FrameExplanation
+
+if TYPE_CHECKING:
+    import supervision
+
+_MEASURES = ("amodal_boxes", "occluded_fraction", "truncated_fraction", "occluded_by", "unknown_score", "rejected")
+
+
+def to_detections(
+    found: FrameExplanation | Frame, class_names: Sequence[str], *, masks: bool = False
+) -> "supervision.Detections":
+    """For supervision's trackers, annotators and filters.
+
+    Args:
+        found: From `explain_boxes`, or a labelled frame of `read_boxes`.
+        class_names: Such as `model.class_names`. A frame's other classes get the number -1.
+        masks: Include an explanation's `visible_masks`.
+
+    Returns:
+        `Detections`. Its `data` holds `class_name`, and the explanation's other rows or the frame's ids and grades.
+
+    >>> found = model.explain_boxes(images[0], [[0, 0, 32, 32]])
+    >>> to_detections(found, model.class_names)["occluded_by"].tolist()
+    [-1]
+    """
+    try:
+        import supervision
+    except ImportError as error:
+        raise ImportError("This needs supervision: pip install 'keras-compnet[supervision]'") from error
+    names = checks.class_names(class_names)
+    if isinstance(found, Frame):
+        numbers = np.array([names.index(label) if label in names else -1 for label in found.labels], int)
+        data: dict = {"class_name": found.labels, "id": found.ids, "grade": found.grades, "ignored": found.ignored}
+        return supervision.Detections(
+            found.boxes.copy(), class_id=numbers, data={k: np.array(v) for k, v in data.items()}
+        )
+    if len(names) != found.probabilities.shape[1]:
+        raise ValueError(f"The model has {found.probabilities.shape[1]} classes. Received: class_names={names[:20]}")
+    data = {"class_name": np.array(names)[found.labels]} | {name: getattr(found, name) for name in _MEASURES}
+    confidence, mask = found.probabilities.max(axis=1), found.visible_masks if masks else None
+    return supervision.Detections(found.boxes.copy(), mask, confidence, found.labels, data=data)
+
+
+def from_detections(detections: "supervision.Detections", class_names: Sequence[str]) -> tuple[np.ndarray, np.ndarray]:
+    """The arguments of `explain_boxes`.
+
+    Args:
+        detections: From a detector or a data set.
+        class_names: The model's. Classes are matched by `data["class_name"]`, since a detector has its own numbers.
+
+    Returns:
+        The boxes and their labels. A label is -1 where the name is missing or is not among `class_names`.
+
+    >>> detections = to_detections(read_boxes("frames")[0], model.class_names)
+    >>> boxes, labels = from_detections(detections, model.class_names)
+    >>> bool((labels == detections.class_id).all())
+    True
+    """
+    numbers = {name: number for number, name in enumerate(checks.class_names(class_names))}
+    names = detections.data.get("class_name", [None] * len(detections))
+    return np.array(detections.xyxy, float), np.array([numbers.get(name, -1) for name in names], int)  # type: ignore[arg-type]
