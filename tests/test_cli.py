@@ -14,7 +14,8 @@ import pytest
 from PIL import Image
 
 from keras_compnet import CompNet, build_compnet, data
-from keras_compnet.cli import checkpoints, inputs, outputs
+from keras_compnet._core.writing import replacing
+from keras_compnet.cli import checkpoints, inputs
 from keras_compnet.cli.main import main
 from keras_compnet.evaluation import evaluate
 from keras_compnet.synthetic.objects import draw_objects
@@ -185,7 +186,7 @@ def test_user_errors_are_one_line(home, trained, command, monkeypatch, argv, cau
 
 def test_a_failed_write_keeps_the_old_file(tmp_path):
     (tmp_path / "old.html").write_text("old")
-    with pytest.raises(OSError, match="full"), outputs.replacing(tmp_path / "old.html") as partial:
+    with pytest.raises(OSError, match="full"), replacing(tmp_path / "old.html") as partial:
         partial.write_text("ne")
         raise OSError("The disk is full.")
     assert [path.read_text() for path in tmp_path.iterdir()] == ["old"]
@@ -277,12 +278,12 @@ def test_a_damaged_checkpoint_is_not_used(tmp_path):
         assert store.restore() is None
 
 
-def test_demo(command, tmp_path):
+def test_demo(command, tmp_path, few_lessons):
     sizes = ["--train-images", 24, "--test-images", 6, "--image-size", 32, "--epochs", 1]
     title, header, compnet, pooled, _ = command("demo", *sizes, "--out", tmp_path / "demo.png").out.splitlines()
     assert "drawn" in title and re.findall(r"clean|L\d", header) == ["clean", "L1", "L2", "L3"]
     assert re.fullmatch(r"CompNet( +\d+\.\d){4}", compnet) and re.fullmatch(r"Pooled head( +\d+\.\d){4}", pooled)
-    assert np.asarray(Image.open(tmp_path / "demo.png")).std() > 10
+    assert all(np.asarray(Image.open(tmp_path / name)).std() > 10 for name in ("demo.png", "demo-frame.png"))
 
 
 def test_drawn_objects_are_seeded_and_balanced():

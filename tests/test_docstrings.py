@@ -7,15 +7,19 @@ import re
 
 import keras
 import keras_tuner
+import numpy as np
 import pytest
 from local_voc import prepare_voc
 from PIL import Image
 from test_public_names import MEMBERS, public_objects
 
 import keras_compnet
+from keras_compnet.models.copying import with_new_head
+from keras_compnet.synthetic.frames import draw_frame, save_frames
 
 # Users are given these, and do not make them.
 RESULTS = {"Adaptation", "CompNet", "Estimate", "Explanation", "Localisation", "Report", "Splits"}
+RESULTS |= {"Annotations", "BoxReview", "BoxSplits", "Frame", "FrameExplanation"}
 
 
 def documented():
@@ -46,11 +50,13 @@ def prelude(tmp_path_factory):
         path = folder / "photos" / names["model"].class_names[label] / f"{number}.png"
         path.parent.mkdir(parents=True, exist_ok=True)
         Image.fromarray(image).save(path)
+    rng = np.random.default_rng(0)
+    save_frames((draw_frame(rng, 2, (48, 80), 32, classes=3) for _ in range(6)), folder / "frames")
     return names, folder
 
 
 @pytest.mark.parametrize(("name", "item"), documented())
-def test_the_docstring_is_complete_and_its_example_works(name, item, prelude, monkeypatch):
+def test_the_docstring_is_complete_and_its_example_works(name, item, prelude, monkeypatch, few_lessons):
     text, signature = inspect.cleandoc(item.__doc__), inspect.signature(item)
     described = re.findall(r"\w+", " ".join(re.findall(r"^    ([\w*, ]+):", text.partition("Args:")[2], re.MULTILINE)))
     assert set(signature.parameters) - {"self", "kwargs"} <= set(described)
@@ -62,4 +68,6 @@ def test_the_docstring_is_complete_and_its_example_works(name, item, prelude, mo
         prepare_voc(folder)
         monkeypatch.setattr("tensorflow_datasets.download.DownloadManager.download_and_extract", None)
     module = importlib.import_module(".".join(part for part in name.split(".")[:-1] if part not in MEMBERS))
+    if name.endswith("learn_scenes"):
+        names = names | {"model": with_new_head(names["model"], names["model"].class_names)}
     run_example(text, {public: getattr(module, public) for public in module.__all__} | names)

@@ -16,14 +16,16 @@ from keras_compnet.cli.arguments import parser
 RECORD = Path(__file__).with_name("public_names.json")
 MODULES = (
     "backbones callbacks constraints data evaluation inference initialization layers losses models occlusion plots "
-    "regularizers synthetic.objects tuning"
+    "regularizers scenes synthetic.objects tuning"
 ).split()
 # Classes that users are given and do not make, and the documented members of classes that have others too.
-NOT_CONSTRUCTED = {"Adaptation", "CompNet", "Report"}
+NOT_CONSTRUCTED = {"Adaptation", "Annotations", "BoxReview", "CompNet", "FrameExplanation", "Report"}
 MEMBERS = {
     "CompNet": "compile adapt fit predict evaluate predict_on_batch train_on_batch test_on_batch explain add_classes "
     "recalibrate remove_classes calibrate_rejection export class_names adapted adaptation summary "
-    "rejection_threshold heads",
+    "rejection_threshold heads explain_boxes learn_scenes",
+    "BoxReview": "by_grade doubtful write",
+    "FrameExplanation": "visible_masks hidden_masks amodal_masks",
     "CompNetHead": "call",
     "FeatureCache": "features",
     "VMFKernel": "call concentration",

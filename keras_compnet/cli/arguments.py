@@ -8,6 +8,7 @@ from typing import Any, NoReturn
 from .version import __version__
 
 MAX_IMAGE_SIZE = 2048
+_BOXES = "COCO, VOC, YOLO or KITTI labels, or a CSV file"
 
 
 class _Parser(argparse.ArgumentParser):
@@ -46,7 +47,8 @@ def _rate(text: str) -> float:
 
 def _train(command: argparse.ArgumentParser) -> None:
     add = command.add_argument
-    add("data", type=Path, metavar="DATA", help="a folder of class folders, a folder that holds train/, or a CSV file")
+    add("data", type=Path, metavar="DATA", help=f"a folder of class folders, one that holds train/, {_BOXES}")
+    add("--classes", nargs="+", metavar="NAME", help="the classes, in order; boxes of others are left out")
     add("--out", type=Path, default="model.keras", metavar="FILE", help="the model to write")
     add("--backbone", default="ResNet50", help="a Keras Applications name, a KerasHub preset or a .keras file")
     add("--weights", default="imagenet", help="imagenet, none or a weights file")
@@ -80,17 +82,32 @@ def _train(command: argparse.ArgumentParser) -> None:
 def _predict(command: argparse.ArgumentParser) -> None:
     add = command.add_argument
     add("model", type=Path, metavar="MODEL", help="a .keras file written by train")
-    add("images", type=Path, nargs="+", metavar="IMAGES", help="image files, or folders to search")
+    add("images", type=Path, nargs="+", metavar="IMAGES", help=f"image files, folders to search, {_BOXES}")
     add("--overlays", type=Path, metavar="FOLDER", help="write each image's occlusion map there, as a PNG")
     add("--search", action="store_true", help="also try shifts and scales, for crops that are not tight")
+    add("--masks", type=Path, metavar="FOLDER", help="write each box's visible and hidden part there, as a PNG")
+    add("--crops", action="store_true", help="take each image as one object, even if label files lie beside it")
 
 
 def _evaluate(command: argparse.ArgumentParser) -> None:
     add = command.add_argument
     add("model", type=Path, metavar="MODEL", help="a .keras file written by train")
-    add("data", type=Path, metavar="DATA", help="a folder of class folders, a folder that holds test/, or a CSV file")
+    add("data", type=Path, metavar="DATA", help=f"a folder of class folders, one that holds test/, {_BOXES}")
     add("--html", type=Path, metavar="FILE", help="also write a self-contained HTML report")
     add("--max-images", type=_integer(1), metavar="N", help="evaluate at most this many images (default: all)")
+
+
+def _annotate(command: argparse.ArgumentParser) -> None:
+    add = command.add_argument
+    add("model", type=Path, metavar="MODEL", help="a .keras file written by train")
+    add("data", type=Path, metavar="LABELS", help=_BOXES)
+    add("--out", type=Path, required=True, metavar="PATH", help="the copy of the label file or folder, or a .csv file")
+    add("--html", type=Path, metavar="FILE", help="the page of doubtful boxes (default: beside --out)")
+    add("--doubtful", type=_integer(1, 500), default=24, metavar="N", help="the most boxes on that page")
+    add("--keep-graded", action="store_true", help="fill in only the boxes that have no grade")
+    borders = "hidden shares that begin grades 1 and 2 (default: fitted to the graded boxes)"
+    add("--thresholds", type=_fraction, nargs=2, metavar="SHARE", help=borders)
+    add("--split", choices=["train", "test"], default="train", help="where LABELS holds both")
 
 
 def _demo(command: argparse.ArgumentParser) -> None:
@@ -110,6 +127,7 @@ def parser() -> argparse.ArgumentParser:
         ("train", _train, "Train a model on labelled photos. An interrupted run resumes."),
         ("predict", _predict, "Classify images and measure how much of each is hidden."),
         ("evaluate", _evaluate, "Measure accuracy on clean and on artificially occluded images."),
+        ("annotate", _annotate, "Write each box's occlusion into a copy of its labels, and show the doubtful ones."),
         ("demo", _demo, "Train on drawn objects and compare with a pooled head. Downloads nothing."),
     ]:
         command = commands.add_parser(name, help=summary, description=summary)
@@ -119,9 +137,12 @@ def parser() -> argparse.ArgumentParser:
             add("--format", choices=["table", "csv", "json"], default="table")
         if name in ("train", "evaluate"):
             add("--occluders", type=Path, nargs="+", metavar="PATH", help="your textures and transparent cut-outs")
-        if name != "predict":
+        if name in ("predict", "annotate"):
+            add("--visible-only", action="store_true", help="boxes hold only the visible part, as a detector's do")
+        if name not in ("predict", "annotate"):
             add("--seed", type=_integer(0), default=0, metavar="N")
         if name != "demo":
+            add("--frames", type=Path, metavar="FOLDER", help="the labelled images, if they are not in the usual place")
             add("--skip-broken", action="store_true", help="name unreadable images and go on without them")
         add("--quiet", action="store_true", help="show no progress bars")
         add("--traceback", action="store_true", help="show Python's traceback for an error")

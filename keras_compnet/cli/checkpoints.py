@@ -14,9 +14,9 @@ from pathlib import Path
 import keras
 
 from keras_compnet import CompNet
+from keras_compnet._core.writing import replacing
 from keras_compnet.data import Splits
 
-from .outputs import replacing
 from .version import __version__
 
 

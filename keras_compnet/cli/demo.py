@@ -1,18 +1,25 @@
 """`keras-compnet demo`."""
 
+import itertools
+import tempfile
 from argparse import Namespace
+from pathlib import Path
 
 import keras
+import numpy as np
+from matplotlib.figure import Figure
 
-from keras_compnet import FeatureCache, build_compnet
+from keras_compnet import CompNet, FeatureCache, build_compnet, data, plots
 from keras_compnet._core.tables import as_text
+from keras_compnet._core.writing import replacing
 from keras_compnet._inputs.batches import Batch
 from keras_compnet.evaluation import compare, pooled_baseline
 from keras_compnet.evaluation.report import level_titles
+from keras_compnet.synthetic.frames import draw_frame, save_frames
 from keras_compnet.synthetic.objects import CLASS_NAMES, draw_objects
 
 from . import gallery
-from .outputs import check_writable, replacing
+from .outputs import check_writable
 
 
 def run(arguments: Namespace) -> str:
@@ -20,33 +27,51 @@ def run(arguments: Namespace) -> str:
     seed, size, verbose = arguments.seed, arguments.image_size, 0 if arguments.quiet else "auto"
     keras.utils.set_random_seed(seed)
 
-    print(f"[1/4] Drawing vehicles: {', '.join(CLASS_NAMES)}")
+    print(f"[1/5] Drawing vehicles: {', '.join(CLASS_NAMES)}")
     images, labels = draw_objects(arguments.train_images, size=size, seed=seed)
     test_images, test_labels = draw_objects(arguments.test_images, size=size, seed=seed + 1)
 
-    print("[2/4] Training a small backbone on clean drawings")
+    print("[2/5] Training a small backbone on clean drawings")
     backbone = _classifier(size)
     backbone.fit(images, labels, epochs=arguments.epochs, verbose=verbose)
 
-    print("[3/4] Fitting a CompNet and a pooled head on that backbone")
+    print("[3/5] Fitting a CompNet and a pooled head on that backbone")
     model = build_compnet(backbone, class_names=CLASS_NAMES, feature_layers=["stage_3"], num_kernels=128, seed=seed)
     cache = FeatureCache()
     model.compile()
     model.fit(images, labels, cache=cache, verbose=verbose)
     pooled = pooled_baseline(model, images, labels, cache=cache, seed=seed)
 
-    print("[4/4] Hiding parts of new drawings")
+    print("[4/5] Hiding parts of new drawings")
     reports = compare({"CompNet": model, "Pooled head": pooled}, test_images, test_labels, seed=seed, verbose=verbose)
     with replacing(arguments.out) as partial:
         gallery.gallery(model, Batch(test_images), seed).savefig(partial, dpi=90)
+
+    print("[5/5] Learning from frames with boxes, and explaining a new one")
+    frame_path = arguments.out.with_stem(f"{arguments.out.stem}-frame")
+    with replacing(frame_path) as partial:
+        _explained_frame(model, arguments.train_images // 12, seed, verbose).savefig(partial, dpi=80)
+
     ours = reports["CompNet"]
     levels = ["clean", *ours.levels]
     rows = [[name, *(f"{100 * one.accuracy(level).value:.1f}" for level in levels)] for name, one in reports.items()]
     return (
         f"Accuracy in % on {len(test_images)} drawn vehicles (not photos), by the share hidden\n"
         f"{as_text(['', 'clean', *level_titles(ours.levels)], rows)}\n"
-        f"Occlusion maps: AUROC {ours.localisation_at().auroc:.2f}, examples in {arguments.out}"
+        f"Occlusion maps: AUROC {ours.localisation_at().auroc:.2f}, examples in {arguments.out} and {frame_path}"
     )
+
+
+def _explained_frame(model: CompNet, frames: int, seed: int, verbose: int | str) -> Figure:
+    rng, side = np.random.default_rng(seed), model.image_shape[0]
+    with tempfile.TemporaryDirectory() as folder:
+        labels = save_frames((draw_frame(rng, 3, (2 * side, 4 * side), side) for _ in range(frames)), Path(folder))
+        boxes = data.from_boxes(labels, image_size=model.image_shape[:2], class_names=model.class_names)
+    model.learn_scenes(boxes, verbose=verbose)
+    # The first in which two objects are partly hidden and none is nearly gone.
+    drawn = (draw_frame(rng, 5, (3 * side, 8 * side), 3 * side // 2) for _ in itertools.count())
+    frame = next(one for one in drawn if (one.cover > 0.2).sum() >= 2 and one.cover.max() < 0.55)
+    return plots.frame(model, frame.image, model.explain_boxes(frame.image, frame.boxes))
 
 
 def _classifier(size: int) -> keras.Model:

@@ -1,12 +1,14 @@
 """`keras-compnet evaluate`."""
 
+import json
 from argparse import Namespace
 
-from keras_compnet.evaluation import evaluate
+from keras_compnet._core.writing import replacing
+from keras_compnet.evaluation import evaluate, review_boxes
 from keras_compnet.occlusion.generator import generator_of
 
 from . import inputs
-from .outputs import check_writable, replacing
+from .outputs import check_writable
 
 
 def run(arguments: Namespace) -> str:
@@ -16,15 +18,24 @@ def run(arguments: Namespace) -> str:
     if arguments.html:
         check_writable("--html", arguments.html, ".html", ".htm")
     options = {"image_size": model.image_shape[:2], "keep_aspect": model.settings.keep_aspect}
-    images = inputs.load_data(source, class_names=model.class_names, skip_broken=arguments.skip_broken, **options).all
+    annotations, skip = inputs.read_frames(source, arguments.frames, "test", model.class_names), arguments.skip_broken
+    images = inputs.load_data(annotations or source, class_names=model.class_names, skip_broken=skip, **options).all
     print(f"Evaluating on {source}")
     seed, verbose = arguments.seed, 0 if arguments.quiet else "auto"
     report = evaluate(model, images, occluders=occluders, max_images=arguments.max_images, seed=seed, verbose=verbose)
+    review, grades = None, []
+    if annotations and any(box.grade >= 0 for frame in annotations._listed for box in frame.boxes):
+        frames = annotations._sample(arguments.max_images, seed)
+        review = review_boxes(model, frames, use_labels=False, skip_broken=skip, verbose=verbose)
+        review._add_to(report)
+        grades = review.by_grade()
     if arguments.html:
         from .html_report import page
 
         with replacing(arguments.html) as partial:
-            text = page(f"{arguments.model.name} on {source}", model, report, images, occluders, seed)
+            text = page(f"{arguments.model.name} on {source}", model, report, images, occluders, seed, grades)
             partial.write_text(text, encoding="utf-8", errors="backslashreplace")
         print(f"Saved {arguments.html}")
-    return {"table": report.__str__, "csv": report.to_csv, "json": report.to_json}[arguments.format]().rstrip("\n")
+    if arguments.format == "json":
+        return json.dumps(report.to_dict() | ({"grades": grades} if review else {}), allow_nan=False)
+    return report.to_csv().rstrip("\n") if arguments.format == "csv" else f"{report}" + f"\n\n{review}" * bool(review)

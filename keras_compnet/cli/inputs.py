@@ -1,5 +1,6 @@
 """The MODEL and DATA arguments."""
 
+import re
 import zipfile
 from pathlib import Path
 from typing import Any
@@ -7,7 +8,13 @@ from typing import Any
 import keras
 
 from keras_compnet import CompNet, data
-from keras_compnet._inputs.listing import SUFFIXES
+from keras_compnet._inputs.listing import SUFFIXES, visible_children
+from keras_compnet.data.formats.csv_table import has_only_boxes
+from keras_compnet.data.formats.layouts import find_layout, text_format
+
+_NOT_A_CLASS = re.compile(
+    r"(train|val|test)(ing|id|idation)?\d*|images?(_\d)?|jpegimages|segmentation\w+|obj_\w+", re.I
+)
 
 
 def load_keras_file(path: Path) -> keras.Model:
@@ -34,7 +41,7 @@ def locate_data(path: Path, split: str) -> Path:
     if not path.exists():
         raise FileNotFoundError(f"No such folder or CSV file: {path}")
     inner = path / split
-    if not inner.is_dir():
+    if not inner.is_dir() or holds_boxes(path, split):
         return path
     # "train" is also a vehicle: a folder of that name with photos in it is a class.
     children = [child for child in inner.iterdir() if not child.name.startswith(".")]
@@ -42,5 +49,34 @@ def locate_data(path: Path, split: str) -> Path:
     return inner if any(child.is_dir() for child in children) and not photos else path
 
 
-def load_data(path: Path, **options: Any) -> data.Splits:
-    return (data.from_folder if path.is_dir() else data.from_csv)(path, **options)
+def holds_boxes(path: Path, split: str) -> bool:
+    """Class folders stay class folders, whatever label files lie beside them."""
+    if path.is_dir():
+        folders = [one for one in visible_children(path) if one.is_dir() and not _NOT_A_CLASS.fullmatch(one.name)]
+        if sum(any(file.suffix.lower() in SUFFIXES for file in one.iterdir()) for one in folders) > 1:
+            return False
+    elif not path.exists():
+        return False
+    # A text file is also what a shell's `*` brings along with the photos, and a table may be saved as one.
+    layout = find_layout(path, split) if path.suffix != ".txt" or text_format(path) else None
+    return layout is not None and (layout.format != "csv" or has_only_boxes(path))
+
+
+def read_frames(path: Path, frames: Path | None, split: str, names: list[str] | None) -> data.Annotations | None:
+    """None for crops."""
+    if holds_boxes(path, split):
+        return data.read_boxes(path, frames, split=split, class_names=names)
+    if frames:
+        raise ValueError(f"--frames goes with an annotation file or folder, and {path} is none.")
+    return None
+
+
+def load_data(source: Path | data.Annotations, **options: Any) -> data.Splits:
+    if isinstance(source, Path):
+        return (data.from_folder if source.is_dir() else data.from_csv)(source, **options)
+    # A table's boxes were listed one by one, so none is too small.
+    options |= {"min_size": 1} if source.format == "csv" else {}
+    splits = data.from_boxes(source, **options)
+    if left_out := [f"{count} {reason}" for reason, count in splits.left_out.items() if count]:
+        print(f"Boxes left out: {', '.join(left_out)}")
+    return splits

@@ -1,10 +1,7 @@
-"""Output files: checked before the work starts, and complete or absent after it."""
+"""Output files are checked before the work starts."""
 
-import contextlib
-import os
-import shutil
+import itertools
 import tempfile
-from collections.abc import Iterator
 from pathlib import Path
 
 
@@ -22,15 +19,10 @@ def make_folder(option: str, folder: Path) -> None:
         raise OSError(f"Cannot write in the folder {folder}: {error.strerror}. Choose another {option}.") from None
 
 
-@contextlib.contextmanager
-def replacing(path: Path, scratch: Path | None = None) -> Iterator[Path]:
-    """Yields a temporary path that becomes `path` in one step. `scratch` must be on the same file system."""
-    target = path.resolve()
-    with tempfile.TemporaryDirectory(prefix=".partial-", dir=scratch or target.parent) as folder:
-        partial = Path(folder, path.name)
-        yield partial
-        with partial.open("r+b") as stream:
-            os.fsync(stream.fileno())  # Otherwise a power cut can keep the rename and lose the contents.
-        if target.exists():
-            shutil.copymode(target, partial)
-        partial.replace(target)
+def unused_name(folder: Path, image: Path, kind: str, taken: set[str]) -> Path:
+    """Photos in different folders share names, and no picture may replace an input."""
+    stem = image.stem[:50]  # File systems allow 255 bytes.
+    names = (folder / f"{stem}-{kind}{f'-{number}' if number > 1 else ''}.png" for number in itertools.count(1))
+    path = next(path for path in names if str(path.resolve()).casefold() not in taken)
+    taken.add(str(path.resolve()).casefold())
+    return path

@@ -1,6 +1,5 @@
 """`keras-compnet predict`."""
 
-import itertools
 import json
 import warnings
 from argparse import Namespace
@@ -12,20 +11,40 @@ from tqdm import tqdm
 
 from keras_compnet import CompNet, Explanation, data
 from keras_compnet._core.tables import as_csv, as_text
+from keras_compnet._core.writing import replacing
 from keras_compnet._inputs.batches import in_groups
 from keras_compnet._inputs.framing import fitted_size
 
-from . import inputs
-from .outputs import make_folder, replacing
+from . import inputs, predict_boxes
+from .outputs import make_folder, unused_name
 
 _BATCH_SIZE = 32
 
 
 def run(arguments: Namespace) -> str:
-    paths = data.find_images(arguments.images)
+    framed = not arguments.crops and any(inputs.holds_boxes(path, "test") for path in arguments.images)
+    if framed and (len(arguments.images) > 1 or arguments.search):
+        raise ValueError("Frames with boxes take one annotation file or folder, and no --search. Or pass --crops.")
+    if not framed and (arguments.masks or arguments.frames or arguments.visible_only):
+        raise ValueError(
+            "--masks, --frames and --visible-only need boxes: an annotation file or folder, or a CSV file."
+        )
+    paths = [] if framed else data.find_images(arguments.images)
     model = inputs.load_compnet(arguments.model)
-    if arguments.overlays:
-        make_folder("--overlays", arguments.overlays)
+    for option, folder in (("--overlays", arguments.overlays), ("--masks", arguments.masks)):
+        if folder:
+            make_folder(option, folder)
+    rows = list(predict_boxes.rows_of(model, arguments)) if framed else _rows_of_crops(model, paths, arguments)
+    if arguments.format == "json":
+        return json.dumps(rows, indent=2, allow_nan=False)
+    for row in rows:
+        del row["probabilities"]
+    if arguments.format == "csv":
+        return as_csv(rows, quote_text=True).removesuffix("\n")
+    return as_text(rows[0], [row.values() for row in rows])
+
+
+def _rows_of_crops(model: CompNet, paths: list[Path], arguments: Namespace) -> list[dict]:
     taken = {str(path.resolve()).casefold() for path in paths}
     rows = []
     with tqdm(desc="Predicting", total=len(paths), unit="image", delay=2, disable=arguments.quiet) as progress:
@@ -34,19 +53,13 @@ def run(arguments: Namespace) -> str:
             for index, (path, image) in enumerate(batch):
                 rows.append(_row(model, path, found, index))
                 if arguments.overlays:
-                    target = _unused_name(arguments.overlays, path, taken)
+                    target = unused_name(arguments.overlays, path, "overlay", taken)
                     _save_overlay(model, image, found, index, target)
                     rows[-1]["overlay"] = str(target)
                 progress.update()
     if not rows:
         raise ValueError(f"None of the {len(paths)} images could be read.")
-    if arguments.format == "json":
-        return json.dumps(rows, indent=2, allow_nan=False)
-    for row in rows:
-        del row["probabilities"]
-    if arguments.format == "csv":
-        return as_csv(rows, quote_text=True).removesuffix("\n")
-    return as_text(rows[0], [row.values() for row in rows])
+    return rows
 
 
 def _read(paths: Iterable[Path], model: CompNet, skip_broken: bool) -> Iterator[tuple[Path, np.ndarray]]:
@@ -71,15 +84,6 @@ def _row(model: CompNet, path: Path, found: Explanation, index: int) -> dict:
         "rejected": None if model.rejection_threshold is None else bool(found.rejected[index]),
         "probabilities": dict(zip(model.class_names, probabilities, strict=True)),
     }
-
-
-def _unused_name(folder: Path, image: Path, taken: set[str]) -> Path:
-    """Photos in different folders share names, and no overlay may replace an input."""
-    stem = image.stem[:50]  # File systems allow 255 bytes.
-    names = (folder / f"{stem}-overlay{f'-{number}' if number > 1 else ''}.png" for number in itertools.count(1))
-    path = next(path for path in names if str(path.resolve()).casefold() not in taken)
-    taken.add(str(path.resolve()).casefold())
-    return path
 
 
 def _save_overlay(model: CompNet, image: np.ndarray, found: Explanation, index: int, target: Path) -> None:

@@ -7,16 +7,17 @@ from pathlib import Path
 import keras
 
 from keras_compnet import CompNet, FeatureCache, build_compnet
+from keras_compnet._core.writing import replacing
 from keras_compnet.backbones import applications, hub
 from keras_compnet.data import Splits
 from keras_compnet.occlusion.generator import Occluders, generator_of
 
 from . import inputs
 from .checkpoints import Checkpoints, fingerprint
-from .outputs import check_writable, replacing
+from .outputs import check_writable
 
 # These do not change the fitted weights (pictures are compared by content). Any other option prevents a resume.
-_INCIDENTAL = {"data", "occluders", "out", "reject", "restart", "skip_broken", "quiet", "traceback"}
+_INCIDENTAL = {"data", "frames", "occluders", "out", "reject", "restart", "skip_broken", "quiet", "traceback"}
 
 
 def run(arguments: Namespace) -> str:
@@ -39,7 +40,8 @@ def run(arguments: Namespace) -> str:
         applications.constructor(backbone)  # A misspelt name is reported before the images are read.
     image_size = _image_size(arguments.image_size, backbone)
     splits = inputs.load_data(
-        source,
+        inputs.read_frames(source, arguments.frames, "train", arguments.classes) or source,
+        class_names=arguments.classes,
         image_size=image_size,
         batch_size=arguments.batch_size,
         validation_split=arguments.validation_split,

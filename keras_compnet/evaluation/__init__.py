@@ -3,7 +3,18 @@
 from keras_compnet.evaluation.baselines import pooled_baseline
 from keras_compnet.evaluation.metrics import Estimate, Localisation
 from keras_compnet.evaluation.report import Report
+from keras_compnet.evaluation.review import BoxReview, review_boxes
 from keras_compnet.evaluation.scoring import compare, evaluate
 from keras_compnet.evaluation.tuned_baseline import fine_tuned_baseline
 
-__all__ = ["Estimate", "Localisation", "Report", "compare", "evaluate", "fine_tuned_baseline", "pooled_baseline"]
+__all__ = [
+    "BoxReview",
+    "Estimate",
+    "Localisation",
+    "Report",
+    "compare",
+    "evaluate",
+    "fine_tuned_baseline",
+    "pooled_baseline",
+    "review_boxes",
+]

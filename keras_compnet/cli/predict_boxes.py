@@ -1,0 +1,46 @@
+"""`keras-compnet predict`, on frames with boxes."""
+
+from argparse import Namespace
+from collections.abc import Iterator
+from pathlib import Path
+
+import numpy as np
+from PIL import Image
+
+from keras_compnet import CompNet, FrameExplanation, data
+from keras_compnet._core.writing import replacing
+from keras_compnet.evaluation.framewise import explain_frames, measures_of, place_of, rounded
+
+from .outputs import unused_name
+
+VISIBLE, HIDDEN = 255, 128
+
+
+def rows_of(model: CompNet, arguments: Namespace) -> Iterator[dict]:
+    annotations = data.read_boxes(arguments.images[0], arguments.frames, split="test")
+    taken: set[str] = set()
+    options = arguments.visible_only, arguments.skip_broken, not arguments.quiet
+    for one in explain_frames(model, annotations, False, *options):
+        found, image, pictures = one.found, one.frame.path, {}
+        taken.add(str(image.resolve()).casefold())
+        if arguments.overlays:
+            from keras_compnet import plots
+
+            pictures["overlay"] = str(target := unused_name(arguments.overlays, image, "overlay", taken))
+            with replacing(target) as partial:
+                plots.frame(model, one.frame.image, found).savefig(partial, dpi=150)
+        for row, place in enumerate(one.places):
+            if arguments.masks:
+                # By its number, since an id may be any text.
+                pictures["mask"] = str(target := unused_name(arguments.masks, image, f"mask-{place}", taken))
+                _save_mask(found, row, target)
+            label = {"label": model.class_names[found.labels[row]]}
+            odds = {"probabilities": dict(zip(model.class_names, map(rounded, found.probabilities[row]), strict=True))}
+            yield place_of(one, row) | label | measures_of(one, row, model, arguments.visible_only) | odds | pictures
+
+
+def _save_mask(found: FrameExplanation, row: int, target: Path) -> None:
+    mask, (window, visible, hidden) = np.zeros(found.frame_size, np.uint8), found._masks_of(row)
+    mask[window] = VISIBLE * visible + HIDDEN * hidden
+    with replacing(target) as partial:
+        Image.fromarray(mask).save(partial)

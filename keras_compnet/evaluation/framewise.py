@@ -1,0 +1,78 @@
+"""Runs `explain_boxes` over labelled frames."""
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import numpy as np
+from tqdm.auto import tqdm
+
+from keras_compnet._core.types import Config, Verbosity
+from keras_compnet.data.annotations import Annotations, stream
+from keras_compnet.data.files import composed
+from keras_compnet.data.formats.csv_table import EDGES
+from keras_compnet.data.frames import Frame
+from keras_compnet.models.compnet import CompNet
+from keras_compnet.scenes.checking import in_frame
+from keras_compnet.scenes.result import FrameExplanation
+
+
+class Explained(NamedTuple):
+    number: int  # of the frame
+    frame: Frame
+    places: np.ndarray  # the frame's boxes that were explained: all but crowds, ignored boxes and those of no area
+    labels: np.ndarray  # their classes in the file, as the model numbers them, or -1
+    found: FrameExplanation
+
+
+def explain_frame(model: CompNet, number: int, frame: Frame, use_labels: bool, visible_only: bool) -> Explained:
+    numbers = {composed(name): label for label, name in enumerate(model.class_names)}
+    places = np.flatnonzero(~frame.ignored & in_frame(frame.boxes, frame.image))
+    labels = np.array([numbers.get(composed(frame.labels[place]), -1) for place in places], int)
+    try:
+        given = labels if use_labels else None
+        found = model.explain_boxes(frame.image, frame.boxes[places], given, visible_only=visible_only)
+    except ValueError as error:
+        raise ValueError(f"{frame.path}: {error}") from error
+    return Explained(number, frame, places, labels, found)
+
+
+def explain_frames(
+    model: CompNet,
+    annotations: Annotations,
+    use_labels: bool,
+    visible_only: bool,
+    skip_broken: bool,
+    verbose: Verbosity,
+) -> Iterator[Explained]:
+    wanted = [number for number, frame in enumerate(annotations._listed) if any(not x.ignored for x in frame.boxes)]
+    frames, done = stream(annotations, wanted, lambda _, frame: frame, skip_broken), 0
+    for number, frame in tqdm(frames, "Explaining", len(wanted), unit=" frames", delay=2, disable=not verbose):
+        if frame is not None:
+            one = explain_frame(model, number, frame, use_labels, visible_only)
+            done += len(one.places)
+            yield one
+    if not done:
+        raise ValueError(f"Found no box to explain in {annotations._layout.root}.")
+
+
+def rounded(value: float) -> float:
+    return round(float(value), 6)
+
+
+def place_of(one: Explained, row: int) -> Config:
+    place = one.places[row]
+    edges = dict(zip(EDGES, one.frame.boxes[place].tolist(), strict=True))
+    return {"path": str(one.frame.path), "id": one.frame.ids[place], **edges}
+
+
+def measures_of(one: Explained, row: int, model: CompNet, visible_only: bool) -> Config:
+    found, front = one.found, one.found.occluded_by[row]
+    whole = {f"amodal_{edge}": round(float(x), 2) for edge, x in zip(EDGES, found.amodal_boxes[row], strict=True)}
+    return {
+        "confidence": rounded(found.probabilities[row].max()),
+        "occluded_fraction": rounded(found.occluded_fraction[row]),
+        "truncated_fraction": rounded(found.truncated_fraction[row]),
+        "occluded_by": None if front < 0 else one.frame.ids[one.places[front]],
+        "unknown_score": rounded(found.unknown_score[row]),
+        "rejected": None if model.rejection_threshold is None else bool(found.rejected[row]),
+    } | (whole if visible_only else {})

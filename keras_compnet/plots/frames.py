@@ -1,0 +1,75 @@
+"""A frame with its boxes explained."""
+
+from collections.abc import Iterable
+
+import numpy as np
+from matplotlib import colormaps
+from matplotlib.figure import Figure
+from matplotlib.patches import Patch, Rectangle
+
+from keras_compnet.models.compnet import CompNet
+from keras_compnet.plots.common import PLAIN, short
+from keras_compnet.scenes.checking import checked_frame
+from keras_compnet.scenes.result import FrameExplanation
+
+_HIDDEN = np.array([255, 0, 153])
+# Without the pink, which is the colour of what is hidden, and the grey.
+_COLOURS = np.delete(colormaps["tab10"](np.arange(10)), [6, 7], axis=0)
+
+
+def tinted(image: np.ndarray, found: FrameExplanation, rows: Iterable[int]) -> np.ndarray:
+    """With the hidden parts in stripes, so that the occluder still shows."""
+    canvas = image.copy()
+    for row in rows:
+        window, _, hidden = found._masks_of(row)
+        period = max(4, min(hidden.shape) // 12)
+        stripes = hidden & (np.add(*np.indices(hidden.shape)) % period < period / 2)
+        canvas[window][stripes] = 0.25 * canvas[window][stripes] + 0.75 * _HIDDEN
+    return canvas
+
+
+def _caption(model: CompNet, found: FrameExplanation, row: int) -> str:
+    label, front, cut = found.labels[row], found.occluded_by[row], found.truncated_fraction[row]
+    verdict = f"{row}: {short(model.class_names[label])} {found.probabilities[row, label]:.0%}"
+    remarks = [f"{found.occluded_fraction[row]:.0%} hidden" + f" by {front}" * int(front >= 0)]
+    remarks += [f"{cut:.0%} cut off"] * int(cut >= 0.005) + ["rejected"] * int(found.rejected[row])
+    return f"{verdict}\n{', '.join(remarks)}"
+
+
+def frame(model: CompNet, image: np.ndarray, found: FrameExplanation, *, captions: bool = True) -> Figure:
+    """Draw each object's box and whole outline, with its hidden part in stripes.
+
+    Args:
+        model: The CompNet, for its class names.
+        image: The frame.
+        found: What `explain_boxes` gave for it.
+        captions: Write the class, the hidden share and the box in front, and not the box's number alone.
+
+    Returns:
+        A figure of the frame. A box that was estimated from its visible part is dashed.
+
+    >>> frame(model, images[0], model.explain_boxes(images[0], [[2, 2, 30, 30]])).savefig("frame.png")
+    """
+    image = checked_frame(image)
+    if image.shape[:2] != found.frame_size:
+        raise ValueError(f"`found` is of a frame of size {found.frame_size}. Received: an image of {image.shape[:2]}")
+    height, width = found.frame_size
+    figure = Figure(figsize=(11, np.clip(11 * height / width, 2, 11) + 0.4), layout="constrained")
+    panel = figure.add_subplot()
+    panel.imshow(tinted(image, found, range(len(found))), extent=(0, width, height, 0))
+    for row, (box, whole) in enumerate(zip(found.boxes, found.amodal_boxes, strict=True)):
+        colour, ((down, across), visible, hidden) = tuple(_COLOURS[row % len(_COLOURS)]), found._masks_of(row)
+        if (outline := np.pad(visible | hidden, 1)).any():
+            x, y = (np.arange(side.start - 1, side.stop + 1) + 0.5 for side in (across, down))
+            panel.contour(x, y, outline, [0.5], colors=[colour], linewidths=1.6)
+        for edges, style in ((whole, "--"), (box, "-")):
+            panel.add_patch(Rectangle(edges[:2], *(edges[2:] - edges[:2]), fill=False, color=colour, ls=style, lw=1))
+        text, plate = _caption(model, found, row) if captions else str(row), {"fc": colour, "ec": "none", "pad": 1.5}
+        x, y = np.clip(whole[:2], 0, (width, height))
+        side = "bottom" if y > 0.08 * height else "top"
+        panel.text(x, y, text, color="white", size=8, va=side, bbox=plate, clip_on=True, **PLAIN)
+    panel.set(xlim=(0, width), ylim=(height, 0))
+    panel.set_axis_off()
+    key = Patch(facecolor="none", edgecolor=tuple(_HIDDEN / 255), hatch="/////", label="hidden part of an object")
+    figure.legend(handles=[key], loc="outside lower center", frameon=False)
+    return figure
