@@ -9,7 +9,7 @@ import label_files
 import numpy as np
 import pytest
 import supervision
-from label_files import FORMATS, FRAMES, NAMES, Box, pixels, write
+from label_files import FORMATS, FRAMES, Box, pixels, write
 from PIL import Image
 from pycocotools.coco import COCO
 
@@ -76,6 +76,9 @@ def test_files_saved_on_windows_read_the_same(kind, tmp_path):
         ("yolo", {}, "labels/train"),
         ("yolo", {"images/train": "train/images", "labels/train": "train/labels"}, "train"),
         ("yolo", {"images/train": "obj_train_data", "labels/train": "obj_train_data"}, "obj_train_data"),
+        ("yolo", {"images/train": "obj_Train_data", "labels/train": "obj_Train_data"}, "."),
+        ("yolo", {"images/train": "data", "labels/train": "data"}, "."),
+        ("kitti", {"label_2": "default/label_2", "image_2": "default/image_2"}, "."),
         ("kitti", {}, "label_2"),
         ("kitti", {"label_2": "training/label_2", "image_2": "training/image_2"}, "."),
     ],
@@ -128,6 +131,78 @@ def test_a_yaml_file_has_splits(tmp_path):
     (tmp_path / "val.txt").write_text("./images/train/c.png\n")
     edit(tmp_path / "data.yaml", "train: images/train", "train: ../images/train\nval: val.txt")
     assert [len(data.read_boxes(tmp_path, split=split)) for split in ("train", "test")] == [3, 1]
+
+
+def touch(root, **texts):
+    for name, text in texts.items():
+        (root / name).parent.mkdir(parents=True, exist_ok=True)
+        (root / name).write_text(text)
+
+
+ROW, XML, JSON = "0 .5 .5 .2 .2", "<annotation/>", '{"images": [{"id": 1, "file_name": "a.png"}]}'
+
+
+@pytest.mark.parametrize(
+    ("train", "test", "others"),
+    [
+        ("labels/train2017/a.txt", "labels/val2017/b.txt", {}),
+        ("labels/Train/a.txt", "labels/Test/b.txt", {}),
+        ("obj_train_data/a.txt", "obj_valid_data/b.txt", {"train.txt": "data/obj_train_data/a.png"}),
+        ("train/labels/a.txt", "valid/labels/b.txt", {"test/images/c.png": ""}),
+        (
+            "train/labels/a.txt",
+            "valid/labels/b.txt",
+            {"data.yaml": "names: [x]\ntrain: ../train/images\nval: ../valid/images\ntest: ../test/images"}
+            | {"../train/labels/c.txt": ROW},
+        ),
+        (
+            "annotations/instances_train2017.json",
+            "annotations/instances_val2017.json",
+            {"annotations/captions_val2017.json": JSON},
+        ),
+        (
+            "Annotations/a.xml",
+            "Annotations/b.xml",
+            {"ImageSets/Main/train.txt": "a", "ImageSets/Main/val.txt": "b", "ImageSets/Main/car_test.txt": "a 1"},
+        ),
+    ],
+)
+def test_splits_never_mix(train, test, others, tmp_path):
+    root, text = tmp_path / "set", {"txt": ROW, "xml": XML, "json": JSON}[train.rpartition(".")[2]]
+    touch(root, **{train: text, test: text}, **others)
+    files = [data.read_boxes(root, split=split)._layout.files for split in ("train", "test")]
+    assert files == [[root / train], [root / test]]
+    (root / test).unlink()
+    with pytest.raises(ValueError, match="train split alone"):
+        data.read_boxes(root, split="test")
+
+
+def test_only_notes_are_passed_over(tmp_path):
+    touch(
+        tmp_path, **{"README.roboflow.txt": "Some words", "license_plate.txt": ROW, "licence.txt": ROW, "test1.txt": ""}
+    )
+    assert len(data.read_boxes(tmp_path)) == 3
+
+
+def test_keypoints_are_no_polygon_and_a_turned_box_gives_the_one_around_it(tmp_path):
+    root = write("yolo", tmp_path / "pose", {"a": []})
+    (root / "labels/train/a.txt").write_text("0 .5 .5 .5 .5 .4 .4 2 .6 .6 2")
+    with pytest.raises(ValueError, match="kpt_shape"):
+        data.read_boxes(root)
+    edit(root / "data.yaml", "names", "kpt_shape: [2, 3]\nnames")
+    assert data.read_boxes(root)[0].boxes.tolist() == [[30, 20, 90, 60]]
+    root = write("coco", tmp_path / "turned", {"a": [Box("car", (30, 30, 70, 50))]})
+    edit_coco(root, lambda document: document["annotations"][0]["attributes"].update(rotation=270))
+    assert data.read_boxes(root)[0].boxes.tolist() == [[40, 20, 60, 60]]
+
+
+@pytest.mark.parametrize(
+    ("labels", "listed", "present"), [("a", "cam1/a.png", "cam2/a.png"), ("instances_val", "a.png", "train/a.png")]
+)
+def test_a_namesake_does_not_stand_in_for_a_missing_image(labels, listed, present, tmp_path):
+    touch(tmp_path, **{f"{labels}.json": JSON.replace("a.png", listed), f"images/{present}": ""})
+    with pytest.raises(FileNotFoundError, match="found no image"):
+        data.read_boxes(tmp_path / f"{labels}.json")[0]
 
 
 # The stated size cannot tell the stored form of orientations 2 to 4 from the upright one.
@@ -249,7 +324,7 @@ def copy_with_grades(kind, tmp_path):
     root = write(kind, tmp_path / "set", occluded if kind != "voc" else FRAMES)
     annotations = data.read_boxes(root)
     data.write_boxes(annotations, tmp_path / "copy", GRADES)
-    again = data.read_boxes(tmp_path / "copy", annotations[0].path.parent, class_names=NAMES)
+    again = data.read_boxes(tmp_path / "copy", annotations[0].path.parent)
     assert contents(again) == EXPECTED
     return root, tmp_path / "copy", [frame.grades.tolist() for frame in again]
 
@@ -289,7 +364,8 @@ def test_a_kitti_copy_changes_only_the_grade(tmp_path):
 
 def test_a_yolo_copy_is_the_same_bytes(tmp_path):
     root, copy, _ = copy_with_grades("yolo", tmp_path)
-    assert {x.name: x.read_bytes() for x in copy.iterdir()} == {x.name: x.read_bytes() for x in root.glob("labels/*/*")}
+    originals = {path.name: path.read_bytes() for path in label_files.label_files(root)}
+    assert {path.name: path.read_bytes() for path in copy.iterdir()} == originals
     theirs = supervision.DetectionDataset.from_yolo(str(root / "images/train"), str(copy), str(root / "data.yaml"))
     assert sum(map(len, theirs.annotations.values())) == 5
 
@@ -299,6 +375,7 @@ def test_the_original_is_never_replaced(tmp_path):
     before = [path.read_bytes() for path in label_files.label_files(tmp_path)]
     for path, grades, message in [
         ("image_2/../label_2", GRADES, "would replace"),
+        ("label_2/graded", GRADES, "read as more labels"),
         ("one.txt", GRADES, "needs a folder"),
         ("copy", GRADES[:2], "every box"),
         ("copy", [[0, 0], [], [0, 0.4, 0]], "A grade is"),
@@ -314,5 +391,5 @@ def test_a_csv_of_boxes_needs_no_labels(tmp_path):
     annotations = data.read_boxes(tmp_path / "b.csv")
     assert contents(annotations) == {"a": [("", (1, 2, 30, 40))], "c": [("", (1, 2, 3.5, 4))]}
     assert [frame.ids for frame in annotations] == [["k"], ["1"]]
-    with pytest.raises(ValueError, match="No box is left"):
+    with pytest.raises(ValueError, match="b.csv: box k of images.a.png has no label"):
         data.from_boxes(annotations)

@@ -139,7 +139,13 @@ def test_grades_that_people_gave_can_be_kept_and_text_stays_text(home, review, t
 
 def test_yolo_gets_a_table_beside_its_copy(model, tmp_path):
     evaluation.review_boxes(model, label_files.write("yolo", tmp_path / "set"), verbose=0).write(tmp_path / "copy")
-    assert sorted(path.name for path in (tmp_path / "copy").iterdir()) == ["a.txt", "b.1.txt", "c.txt", "occlusion.csv"]
+    assert sorted(path.name for path in (tmp_path / "copy").iterdir()) == [
+        "a.txt",
+        "b.1.txt",
+        "c.txt",
+        "data.yaml",
+        "occlusion.csv",
+    ]
 
 
 def test_predict_keeps_ids_and_frames_and_saves_masks(home, model, tmp_path, capsys):
@@ -194,6 +200,16 @@ def test_class_folders_stay_so_beside_label_files_and_captions(tmp_path):
         Image.new("RGB", (4, 4)).save(tmp_path / "set" / name / "a.png")
         (tmp_path / "set" / name / "a.txt").write_bytes(b"a caf\xe9 with one small animal")
     assert not any(inputs.holds_boxes(tmp_path / "set" / path, "train") for path in (".", "cat", "cat/a.txt"))
+    (tmp_path / "set").rename(tmp_path / "train")
+    (tmp_path / "train/cat/meta.json").write_text('{"images": 120, "categories": ["cat"]}')
+    assert not any(inputs.holds_boxes(path, "train") for path in (tmp_path, tmp_path / "train/cat"))
+
+
+def test_every_row_of_a_table_is_trained_on(tmp_path):
+    label_files.write("coco", tmp_path)
+    rows = [f"images/a.png,{label},1,1,9,9,{grade}" for label, grade in zip("abc", ("0", "2", "0.3"), strict=True)]
+    (path := tmp_path / "a.csv").write_text("\n".join(["path,label,xmin,ymin,xmax,ymax,occluded", *rows]))
+    assert inputs.load_data(path, inputs.read_frames(path, None, "train", None)).class_names == ["a", "b", "c"]
 
 
 def test_the_picture_captions_each_box_and_tints_only_what_is_hidden(home, model):

@@ -107,7 +107,6 @@ def _annotate(command: argparse.ArgumentParser) -> None:
     add("--keep-graded", action="store_true", help="fill in only the boxes that have no grade")
     borders = "hidden shares that begin grades 1 and 2 (default: fitted to the graded boxes)"
     add("--thresholds", type=_fraction, nargs=2, metavar="SHARE", help=borders)
-    add("--split", choices=["train", "test"], default="train", help="where LABELS holds both")
 
 
 def _demo(command: argparse.ArgumentParser) -> None:
@@ -137,6 +136,9 @@ def parser() -> argparse.ArgumentParser:
             add("--format", choices=["table", "csv", "json"], default="table")
         if name in ("train", "evaluate"):
             add("--occluders", type=Path, nargs="+", metavar="PATH", help="your textures and transparent cut-outs")
+        if name in ("predict", "evaluate", "annotate"):
+            split = "train" if name == "annotate" else "test"
+            add("--split", choices=["train", "test"], default=split, help="of a folder that holds both")
         if name in ("predict", "annotate"):
             add("--visible-only", action="store_true", help="boxes hold only the visible part, as a detector's do")
         if name not in ("predict", "annotate"):

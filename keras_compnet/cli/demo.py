@@ -15,7 +15,8 @@ from keras_compnet._core.writing import replacing
 from keras_compnet._inputs.batches import Batch
 from keras_compnet.evaluation import compare, pooled_baseline
 from keras_compnet.evaluation.report import level_titles
-from keras_compnet.synthetic.frames import draw_frame, save_frames
+from keras_compnet.scenes.geometry import shared_areas
+from keras_compnet.synthetic.frames import DrawnFrame, draw_frame, save_frames
 from keras_compnet.synthetic.objects import CLASS_NAMES, draw_objects
 
 from . import gallery
@@ -68,10 +69,14 @@ def _explained_frame(model: CompNet, frames: int, seed: int, verbose: int | str)
         labels = save_frames((draw_frame(rng, 3, (2 * side, 4 * side), side) for _ in range(frames)), Path(folder))
         boxes = data.from_boxes(labels, image_size=model.image_shape[:2], class_names=model.class_names)
     model.learn_scenes(boxes, verbose=verbose)
-    # The first in which two objects are partly hidden and none is nearly gone.
-    drawn = (draw_frame(rng, 5, (3 * side, 8 * side), 3 * side // 2) for _ in itertools.count())
-    frame = next(one for one in drawn if (one.cover > 0.2).sum() >= 2 and one.cover.max() < 0.55)
+    # The first with two pairs, in each of which one object is partly hidden, and nothing else to confuse the eye.
+    drawn = (draw_frame(rng, 4, (3 * side, 8 * side), 2 * side) for _ in itertools.count())
+    frame = next(one for one in drawn if _has_two_pairs(one))
     return plots.frame(model, frame.image, model.explain_boxes(frame.image, frame.boxes))
+
+
+def _has_two_pairs(frame: DrawnFrame) -> bool:
+    return np.count_nonzero(shared_areas(frame.boxes)) == 4 and ((frame.cover > 0.2) & (frame.cover < 0.55)).sum() == 2
 
 
 def _classifier(size: int) -> keras.Model:

@@ -12,14 +12,17 @@ from .outputs import check_writable
 
 
 def run(arguments: Namespace) -> str:
-    source = inputs.locate_data(arguments.data, "test")
+    source = inputs.locate_data(arguments.data, arguments.split)
     occluders = arguments.occluders and generator_of(arguments.occluders)
     model = inputs.load_compnet(arguments.model)
     if arguments.html:
         check_writable("--html", arguments.html, ".html", ".htm")
     options = {"image_size": model.image_shape[:2], "keep_aspect": model.settings.keep_aspect}
-    annotations, skip = inputs.read_frames(source, arguments.frames, "test", model.class_names), arguments.skip_broken
-    images = inputs.load_data(annotations or source, class_names=model.class_names, skip_broken=skip, **options).all
+    annotations, skip = (
+        inputs.read_frames(source, arguments.frames, arguments.split, model.class_names),
+        arguments.skip_broken,
+    )
+    images = inputs.load_data(source, annotations, class_names=model.class_names, skip_broken=skip, **options).all
     print(f"Evaluating on {source}")
     seed, verbose = arguments.seed, 0 if arguments.quiet else "auto"
     report = evaluate(model, images, occluders=occluders, max_images=arguments.max_images, seed=seed, verbose=verbose)

@@ -10,7 +10,8 @@ import keras
 from keras_compnet import CompNet, data
 from keras_compnet._inputs.listing import SUFFIXES, visible_children
 from keras_compnet.data.formats.csv_table import has_only_boxes
-from keras_compnet.data.formats.layouts import find_layout, text_format
+from keras_compnet.data.formats.layouts import find_layout, looks_like_labels
+from keras_compnet.data.formats.split_names import other_split
 
 _NOT_A_CLASS = re.compile(
     r"(train|val|test)(ing|id|idation)?\d*|images?(_\d)?|jpegimages|segmentation\w+|obj_\w+", re.I
@@ -49,34 +50,38 @@ def locate_data(path: Path, split: str) -> Path:
     return inner if any(child.is_dir() for child in children) and not photos else path
 
 
+def _holds_classes(folder: Path) -> bool:
+    classes = [one for one in visible_children(folder) if one.is_dir() and not _NOT_A_CLASS.fullmatch(one.name)]
+    return sum(any(file.suffix.lower() in SUFFIXES for file in one.iterdir()) for one in classes) > 1
+
+
 def holds_boxes(path: Path, split: str) -> bool:
     """Class folders stay class folders, whatever label files lie beside them."""
     if path.is_dir():
-        folders = [one for one in visible_children(path) if one.is_dir() and not _NOT_A_CLASS.fullmatch(one.name)]
-        if sum(any(file.suffix.lower() in SUFFIXES for file in one.iterdir()) for one in folders) > 1:
+        if any(_holds_classes(folder) for folder in (path, path / split) if folder.is_dir()):
             return False
-    elif not path.exists():
-        return False
-    # A text file is also what a shell's `*` brings along with the photos, and a table may be saved as one.
-    layout = find_layout(path, split) if path.suffix != ".txt" or text_format(path) else None
-    return layout is not None and (layout.format != "csv" or has_only_boxes(path))
+        return any(find_layout(path, one) for one in (split, other_split(split)))
+    if path.suffix.lower() in (".csv", ".tsv"):
+        return path.exists() and has_only_boxes(path)
+    return path.exists() and looks_like_labels(path)
 
 
 def read_frames(path: Path, frames: Path | None, split: str, names: list[str] | None) -> data.Annotations | None:
     """None for crops."""
-    if holds_boxes(path, split):
+    # A broken label file must get its own reader's message.
+    if holds_boxes(path, split) or path.suffix.lower() in (".json", ".xml", ".yaml", ".yml"):
         return data.read_boxes(path, frames, split=split, class_names=names)
     if frames:
         raise ValueError(f"--frames goes with an annotation file or folder, and {path} is none.")
     return None
 
 
-def load_data(source: Path | data.Annotations, **options: Any) -> data.Splits:
-    if isinstance(source, Path):
-        return (data.from_folder if source.is_dir() else data.from_csv)(source, **options)
-    # A table's boxes were listed one by one, so none is too small.
-    options |= {"min_size": 1} if source.format == "csv" else {}
-    splits = data.from_boxes(source, **options)
+def load_data(path: Path, annotations: data.Annotations | None, **options: Any) -> data.Splits:
+    if annotations is None:
+        return (data.from_folder if path.is_dir() else data.from_csv)(path, **options)
+    # A table's boxes were listed one by one, so all are meant.
+    options |= {"min_size": 1, "grades": range(4)} if annotations.format == "csv" else {}
+    splits = data.from_boxes(annotations, **options)
     if left_out := [f"{count} {reason}" for reason, count in splits.left_out.items() if count]:
         print(f"Boxes left out: {', '.join(left_out)}")
     return splits

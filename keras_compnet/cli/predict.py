@@ -14,6 +14,7 @@ from keras_compnet._core.tables import as_csv, as_text
 from keras_compnet._core.writing import replacing
 from keras_compnet._inputs.batches import in_groups
 from keras_compnet._inputs.framing import fitted_size
+from keras_compnet._inputs.listing import SUFFIXES
 
 from . import inputs, predict_boxes
 from .outputs import make_folder, unused_name
@@ -22,7 +23,7 @@ _BATCH_SIZE = 32
 
 
 def run(arguments: Namespace) -> str:
-    framed = not arguments.crops and any(inputs.holds_boxes(path, "test") for path in arguments.images)
+    framed = not arguments.crops and _are_frames(arguments.images, arguments.split)
     if framed and (len(arguments.images) > 1 or arguments.search):
         raise ValueError("Frames with boxes take one annotation file or folder, and no --search. Or pass --crops.")
     if not framed and (arguments.masks or arguments.frames or arguments.visible_only):
@@ -42,6 +43,12 @@ def run(arguments: Namespace) -> str:
     if arguments.format == "csv":
         return as_csv(rows, quote_text=True).removesuffix("\n")
     return as_text(rows[0], [row.values() for row in rows])
+
+
+def _are_frames(paths: list[Path], split: str) -> bool:
+    """Label files among photos are only what a shell's `*` brought along."""
+    photos = any(path.suffix.lower() in SUFFIXES for path in paths)
+    return not photos and any(inputs.holds_boxes(path, split) for path in paths)
 
 
 def _rows_of_crops(model: CompNet, paths: list[Path], arguments: Namespace) -> list[dict]:

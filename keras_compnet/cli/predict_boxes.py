@@ -17,7 +17,7 @@ VISIBLE, HIDDEN = 255, 128
 
 
 def rows_of(model: CompNet, arguments: Namespace) -> Iterator[dict]:
-    annotations = data.read_boxes(arguments.images[0], arguments.frames, split="test")
+    annotations = data.read_boxes(arguments.images[0], arguments.frames, split=arguments.split)
     taken: set[str] = set()
     options = arguments.visible_only, arguments.skip_broken, not arguments.quiet
     for one in explain_frames(model, annotations, False, *options):

@@ -40,7 +40,8 @@ def run(arguments: Namespace) -> str:
         applications.constructor(backbone)  # A misspelt name is reported before the images are read.
     image_size = _image_size(arguments.image_size, backbone)
     splits = inputs.load_data(
-        inputs.read_frames(source, arguments.frames, "train", arguments.classes) or source,
+        source,
+        inputs.read_frames(source, arguments.frames, "train", arguments.classes),
         class_names=arguments.classes,
         image_size=image_size,
         batch_size=arguments.batch_size,

@@ -15,6 +15,7 @@ from keras_compnet.data.formats import coco, csv_table, kitti, voc, yolo
 from keras_compnet.data.formats.layouts import Layout, find_layout
 from keras_compnet.data.formats.listed import ListedFrame
 from keras_compnet.data.formats.pairing import Pairing
+from keras_compnet.data.formats.split_names import other_split
 from keras_compnet.data.frames import Frame, load_frame
 
 
@@ -55,7 +56,7 @@ def stream(
             return index, future.result()
         except (ValueError, OSError) as error:
             if not skip_broken:
-                raise ValueError(f"{error} To leave such frames out, set `skip_broken`.") from error
+                raise ValueError(f"{error} To leave such frames out, set `skip_broken` or --skip-broken.") from error
             warnings.warn(f"Skipped. {error}", stacklevel=1)
             return index, None
 
@@ -93,15 +94,18 @@ def read_boxes(
     if not path.exists():
         raise FileNotFoundError(f"No such file or folder: {path}")
     if (layout := find_layout(path, checks.one_of("split", split, ["train", "test"]))) is None:
+        if find_layout(path, other := other_split(split)):
+            raise ValueError(f"{path} has labels for a {other} split alone. To use them, set `split` or --split to it.")
         raise ValueError(
             f"Found no COCO, VOC, YOLO or KITTI labels in {path}. Pass the label file, or the folder that holds them."
         )
     if layout.format == "yolo":
         names = yolo.read_names(layout.names) if layout.names else {}
+        keypoints = layout.names is not None and yolo.has_keypoints(layout.names)
         given = [] if class_names is None else checks.class_names(class_names)
         if not names and not all(name.isdigit() for name in given):
             names = {str(number): name for number, name in enumerate(given)}
-        listed = [frame for file in layout.files for frame in yolo.read(file, names)]
+        listed = [frame for file in layout.files for frame in yolo.read(file, names, keypoints)]
     else:
         read = {"coco": coco.read, "voc": voc.read, "kitti": kitti.read, "csv": csv_table.read_frames}[layout.format]
         listed = [frame for file in layout.files for frame in read(file)]

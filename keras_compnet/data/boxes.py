@@ -100,6 +100,9 @@ def from_boxes(
     """
     options = Options(image_size, batch_size, validation_split, class_names, seed, keep_aspect)
     annotations = path if isinstance(path, Annotations) else read_boxes(path, images, class_names=class_names)
+    for frame in annotations._listed:
+        if unnamed := [box.id for box in frame.boxes if not box.label and not box.ignored]:
+            raise ValueError(f"{frame.source}: box {unnamed[0]} of {frame.names[0]} has no label. Fill it in.")
     if class_names is None:
         check_spelling((box.label, f"{frame.source}: ") for frame in annotations._listed for box in frame.boxes)
     cutter = _Cutter(annotations, options, grades, min_size)

@@ -10,6 +10,7 @@ from keras_compnet._core.types import AnyPath
 from keras_compnet._core.writing import replacing
 from keras_compnet.data.annotations import Annotations
 from keras_compnet.data.formats import coco, kitti, voc
+from keras_compnet.data.formats.layouts import LABEL_FOLDERS
 
 WRITERS = {"coco": coco.regraded, "voc": voc.regraded, "kitti": kitti.regraded}
 
@@ -23,6 +24,13 @@ def copies_of(annotations: Annotations, path: Path) -> dict[Path, Path]:
         raise ValueError(f"A copy of these {layout.format} labels needs a folder. Received: {path}")
     else:
         copies = {file: path / file.relative_to(layout.root) for file in layout.files}
+        if (
+            len(copies) > 1
+            and layout.root.resolve() in path.resolve().parents
+            and set(layout.root.absolute().parts[-2:]) & set(LABEL_FOLDERS)
+        ):
+            raise ValueError(f"A copy in {path} would be read as more labels of {layout.root}. Put it outside.")
+        copies |= {layout.names: path / layout.names.name} if layout.names else {}
     if {one.resolve() for one in copies} & {one.resolve() for one in copies.values()}:
         raise ValueError(f"{path} would replace the labels that were read. Choose another place for their copy.")
     return copies
@@ -32,7 +40,7 @@ def write_boxes(annotations: Annotations, path: AnyPath, grades: Sequence[Sequen
     """Copy the label files with new occlusion grades, and with all else as it is.
 
     COCO gets the `occluded` attribute, VOC `<occluded>` and KITTI its third column. YOLO and CSV files have no such
-    field, and are copied unchanged.
+    field, and are copied unchanged, with the names of their classes.
 
     Args:
         annotations: From `read_boxes`.

@@ -9,9 +9,11 @@ from matplotlib.patches import Patch, Rectangle
 
 from keras_compnet.models.compnet import CompNet
 from keras_compnet.plots.common import PLAIN, short
+from keras_compnet.scenes import geometry
 from keras_compnet.scenes.checking import checked_frame
 from keras_compnet.scenes.result import FrameExplanation
 
+_INCHES, _POINTS = 11, 8
 _HIDDEN = np.array([255, 0, 153])
 # Without the pink, which is the colour of what is hidden, and the grey.
 _COLOURS = np.delete(colormaps["tab10"](np.arange(10)), [6, 7], axis=0)
@@ -36,6 +38,16 @@ def _caption(model: CompNet, found: FrameExplanation, row: int) -> str:
     return f"{verdict}\n{', '.join(remarks)}"
 
 
+def _free_place(box: np.ndarray, size: np.ndarray, taken: list[np.ndarray], frame: np.ndarray) -> np.ndarray:
+    """Above or below the box, and as near as the earlier captions allow."""
+    tops = [edge + size[1] * step for far in range(4) for edge, step in ((box[1], -1 - far), (box[3], far))]
+    corners = np.clip([(box[0], top) for top in tops], 0, np.maximum(frame - size, 0))
+    places = np.hstack([corners, corners + size])
+    return places[
+        geometry.area(geometry.intersection(places[:, None], np.reshape(taken, (-1, 4)))).sum(axis=1).argmin()
+    ]
+
+
 def frame(model: CompNet, image: np.ndarray, found: FrameExplanation, *, captions: bool = True) -> Figure:
     """Draw each object's box and whole outline, with its hidden part in stripes.
 
@@ -54,9 +66,10 @@ def frame(model: CompNet, image: np.ndarray, found: FrameExplanation, *, caption
     if image.shape[:2] != found.frame_size:
         raise ValueError(f"`found` is of a frame of size {found.frame_size}. Received: an image of {image.shape[:2]}")
     height, width = found.frame_size
-    figure = Figure(figsize=(11, np.clip(11 * height / width, 2, 11) + 0.4), layout="constrained")
+    figure = Figure(figsize=(_INCHES, np.clip(_INCHES * height / width, 2, _INCHES) + 0.4), layout="constrained")
     panel = figure.add_subplot()
     panel.imshow(tinted(image, found, range(len(found))), extent=(0, width, height, 0))
+    taken: list[np.ndarray] = []
     for row, (box, whole) in enumerate(zip(found.boxes, found.amodal_boxes, strict=True)):
         colour, ((down, across), visible, hidden) = tuple(_COLOURS[row % len(_COLOURS)]), found._masks_of(row)
         if (outline := np.pad(visible | hidden, 1)).any():
@@ -65,9 +78,11 @@ def frame(model: CompNet, image: np.ndarray, found: FrameExplanation, *, caption
         for edges, style in ((whole, "--"), (box, "-")):
             panel.add_patch(Rectangle(edges[:2], *(edges[2:] - edges[:2]), fill=False, color=colour, ls=style, lw=1))
         text, plate = _caption(model, found, row) if captions else str(row), {"fc": colour, "ec": "none", "pad": 1.5}
-        x, y = np.clip(whole[:2], 0, (width, height))
-        side = "bottom" if y > 0.08 * height else "top"
-        panel.text(x, y, text, color="white", size=8, va=side, bbox=plate, clip_on=True, **PLAIN)
+        lines = text.splitlines()
+        size = np.array([0.6 * max(map(len, lines)), 1.3 * len(lines)]) * _POINTS / 72 * max(width, height) / _INCHES
+        taken.append(_free_place(whole, size, taken, np.array([width, height])))
+        x, y = taken[-1][:2]
+        panel.text(x, y, text, color="white", size=_POINTS, va="top", bbox=plate, clip_on=True, **PLAIN)
     panel.set(xlim=(0, width), ylim=(height, 0))
     panel.set_axis_off()
     key = Patch(facecolor="none", edgecolor=tuple(_HIDDEN / 255), hatch="/////", label="hidden part of an object")

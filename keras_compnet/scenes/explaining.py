@@ -91,7 +91,8 @@ class FrameExplainer(NamedTuple):
             masks = [framing.pad(framing.resize(*one), frame) for one in zip(covered[group], sizes, strict=True)]
             seen = seen._replace(batch=seen.batch.replace(hidden=np.stack(masks)))
             found = self.explainer.judge(seen, given[group], refine=False)
-            logits[group], unknown[group] = found["logits"], found["unknown_score"]
+            # The first score keeps half of its say, since the order or an outline may be wrong.
+            logits[group], unknown[group] = (logits[group] + found["logits"]) / 2, found["unknown_score"]
         return logits, unknown
 
     def __call__(self, frame: np.ndarray, boxes: np.ndarray, given: np.ndarray, visible_only: bool) -> FrameExplanation:

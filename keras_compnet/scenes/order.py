@@ -42,7 +42,7 @@ def fit_habits(pairs: Sequence[np.ndarray], odds: Sequence[float]) -> np.ndarray
     """Weights on `cues`, from pairs of boxes and the log odds, by other evidence, that the first is in front.
 
     The order of each pair is latent, so looks that are often wrong can still reveal a rule that is nearly always
-    right. Frames that follow no rule leave the weights near zero.
+    right. A rule that does not pay for its weights, by the Bayesian information criterion, is dropped.
     """
     if not len(pairs):
         return np.zeros(CUES)
@@ -52,7 +52,8 @@ def fit_habits(pairs: Sequence[np.ndarray], odds: Sequence[float]) -> np.ndarray
         prior = x @ weights
         return float(np.sum(np.logaddexp(0, prior) - np.logaddexp(0, prior + given)) + _PENALTY * weights @ weights)
 
-    return optimize.minimize(loss, np.zeros(CUES)).x
+    best, no_rule = optimize.minimize(loss, np.zeros(CUES)), np.zeros(CUES)
+    return best.x if loss(no_rule) - best.fun > CUES * np.log(len(x) + 1) / 2 else no_rule
 
 
 def in_front(claims: Sequence[Claim], habits: np.ndarray) -> np.ndarray:

@@ -274,7 +274,7 @@ def test_a_rule_of_order_is_learnt_from_noisy_looks_only_if_there_is_one(edge):
     # Calibrated log odds, of the wrong sign one time in five.
     looks = np.where(first, 1, -1) * 1.4 + rng.normal(0, np.sqrt(2.8), 400)
     belief = special.expit(order.cues(boxes[:, 0], boxes[:, 1]) @ order.fit_habits(boxes, looks))
-    assert np.abs(belief - 0.5).mean() < 0.12 if edge is None else np.mean((belief > 0.5) == first) > 0.93
+    assert (belief == 0.5).all() if edge is None else np.mean((belief > 0.5) == first) > 0.93
 
 
 def test_the_front_box_takes_the_shared_pixels_but_a_duplicate_takes_none():

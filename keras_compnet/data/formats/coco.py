@@ -1,6 +1,7 @@
 """COCO JSON. Occlusion is the `occluded` attribute that CVAT writes."""
 
 import json
+import math
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 
@@ -54,6 +55,11 @@ def _box(entry: dict, place: int, label: str, origin: str) -> ListedBox:
     crowd, ignore = (flag(entry.get(name), name, origin) > 0 for name in ("iscrowd", "ignore"))
     grade = flag(_attributes(entry, origin).get("occluded", entry.get("occluded")), "occluded", origin)
     box = corners([x, y, x + width, y + height], origin)
+    if angle := math.radians(*numbers([_attributes(entry, origin).get("rotation") or 0], "`rotation`", origin)):
+        # CVAT turns a box about its centre.
+        cosine, sine = abs(math.cos(angle)), abs(math.sin(angle))
+        wider, taller = (cosine * width + sine * height - width) / 2, (sine * width + cosine * height - height) / 2
+        box = x - wider, y - taller, x + width + wider, y + height + taller
     return ListedBox(_key(entry.get("id", place)), label, box, grade, "crowd" if crowd else "ignore" * ignore, place)
 
 

@@ -10,7 +10,7 @@ from pathlib import Path
 
 from keras_compnet._inputs.image_files import Box
 from keras_compnet.data.files import Entry, composed
-from keras_compnet.data.formats.listed import ListedBox, ListedFrame, flag
+from keras_compnet.data.formats.listed import FLAGS, UNGRADED, ListedBox, ListedFrame
 
 # Headers are compared in lower case, without spaces and punctuation. An earlier name wins.
 COLUMNS = {
@@ -21,7 +21,8 @@ COLUMNS = {
     "xmax": ("xmax", "x2", "right"),
     "ymax": ("ymax", "y2", "bottom"),
 }
-FRAME_COLUMNS = COLUMNS | {"id": ("id", "boxid", "annotationid"), "occluded": ("occluded", "grade")}
+FRAME_COLUMNS = COLUMNS | {"id": ("id", "boxid", "annotationid"), "occluded": ("occluded",)}
+_GRADES = FLAGS | {"2": 2, "3": 3}
 EDGES = ("xmin", "ymin", "xmax", "ymax")
 OTHER_BOX_COLUMNS = re.compile(r"[xy]0?|b?box([xy].*)?|c[xy]|[xy]cent(er|re)")
 DELIMITERS = ",;\t|"
@@ -38,8 +39,7 @@ def read_frames(path: Path) -> list[ListedFrame]:
     for row, (entry, cells) in enumerate(_rows(path, FRAME_COLUMNS, ("path",))):
         if entry.box is None:
             raise ValueError(f"{entry.origin}There is no box. A box is {', '.join(EDGES)}, in pixels.")
-        text = cells.get("occluded")
-        grade = int(text) if text in ("-1", "2", "3") else flag(text, "occluded", entry.origin.removesuffix(": "))
+        grade = _GRADES.get(cells.get("occluded", "").lower(), UNGRADED)
         frames.setdefault(entry.path, []).append(ListedBox(cells.get("id") or str(row), entry.label, entry.box, grade))
     return [ListedFrame(path, (os.path.relpath(image, path.parent),), boxes) for image, boxes in frames.items()]
 
@@ -105,10 +105,10 @@ def _locate_columns(header: list[str], path: Path, known: Mapping[str, tuple]) -
 
 
 def _entry(cells: dict[str, str], folder: Path, delimiter: str, origin: str, required: Sequence[str]) -> Entry:
-    for name in required:
-        if not cells[name]:
+    for name in ("path", "label"):
+        if name in required and not cells[name]:
             raise ValueError(f"{origin}The {name} is empty. Fill it in or remove the row.")
-        if re.search(r"[\x00-\x1f]", cells[name]):
+        if re.search(r"[\x00-\x1f]", cells.get(name, "")):
             raise ValueError(
                 f"{origin}The {name} holds a line break or another control character. Remove it, or close the quote. "
                 f"Received: {name}={cells[name][:80]!r}"

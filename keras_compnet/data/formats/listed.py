@@ -10,6 +10,7 @@ from keras_compnet._inputs.image_files import Box
 UNGRADED = -1
 # KITTI's fourth grade: its labellers could not tell.
 UNCLEAR = 3
+FLAGS = {"1": 1, "1.0": 1, "true": 1, "yes": 1, "0": 0, "0.0": 0, "false": 0, "no": 0}
 
 
 class ListedBox(NamedTuple):
@@ -67,8 +68,7 @@ def stated_size(width: object, height: object, origin: str) -> tuple[float, floa
 
 def flag(value: object, name: str, origin: str) -> int:
     """1, 0, or `UNGRADED` if there is no value."""
-    meanings = {"1": 1, "1.0": 1, "true": 1, "yes": 1, "0": 0, "0.0": 0, "false": 0, "no": 0}
     text = "" if value is None else str(value).strip().lower()
-    if text not in (*meanings, "", "unspecified"):
+    if text not in (*FLAGS, "", "unspecified"):
         raise ValueError(f"{origin}: `{name}` must be 0, 1, true or false. Received: {name}={str(value)[:40]!r}")
-    return meanings.get(text, UNGRADED)
+    return FLAGS.get(text, UNGRADED)

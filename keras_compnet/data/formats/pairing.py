@@ -1,6 +1,7 @@
 """Finds the image that a label file means."""
 
 import functools
+import itertools
 from collections import defaultdict
 from collections.abc import Iterator
 from pathlib import Path, PurePosixPath
@@ -9,6 +10,7 @@ from keras_compnet._inputs.listing import SUFFIXES, images_under
 from keras_compnet.data.files import composed
 from keras_compnet.data.formats.layouts import LABEL_FOLDERS, Layout
 from keras_compnet.data.formats.listed import ListedFrame
+from keras_compnet.data.formats.split_names import SPLITS, of_split, split_of
 
 _IMAGE_FOLDERS = ("image_2", "images", "JPEGImages")
 
@@ -48,28 +50,25 @@ class Pairing:
 
     def __call__(self, frame: ListedFrame) -> Path:
         folders = self.folders(frame.source.parent)
-        names = [PurePosixPath(name.replace("\\", "/")) for name in frame.names]
-        for name in names:
-            if exact := next(filter(Path.is_file, (folder / name for folder in folders)), None):
-                return exact
-            if len(name.parts) == 1 and (found := self._by_name(frame, folders, name.name, deep=False)):
-                return found
-        # The file may give a path of the machine that it was made on.
-        for name in names:
-            if found := self._by_name(frame, folders, name.name, deep=True):
-                return found
+        names = [PurePosixPath(composed(name.replace("\\", "/"))) for name in frame.names]
+        # Deep, since the file may give a path of the machine that it was made on.
+        for deep, name, folder in itertools.product((False, True), names, folders):
+            if not deep and (folder / name).is_file():
+                return folder / name
+            found = [one for one in self.index(folder, deep).get(name.name, []) if self._may_be(one, folder, name)]
+            if len(found) > 1 and len(stated := [one for one in found if one.name == names[-1].name]) != 1:
+                raise ValueError(f"{frame.source}: {str(name)!r} could be {found[0]} or {found[1]}. Rename one.")
+            if found:
+                return stated[0] if len(found) > 1 else found[0]
         raise FileNotFoundError(
             f"{frame.source}: found no image {frame.names[-1]!r} in {[str(one) for one in folders]}. Name the frames' "
-            "folder with `images`."
+            "folder with `images` or --frames."
         )
 
-    def _by_name(self, frame: ListedFrame, folders: list[Path], name: str, deep: bool) -> Path | None:
-        for folder in folders:
-            if len(found := self.index(folder, deep).get(composed(name), [])) > 1:
-                stated = [one for one in found if one.name == frame.names[-1]]
-                if len(stated) != 1:
-                    raise ValueError(f"{frame.source}: {name!r} could be {found[0]} or {found[1]}. Rename one.")
-                return stated[0]
-            if found:
-                return found[0]
-        return None
+    def _may_be(self, path: Path, folder: Path, name: PurePosixPath) -> bool:
+        """A namesake from another camera or another split is not the image."""
+        below = [composed(part) for part in path.relative_to(folder).parts[:-1]]
+        if any(ours != theirs for ours, theirs in zip(below[::-1], name.parts[-2::-1], strict=False)):
+            return False
+        own = {split for split in SPLITS if of_split([self.layout.files[0], self.layout.root], split)}
+        return not own or all(split_of(part) in (None, *own) for part in below)
