@@ -29,11 +29,11 @@ from keras_compnet.models import pixel_training  # noqa: E402
 
 if mode in ("devices", "process"):
     keras.distribution.set_distribution(keras.distribution.DataParallel())
-scope = tf.distribute.MirroredStrategy(["CPU:0", "CPU:1"]).scope() if mode == "mirrored" else contextlib.nullcontext()
+scope = tf.distribute.MirroredStrategy(["CPU:0", "CPU:1"]).scope if mode == "mirrored" else contextlib.nullcontext
 size = (int(os.environ.get("SIDE", 32)),) * 2
 pixel_training._FENCE_LESSONS = pixel_training._MAP_LESSONS = 16
 images, labels = draw_stripes(size=size)
-with scope:
+with scope():
     options = {"feature_layers": "coarse", "trainable_backbone": True, "temperature": 0.2, "weight_decay": 0.01}
     model = make_model(backbone=make_backbone(size), **options)
     model.compile(keras.optimizers.SGD(0.02))
@@ -50,7 +50,9 @@ else:
         return {"x": images[:count], "y": labels[:count], "batch_size": 16}
 
 
-history = model.fit(**data(48), epochs=2, shuffle=False, verbose=0).history
+# Users call `fit` both inside the scope and outside it.
+with scope() if size[0] > 32 else contextlib.nullcontext():
+    history = model.fit(**data(48), epochs=2, shuffle=False, verbose=0).history
 try:
     if mode != "single":
         model.fit(**data(47), verbose=0)

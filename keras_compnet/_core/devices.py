@@ -14,6 +14,9 @@ from keras_compnet._core.types import T, Tensor
 def to_numpy(value: Tensor) -> Tensor:
     if value is None or isinstance(value, np.ndarray):
         return value
+    if isinstance(value, keras.Variable) and keras.backend.backend() == "tensorflow":
+        # Inside a strategy's scope, NumPy cannot convert a mirrored scalar by itself.
+        return np.asarray(value.numpy())
     value = value.value if isinstance(value, keras.Variable) else value
     return keras.ops.convert_to_numpy(value) if keras.ops.is_tensor(value) else np.asarray(value)
 
@@ -59,13 +62,19 @@ def _not_about_retracing(record: logging.LogRecord) -> bool:
     return "triggered tf.function retracing" not in record.getMessage()
 
 
-def predict_once(model: keras.Model, inputs: Tensor) -> Tensor:
-    """`predict_on_batch`, which under `tf.distribute` returns the batch once for each replica."""
-    count = len(keras.tree.flatten(inputs)[0])
-    # TensorFlow counts the traces of all Keras models together, and warns although each traces at most twice.
+@contextlib.contextmanager
+def retracing_unreported() -> Iterator[None]:
+    """TensorFlow counts the traces of all Keras models together, and warns although each traces at most twice."""
     logger = logging.getLogger("tensorflow")
     logger.addFilter(_not_about_retracing)
     try:
-        return keras.tree.map_structure(lambda output: output[:count], model.predict_on_batch(inputs))
+        yield
     finally:
         logger.removeFilter(_not_about_retracing)
+
+
+@retracing_unreported()
+def predict_once(model: keras.Model, inputs: Tensor) -> Tensor:
+    """`predict_on_batch`, which under `tf.distribute` returns the batch once for each replica."""
+    count = len(keras.tree.flatten(inputs)[0])
+    return keras.tree.map_structure(lambda output: output[:count], model.predict_on_batch(inputs))

@@ -123,6 +123,7 @@ def _edge_loss(growth: Tensor, edges: Tensor) -> Tensor:
     return ops.mean(ops.softplus(odds) - cut * odds + 3 * cut * distance, axis=1)
 
 
+@devices.retracing_unreported()
 def train(
     inputs: Sequence[np.ndarray], masks: np.ndarray, growth: np.ndarray, epochs: int, rng: np.random.Generator
 ) -> dict[str, np.ndarray]:
