@@ -7,11 +7,13 @@ import sys
 from pathlib import Path
 
 import keras
+import numpy as np
 import pytest
 from conftest import draw_stripes, make_backbone
 from PIL import Image
 
 import keras_compnet
+from keras_compnet.synthetic.frames import draw_frame, save_frames
 
 ROOT = Path(__file__).parents[1]
 SMALL = ["--size", "32", "--drawings", "30", "--epochs", "1"]
@@ -67,11 +69,24 @@ def test_guide_code(small_resnet):
 
 @pytest.mark.traced
 def test_readme_code(small_resnet):
-    [code] = python_blocks("README.md")
+    code = python_blocks("README.md")[0]
     assert len(code.splitlines()) <= 10
     exec(code, {})
     assert keras.saving.load_model("model.keras").class_names == ["a", "b", "c"]
     assert Image.open("overlays.png").width > 224
+
+
+@pytest.mark.traced
+@pytest.mark.parametrize(
+    ("page", "result"),
+    [("README.md", "frame.png"), pytest.param("docs/frames.md", "graded.json", marks=pytest.mark.slow)],
+)
+def test_the_code_for_frames(page, result, small_resnet, few_lessons):
+    rng = np.random.default_rng(0)
+    save_frames((draw_frame(rng, 2, (48, 96), 32, classes=2) for _ in range(6)), Path("frames"))
+    code = python_blocks(page)[-1]
+    exec(code, {})
+    assert Path(result).stat().st_size and (page != "README.md" or len(code.splitlines()) <= 10)
 
 
 @pytest.mark.parametrize(
