@@ -12,15 +12,20 @@ from keras_compnet.scenes.order import Claim
 SIZE = (outlines.SIDE, outlines.SIDE)
 # The reader learns from blurred masks, so it spreads some doubt over every object. This takes it back.
 _SHARPENING = 1.5
+# The head's own map is the weaker of the two, but its mistakes are other ones.
+_HEAD_SHARE = 0.25
 # A box is named as the occluder if it covers this share of an object. Learnt outlines run small, so any touch counts.
 _LEAST_COVER = 0.002
 # Boxes that are this much alike are a detector's two reports of one object.
 _SAME_OBJECT = 0.9
 
 
-def hidden_in_box(reading: reader.Reading) -> np.ndarray:
+def hidden_in_box(reading: reader.Reading, head_maps: np.ndarray | None = None) -> np.ndarray:
     wide = geometry.grown(UNIT_BOX, reader.MARGIN)
-    return special.expit(_SHARPENING * np.stack([geometry.moved(one, wide, UNIT_BOX, SIZE) for one in reading.hidden]))
+    odds = np.stack([geometry.moved(one, wide, UNIT_BOX, SIZE) for one in reading.hidden])
+    if head_maps is not None:
+        odds = odds + _HEAD_SHARE * (special.logit(head_maps.clip(1e-3, 1 - 1e-3)) - odds)
+    return special.expit(_SHARPENING * odds)
 
 
 def claim_of(frame: np.ndarray, box: np.ndarray, whole: np.ndarray, shapes: np.ndarray, hidden: np.ndarray) -> Claim:

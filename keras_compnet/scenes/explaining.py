@@ -10,7 +10,7 @@ from keras_compnet._inputs import framing
 from keras_compnet._inputs.batches import Batch, join
 from keras_compnet._inputs.image_files import crop_image
 from keras_compnet.inference.explanation import Explainer, Seen
-from keras_compnet.scenes import claims, geometry, order, outlines
+from keras_compnet.scenes import claims, geometry, order, outlines, voting
 from keras_compnet.scenes.model import UNIT_BOX, SceneModel
 from keras_compnet.scenes.result import FrameExplanation
 
@@ -27,6 +27,7 @@ class _Look(NamedTuple):
     logits: np.ndarray
     unknown_score: float
     hidden: np.ndarray
+    votes: np.ndarray = np.array([np.nan])
     goes_on: np.ndarray = np.zeros(4)
     reach: np.ndarray = np.zeros(4)
 
@@ -66,13 +67,14 @@ class FrameExplainer(NamedTuple):
         labels = np.where(given < 0, own["logits"].argmax(axis=1), given)
         if (labels != own["logits"].argmax(axis=1)).any():
             found = explainer.judge(seen, labels, refine=plain)
-        hidden, edges = _on_claim_grid(found["occlusion"]), []
+        hidden, framed = _on_claim_grid(found["occlusion"]), []
         if self.scenes is not None:
-            reading = self.scenes.read(explainer.stages.extractor, [frame] * len(boxes), boxes, labels)
+            reading, votes = self.scenes.read(explainer.stages.extractor, [frame] * len(boxes), boxes, labels)
             # What the best class explains and the given one cannot is something else, in front.
-            unexplained = np.maximum(hidden - _on_claim_grid(own["occlusion"]), 0)
-            hidden, edges = 1 - (1 - claims.hidden_in_box(reading)) * (1 - unexplained), list(reading[1:])
-        rows = zip(found["logits"], found["unknown_score"], hidden, *edges, strict=True)
+            best = _on_claim_grid(own["occlusion"])
+            hidden = 1 - (1 - claims.hidden_in_box(reading, best)) * (1 - np.maximum(hidden - best, 0))
+            framed = [votes, *reading[1:]]
+        rows = zip(found["logits"], found["unknown_score"], hidden, *framed, strict=True)
         return [_Look(seen.row(at), *row) for at, row in enumerate(rows)]
 
     def _all_looks(self, frame: np.ndarray, boxes: np.ndarray, given: np.ndarray, rows: np.ndarray) -> dict[int, _Look]:
@@ -93,7 +95,7 @@ class FrameExplainer(NamedTuple):
             found = self.explainer.judge(seen, given[group], refine=False)
             # The first score keeps half of its say, since the order or an outline may be wrong.
             logits[group], unknown[group] = (logits[group] + found["logits"]) / 2, found["unknown_score"]
-        return logits, unknown
+        return voting.with_vote(logits, np.array([one.votes for one in looks])), unknown
 
     def __call__(self, frame: np.ndarray, boxes: np.ndarray, given: np.ndarray, visible_only: bool) -> FrameExplanation:
         """`given` is each box's class, or -1."""

@@ -9,7 +9,7 @@ from tqdm.auto import tqdm
 from keras_compnet._core.types import Verbosity
 from keras_compnet._inputs.batches import in_groups
 from keras_compnet.occlusion.pictures import OwnPictures
-from keras_compnet.scenes import geometry, order, outlines, reader
+from keras_compnet.scenes import geometry, order, outlines, reader, voting
 from keras_compnet.scenes.claims import claim_of, hidden_in_box
 from keras_compnet.scenes.lessons import Lesson, Teacher
 from keras_compnet.scenes.model import SceneModel, features_around
@@ -52,7 +52,7 @@ def _habits(scenes: SceneModel, extractor: keras.Model | None, scenery: Scenery)
             odds.append(np.inf)
             continue
         pictures, inner, labels = zip(*sightings, strict=True)
-        reading = scenes.read(extractor, pictures, np.array(inner), np.array(labels))
+        reading, _ = scenes.read(extractor, pictures, np.array(inner), np.array(labels))
         claims = [
             claim_of(one.pixels, one.box, one.box, scenes.shapes[one.label], hidden)._replace(box=box)
             for one, hidden, box in zip(sightings, hidden_in_box(reading), boxes, strict=True)
@@ -72,7 +72,7 @@ def fit_scenes(
 ) -> SceneModel:
     rng = np.random.default_rng(seed)
     shapes, aspects, masks = _shapes(scenery, classes, rng)
-    scenes = SceneModel(shapes, aspects, np.zeros(order.CUES))
+    scenes = SceneModel(shapes, aspects, np.zeros(order.CUES), np.zeros((classes, 0)))
     teacher = Teacher(scenery, masks, _habits(scenes, None, scenery), own, rng)
     count, parts = min(_MOST_LESSONS, _LESSONS_EACH * len(masks)), []
     with tqdm(total=count, desc="scenes", unit=" images", disable=not verbose) as bar:
@@ -87,9 +87,10 @@ def fit_scenes(
                 raise ValueError("The backbone gave NaN or infinite features. Check its weights and `preprocessing`.")
             scenes.projections = scenes.projections or [reader.Projection.of(features[at]) for at in (0, -1)]
             inputs = [one.astype("float16") for one in scenes.inputs(features, np.array(boxes), np.array(labels))]
-            parts.append([*inputs, np.stack(list(map(_truth, lessons))), geometry.growth(*np.array([boxes, wholes]))])
+            parts.append([*inputs, list(map(_truth, lessons)), geometry.growth(*np.array([boxes, wholes])), labels])
             bar.update(len(lessons))
-        *inputs, truths, growth = map(np.concatenate, zip(*parts, strict=True))
+        *inputs, truths, growth, taught = map(np.concatenate, zip(*parts, strict=True))
         scenes.weights = reader.train(inputs, truths, growth, _EPOCHS, rng)
+    scenes.vote = voting.fit_vote(inputs, taught, classes)
     scenes.habits = _habits(scenes, extractor, scenery)
     return scenes

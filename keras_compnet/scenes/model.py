@@ -8,10 +8,10 @@ import keras
 import numpy as np
 
 from keras_compnet.backbones.caching import run_extractor
-from keras_compnet.scenes import geometry, outlines, reader
+from keras_compnet.scenes import geometry, outlines, reader, voting
 
 UNIT_BOX = np.array([0.0, 0.0, 1.0, 1.0])
-_LEVELS, _PLAIN = ("fine", "coarse"), ("shapes", "aspects", "habits")
+_LEVELS, _PLAIN = ("fine", "coarse"), ("shapes", "aspects", "habits", "vote")
 
 
 def features_around(extractor: keras.Model, pictures: Sequence[np.ndarray], boxes: np.ndarray) -> list[np.ndarray]:
@@ -24,6 +24,7 @@ class SceneModel:
     shapes: np.ndarray  # (classes, SHAPES, SIDE, SIDE), the probability that the object is at a place of its box
     aspects: np.ndarray  # (classes,), the typical log of width over height; NaN for a class that came later
     habits: np.ndarray  # weights on `order.cues`
+    vote: np.ndarray  # (classes, cues), weights on `voting.cues`
     projections: Sequence[reader.Projection] = ()
     weights: Mapping[str, np.ndarray] = dataclasses.field(default_factory=dict)  # the reader's
     stale: bool = False  # whether the backbone has been trained since
@@ -43,14 +44,17 @@ class SceneModel:
 
     def read(
         self, extractor: keras.Model, pictures: Sequence[np.ndarray], boxes: np.ndarray, labels: np.ndarray
-    ) -> reader.Reading:
-        return reader.read(self.network, self.inputs(features_around(extractor, pictures, boxes), boxes, labels))
+    ) -> tuple[reader.Reading, np.ndarray]:
+        """With the vote for each class, which does not depend on `labels`."""
+        inputs = self.inputs(features_around(extractor, pictures, boxes), boxes, labels)
+        return reader.read(self.network, inputs), voting.cues(inputs) @ self.vote.T
 
     def for_classes(self, labels: Sequence[int]) -> "SceneModel":
         """-1 is a class of which nothing is known."""
         plain = np.broadcast_to(outlines.PLAIN_SHAPE, (1, *self.shapes.shape[1:]))
         shapes, aspects = np.concatenate([self.shapes, plain]), np.append(self.aspects, np.nan)
-        return dataclasses.replace(self, shapes=shapes[list(labels)], aspects=aspects[list(labels)])
+        vote, rows = np.pad(self.vote, ((0, 1), (0, 0)), constant_values=np.nan), list(labels)
+        return dataclasses.replace(self, shapes=shapes[rows], aspects=aspects[rows], vote=vote[rows])
 
     def arrays(self) -> dict[str, np.ndarray]:
         found = {name: getattr(self, name) for name in _PLAIN} | {"stale": np.array(int(self.stale))}
@@ -64,5 +68,5 @@ class SceneModel:
             raise ValueError(f"The file holds the outlines of {len(arrays['shapes'])} classes, not of {classes}.")
         projections = [reader.Projection(arrays[f"{level}_centre"], arrays[f"{level}_axes"]) for level in _LEVELS]
         weights = {key.removeprefix("reader."): value for key, value in arrays.items() if key.startswith("reader.")}
-        shapes, aspects, habits = (arrays[name] for name in _PLAIN)
-        return cls(shapes, aspects, habits, projections, weights, bool(arrays["stale"]))
+        shapes, aspects, habits, vote = (arrays[name] for name in _PLAIN)
+        return cls(shapes, aspects, habits, vote, projections, weights, bool(arrays["stale"]))

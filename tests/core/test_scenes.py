@@ -11,7 +11,7 @@ from scipy import ndimage, special
 from keras_compnet._inputs.framing import resize
 from keras_compnet._inputs.image_files import crop_image
 from keras_compnet.occlusion.pictures import OwnPictures
-from keras_compnet.scenes import claims, geometry, learning, order, outlines, reader
+from keras_compnet.scenes import claims, geometry, learning, order, outlines, reader, voting
 from keras_compnet.scenes.lessons import Teacher
 from keras_compnet.scenes.model import SceneModel
 from keras_compnet.scenes.sampling import SceneSampler, carry, scenery_of
@@ -118,7 +118,8 @@ def test_the_order_of_the_list_and_the_batches_do_not_matter(framed):
 
 
 def test_a_box_is_scored_as_its_crop_until_another_is_in_front(framed, pairs, monkeypatch):
-    frame = pairs[0]
+    frame, voted = pairs[0], framed.explain_boxes(pairs[0].image, pairs[0].boxes[:1])
+    monkeypatch.setattr(framed._untracked.scenes, "vote", np.nan * framed._untracked.scenes.vote)
     crops, alone = (
         framed.explain(crops_of(frame.image, frame.boxes)),
         framed.explain_boxes(frame.image, frame.boxes[:1]),
@@ -127,13 +128,15 @@ def test_a_box_is_scored_as_its_crop_until_another_is_in_front(framed, pairs, mo
     together = framed.explain_boxes(frame.image, frame.boxes)
     assert together.occluded_by.tolist() == [1, -1]
     np.testing.assert_allclose([alone.probabilities[0], together.probabilities[1]], crops.probabilities, atol=1e-4)
+    assert np.abs(np.log(voted.probabilities / alone.probabilities)).max() > 0.01
     assert abs(together.unknown_score[0] - crops.unknown_score[0]) > 1e-3
 
 
 def test_a_visible_box_grows_over_what_hides_it_and_the_frame_is_no_occluder(framed, monkeypatch):
     def goes_on_to_the_right(scenes, extractor, pictures, boxes, labels):
         count = len(boxes)
-        return reader.Reading(np.full((count, 14, 14), -9), np.tile([0.1, 0, 0.9, 0], (count, 1)), np.ones((count, 4)))
+        edges = np.tile([0.1, 0, 0.9, 0], (count, 1)), np.ones((count, 4))
+        return reader.Reading(np.full((count, 14, 14), -9), *edges), np.zeros((count, 3))
 
     monkeypatch.setattr(SceneModel, "read", goes_on_to_the_right)
     image = np.full((70, 100, 3), 99, np.uint8)
@@ -246,6 +249,17 @@ def test_a_trained_backbone_reads_the_frames_again(adapted_model, few_lessons):
         model.explain_boxes(GREY, BOX)
     model.recalibrate(crops, verbose=0)
     assert model._untracked.scenes is not before and not model._untracked.scenes.stale
+
+
+@pytest.mark.parametrize("classes", [2, 3])
+def test_the_vote_learns_the_classes_or_abstains(classes):
+    rng, labels = np.random.default_rng(0), np.arange(150) % classes
+    inputs = [rng.normal(size=(150, side, side, 3)) for side in (14, 7, 14)]
+    inputs[1] += 3 * np.eye(3)[labels][:, None, None]
+    logits = np.zeros((150, classes))
+    found = voting.with_vote(logits, voting.cues(inputs) @ voting.fit_vote(inputs, labels, classes).T)
+    assert np.array_equal(found.argmax(axis=1), labels)
+    assert voting.with_vote(logits, voting.cues(inputs) @ voting.fit_vote(inputs, labels, 4).T) is logits
 
 
 def test_a_map_moves_between_boxes_as_a_plane_does():
