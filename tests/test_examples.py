@@ -112,6 +112,17 @@ def test_the_open_world_benchmark_prints_each_table(capsys, monkeypatch):
 
 
 @pytest.mark.slow
+def test_the_frames_benchmark_prints_both_rows(capsys, few_lessons):
+    import frames
+
+    frames.main(
+        ["drawn", "--backbone", "backbone.keras", "--size", "32", "--side", "32", "--frames", "20", "--pairs", "2"]
+    )
+    text = capsys.readouterr().out
+    assert "| 40-60% | 0." in text and "| any, from 5% | 0." in text and "nan" not in text
+
+
+@pytest.mark.slow
 def test_the_fine_tuning_benchmark_prints_each_model(capsys):
     import fine_tuning
 

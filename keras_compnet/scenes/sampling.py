@@ -12,7 +12,7 @@ from keras_compnet.scenes import geometry
 from keras_compnet.scenes.sightings import Sighting, background
 
 _OBJECTS, _LEAST_EACH, _BACKGROUNDS, _KNOWN_PAIRS, _OPEN_PAIRS = 600, 4, 192, 1024, 96
-_ENOUGH_PLAIN, _OVERLAP = 8, 0.15
+_ENOUGH_PLAIN, _OVERLAP, _LEAST_SIDE = 8, 0.15, 4
 
 
 class Pair(NamedTuple):
@@ -62,6 +62,7 @@ class SceneSampler:
     ) -> None:
         """`labels` are -1 for boxes that are not trained on, and `objects` marks the boxes that hold one object."""
         cut, boxes = geometry.cut_sides(boxes, image).any(axis=1), geometry.intersection(boxes, geometry.bounds(image))
+        labels = np.where(geometry.sides(boxes).min(axis=1) < _LEAST_SIDE, -1, labels)
         shared = geometry.shared_areas(boxes) * objects
         areas = np.maximum(geometry.area(boxes), 1)
         doubtful = cut | (grades > 0) | ((grades < 0) & (shared.max(axis=1) > _OVERLAP * areas))

@@ -93,6 +93,20 @@ def test_a_lesson_tells_the_truth():
     assert max(same) <= 2 and np.median(changed) > 30 and 0.15 < np.mean(grew) < 0.6
 
 
+@pytest.mark.filterwarnings("error::RuntimeWarning")
+def test_boxes_of_any_size_and_place_make_lessons():
+    rng, sampler = np.random.default_rng(0), SceneSampler(3, 0)
+    for number in range(12):
+        corners = rng.uniform(-3, 20, (4, 2))
+        boxes = np.hstack([corners, np.maximum(corners, 0) + np.exp(rng.uniform(-1.5, 4, (4, 2)))])
+        image = rng.integers(0, 256, (22, 30, 3), dtype=np.uint8)
+        sampler.add(number, image, boxes, rng.integers(3, size=4), np.full(4, -1), np.ones(4, bool))
+    scenery = sampler.scenery((), np.arange(3))
+    teacher = Teacher(scenery, learning._shapes(scenery, 3, rng)[2], np.ones(order.CUES), OwnPictures(), rng)
+    for lesson in learning._lessons(teacher, 150, rng):
+        assert np.isfinite(learning._truth(lesson)).all() and np.isfinite(geometry.growth(*lesson[1:3])).all()
+
+
 @pytest.mark.traced
 def test_the_reader_learns_what_is_hidden_and_which_edge_cuts():
     rng = np.random.default_rng(0)
