@@ -60,6 +60,12 @@ def finite_scores(scores: np.ndarray) -> np.ndarray:
     return scores
 
 
+def finite_features(features: np.ndarray) -> np.ndarray:
+    if not np.isfinite(features).all():
+        raise ValueError("The backbone gave NaN or infinite features. Check its weights and its `preprocessing`.")
+    return features
+
+
 def class_names(names: Iterable[str]) -> list[str]:
     listed = list(names)
     if isinstance(names, str) or not all(isinstance(name, str) for name in listed):

@@ -15,6 +15,7 @@ from keras_compnet._core.writing import replacing
 from keras_compnet._inputs.batches import in_groups
 from keras_compnet._inputs.framing import fitted_size
 from keras_compnet._inputs.listing import SUFFIXES
+from keras_compnet.evaluation.framewise import rounded
 
 from . import inputs, predict_boxes
 from .outputs import make_folder, unused_name
@@ -81,13 +82,13 @@ def _read(paths: Iterable[Path], model: CompNet, skip_broken: bool) -> Iterator[
 
 
 def _row(model: CompNet, path: Path, found: Explanation, index: int) -> dict:
-    probabilities = [round(float(value), 6) for value in found.probabilities[index]]
+    probabilities = [rounded(value) for value in found.probabilities[index]]
     return {
         "path": str(path),
         "label": model.class_names[found.labels[index]],
         "confidence": probabilities[found.labels[index]],
-        "occluded_fraction": round(float(found.occluded_fraction[index]), 6),
-        "unknown_score": round(float(found.unknown_score[index]), 6),
+        "occluded_fraction": rounded(found.occluded_fraction[index]),
+        "unknown_score": rounded(found.unknown_score[index]),
         "rejected": None if model.rejection_threshold is None else bool(found.rejected[index]),
         "probabilities": dict(zip(model.class_names, probabilities, strict=True)),
     }

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 from scipy import linalg
 
+from keras_compnet._core import checks
 from keras_compnet._core.math import area_matrix
 from keras_compnet._inputs.batches import Batch
 from keras_compnet.initialization.clustering import draw
@@ -52,8 +53,7 @@ class Level:
 
 def as_level(features: np.ndarray, images: Sequence[Batch]) -> Level:
     vectors, norms = _split_length(features.astype("float32", copy=False))
-    if not np.isfinite(norms).all():
-        raise ValueError("The backbone gave NaN or infinite features. Check its weights and its `preprocessing`.")
+    checks.finite_features(norms)
     hidden = np.zeros_like(norms)
     for row, one in enumerate(images):
         if one.hidden is not None:

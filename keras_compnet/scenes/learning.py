@@ -6,6 +6,7 @@ import keras
 import numpy as np
 from tqdm.auto import tqdm
 
+from keras_compnet._core import checks
 from keras_compnet._core.types import Verbosity
 from keras_compnet._inputs.batches import in_groups
 from keras_compnet.occlusion.pictures import OwnPictures
@@ -82,9 +83,7 @@ def fit_scenes(
                 features_around(extractor, pictures[at : at + batch_size], np.array(boxes[at : at + batch_size]))
                 for at in range(0, len(lessons), batch_size)
             ]
-            features = [np.concatenate(level) for level in zip(*found, strict=True)]
-            if not all(np.isfinite(level).all() for level in features):
-                raise ValueError("The backbone gave NaN or infinite features. Check its weights and `preprocessing`.")
+            features = [checks.finite_features(np.concatenate(level)) for level in zip(*found, strict=True)]
             scenes.projections = scenes.projections or [reader.Projection.of(features[at]) for at in (0, -1)]
             inputs = [one.astype("float16") for one in scenes.inputs(features, np.array(boxes), np.array(labels))]
             parts.append([*inputs, list(map(_truth, lessons)), geometry.growth(*np.array([boxes, wholes])), labels])
