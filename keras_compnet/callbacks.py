@@ -29,7 +29,6 @@ class OcclusionMonitor(keras.callbacks.Callback):
     """Adds `val_occluded_accuracy` to each epoch's logs and, given `log_dir`, writes to TensorBoard.
 
     The images are sampled and occluded once, here, so that every epoch is scored on the same pixels.
-    List this callback before those that read the logs, such as `EarlyStopping`.
 
     Args:
         x, y: Clean validation images with labels, as for `fit`.
@@ -46,6 +45,8 @@ class OcclusionMonitor(keras.callbacks.Callback):
     >>> "val_occluded_accuracy" in model.fit(images, labels, callbacks=[monitor], verbose=0).history
     True
     """
+
+    _adds_to_logs = True  # so `fit` runs it before the callbacks that read them
 
     def __init__(
         self,
@@ -80,7 +81,7 @@ class OcclusionMonitor(keras.callbacks.Callback):
         if not isinstance(self.model, CompNet):
             raise TypeError(f"OcclusionMonitor watches a CompNet. Received: model={type(self.model).__name__}")
         # Here, so that a mistake does not cost an epoch.
-        self.model._intake.check(self._batches["clean"].inputs, self._labels, None, None, labelled=True, replicas=1)
+        self.model._intake.check(self._batches["clean"].inputs, self._labels, labelled=True)
 
     def on_epoch_end(self, epoch: int, logs: dict | None = None) -> None:
         accuracy = {level: self._accuracy(self._explain(level)) for level in LEVELS}

@@ -105,6 +105,8 @@ class CompNetHyperModel(keras_tuner.HyperModel):
     def build(self, hp: keras_tuner.HyperParameters) -> CompNet:
         model = build_compnet(self._backbone, **self._fixed, **self.settings(hp))
         model.compile()
+        # The tuner loads a trial's weights into this, and they include the optimizer's.
+        model.optimizer.build(model.trainable_variables)
         return model
 
     def fit(
@@ -122,7 +124,6 @@ class CompNetHyperModel(keras_tuner.HyperModel):
         monitors = monitors or [self._default_monitor(model, kwargs)]
         for monitor in monitors:
             monitor.cache = cache
-        # First, so that the tuner's checkpoint and any early stopping find the objective in the logs.
         return model.fit(*args, callbacks=[*monitors, *others], **kwargs)
 
     def _default_monitor(self, model: CompNet, options: Config) -> OcclusionMonitor:

@@ -7,7 +7,7 @@ import pytest
 from keras import applications, layers, ops
 
 from keras_compnet import build_compnet
-from keras_compnet.backbones import build_extractor
+from keras_compnet.backbones import build_extractor, hub
 
 
 def pixels(height=32, width=32, count=2):
@@ -128,12 +128,42 @@ def test_application_with_its_top_is_recognised_cut_and_resized(mobilenet):
     assert shapes(build_extractor(mobilenet, input_shape=(64, 96, 3), levels=1)) == [(2, 3, 256)]
 
 
-@pytest.mark.parametrize("scales_itself", [False, True])
-def test_nested_application_is_scaled_once(mobilenet, scales_itself):
-    first = layers.Rescaling(1 / 127.5, -1) if scales_itself else layers.RandomFlip()
-    model = keras.Sequential([keras.Input((32, 32, 3)), first, mobilenet])
-    wanted = read(mobilenet, ["conv_pw_13_relu"], pixels() / 127.5 - 1)
-    assert_same(grids(build_extractor(model, levels=1), pixels()), wanted)
+AHEAD = {
+    "flip": lambda: [layers.RandomFlip()],
+    "augmentation": lambda: [layers.RandAugment(), layers.GaussianNoise(1), layers.CenterCrop(32, 32)],
+    "contrast": lambda: [layers.AutoContrast()],
+    "scaling": lambda: [layers.GaussianNoise(1), layers.Rescaling(1 / 127.5, -1)],
+    "mean": lambda: [layers.Normalization(mean=[120, 110, 100], variance=[1, 1, 1]), layers.RandomFlip()],
+}
+
+
+@pytest.mark.parametrize("ahead", AHEAD)
+def test_nested_application_is_scaled_once_and_after_its_augmentation(mobilenet, ahead):
+    first = keras.Sequential([keras.Input((32, 32, 3)), *AHEAD[ahead]()])
+    model = keras.Sequential([keras.Input((32, 32, 3)), *first.layers, mobilenet])
+    [seen] = grids(first, pixels() / 2, training=False)
+    wanted = read(mobilenet, ["conv_pw_13_relu"], seen if ahead in ("scaling", "mean") else seen / 127.5 - 1)
+    assert_same(grids(build_extractor(model, levels=1), pixels() / 2), wanted)
+
+
+@pytest.mark.filterwarnings("error::UserWarning")
+def test_an_unknown_backbone_that_learnt_on_scaled_pixels_is_reported():
+    def trained_on(images):
+        stem = [layers.Conv2D(8, 3), layers.BatchNormalization(momentum=0.0), layers.ReLU()]
+        model = keras.Sequential([keras.Input((32, 32, 3)), *stem])
+        model(images, training=True)
+        return model
+
+    build_extractor(trained_on(pixels() / 3))
+    build_extractor(trained_on(pixels() / 255), preprocessing=None)
+    with pytest.raises(UserWarning, match="trained on scaled pixels.*`preprocessing`"):
+        build_extractor(trained_on(pixels() / 255))
+
+
+def test_presets_are_told_from_misspelt_applications():
+    assert all(map(hub.is_preset, ["dinov2_small", "resnet_18_imagenet", "hf://a/b"]))
+    with pytest.raises(ValueError, match="Did you mean 'MobileNetV2'"):
+        build_extractor("mobilenet_v2")
 
 
 @pytest.mark.parametrize("mode", ["caffe", "tf", "torch", None, "auto"])

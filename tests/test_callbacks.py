@@ -104,3 +104,12 @@ def test_mistakes_are_named_before_the_first_epoch(adapted_model, drawn):
         monitor.set_model(model)
         with pytest.raises((TypeError, ValueError), match=message):
             monitor.on_train_begin()
+
+
+@pytest.mark.filterwarnings("error::UserWarning")
+def test_early_stopping_follows_the_occluded_accuracy_in_any_order(fresh_model, drawn):
+    stopping, monitor = keras.callbacks.EarlyStopping("val_occluded_accuracy"), OcclusionMonitor(*drawn, max_images=6)
+    fresh_model.compile()
+    history = fresh_model.fit(drawn[0][:6], drawn[1][:6], callbacks=[stopping, monitor], verbose=0).history
+    assert [stopping.best] == history["val_occluded_accuracy"]
+    assert stopping.monitor_op(1.0, 0.5)

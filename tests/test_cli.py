@@ -15,7 +15,7 @@ from PIL import Image
 
 from keras_compnet import CompNet, build_compnet, data
 from keras_compnet._core.writing import replacing
-from keras_compnet.cli import checkpoints, inputs
+from keras_compnet.cli import checkpoints, inputs, outputs
 from keras_compnet.cli.main import main
 from keras_compnet.evaluation import evaluate
 from keras_compnet.synthetic.objects import draw_objects
@@ -313,3 +313,26 @@ def test_a_model_that_keeps_aspect_ratios_gets_unstretched_photos(command, home,
     clean = json.loads(command("evaluate", tmp_path / "model.keras", tmp_path / "test", *options).out)["rows"][0]
     expected = evaluate(model, images[:2, 8:24], [0, 1], kinds=())
     assert clean["calibration_error"] == pytest.approx(expected.calibration_error("clean"), abs=1e-4)
+
+
+def test_overlays_among_the_photos_are_not_classified(home, trained, command, tmp_path):
+    shutil.copy(home / "photos/test/train/0.png", tmp_path / "0.png")
+    shutil.copy(tmp_path / "0.png", tmp_path / "bridge-overlay.png")
+    first, again = (command("predict", trained, tmp_path, "--overlays", tmp_path / "seen").out for _ in range(2))
+    assert first == again and len(first.splitlines()) == 3
+    assert data.find_images(tmp_path) == [tmp_path / "0.png", tmp_path / "bridge-overlay.png"]
+
+
+def test_naming_a_picture_tries_no_earlier_name_again(tmp_path, monkeypatch):
+    tried = []
+    monkeypatch.setattr(outputs, "_identity", lambda path: tried.append(path) or str(path))
+    name = outputs.PictureNames()
+    assert len({name(tmp_path, tmp_path / str(folder) / "0.png", "overlay") for folder in range(200)}) == 200
+    assert len(tried) < 1000
+
+
+def test_columns_are_named_on_the_command_line(home, trained, command, tmp_path):
+    (tmp_path / "boxes.csv").write_text(f"Bild,Rahmen\n{home / 'photos/test/train/0.png'},2 4 30 32")
+    columns = "--columns", "path=Bild", "xmin,ymin,box_width,box_height=Rahmen"
+    [row] = json.loads(command("predict", trained, tmp_path / "boxes.csv", "--format", "json", *columns).out)
+    assert [row[edge] for edge in ("xmin", "ymin", "xmax", "ymax")] == [2, 4, 32, 36]

@@ -1,3 +1,5 @@
+import importlib
+
 import numpy as np
 import pytest
 from local_voc import OBJECTS, prepare_voc
@@ -104,6 +106,79 @@ class LocalBoxedPhoto(tfds.core.GeneratorBasedBuilder):
 def test_one_box_an_example_is_cropped_and_empty_boxes_dropped(tmp_path):
     data = from_tfds("local_boxed_photo", data_dir=tmp_path, image_size=SIZE)
     assert rows(data.all) == [(0, resize_image(LocalBoxedPhoto.PIXELS[2:18, 20:30], SIZE).tobytes())]
+
+
+BOXES = [tfds.features.BBox(0.1, 0.5, 0.6, 0.75), tfds.features.BBox(0.0, 0.0, 1.0, 1.0)]
+CROP = resize_image(LocalBoxedPhoto.PIXELS[2:12, 20:30], SIZE).tobytes()
+
+
+class LocalLayout(tfds.core.GeneratorBasedBuilder):
+    VERSION = tfds.core.Version("1.0.0")
+    features = example = None
+
+    def _info(self):
+        features = tfds.features.FeaturesDict({"image": tfds.features.Image(), **self.features})
+        return tfds.core.DatasetInfo(builder=self, features=features)
+
+    def _split_generators(self, dl_manager):
+        return {"train": self._generate_examples()}
+
+    def _generate_examples(self):
+        yield 0, {"image": LocalBoxedPhoto.PIXELS, **self.example}
+
+
+@pytest.fixture
+def load(tmp_path, monkeypatch):
+    def load(features, example, **options):
+        monkeypatch.setattr(LocalLayout, "features", features)
+        monkeypatch.setattr(LocalLayout, "example", example)
+        return rows(from_tfds("local_layout", data_dir=tmp_path, image_size=SIZE, **options).all)
+
+    return load
+
+
+def kinds():
+    return tfds.features.ClassLabel(names=["cat", "dog"])
+
+
+def boxes(**fields):
+    return tfds.features.Sequence({"bbox": tfds.features.BBoxFeature(), **fields})
+
+
+def test_crowds_are_left_out(load):
+    objects = [{"bbox": box, "label": 1, "is_crowd": bool(crowd)} for crowd, box in enumerate(BOXES)]
+    assert load({"objects": boxes(label=kinds(), is_crowd=np.bool_)}, {"objects": objects}) == [(1, CROP)]
+
+
+def test_boxes_take_the_label_of_their_photo_and_keep_sees_every_field(load):
+    marks = {"hidden": np.bool_, "points": tfds.features.Sequence(np.int64)}
+    objects = [{"bbox": box, "marks": {"hidden": bool(at), "points": [7] * (at + 1)}} for at, box in enumerate(BOXES)]
+    seen = []
+
+    def keep(one):
+        seen.append((one["year"], one["marks"]["points"].tolist()))
+        return not one["marks"]["hidden"]
+
+    features = {"label": kinds(), "year": np.int64, "objects": boxes(marks=marks)}
+    assert load(features, {"label": 1, "year": 2020, "objects": objects}, keep=keep) == [(1, CROP)]
+    assert seen == [(2020, [7]), (2020, [7, 7])]
+
+
+def test_boxes_that_are_not_used_are_reported(load):
+    with pytest.warns(UserWarning, match="Whole images.*faces"):
+        load({"label": kinds(), "faces": boxes()}, {"label": 0, "faces": [{"bbox": BOXES[0]}]})
+
+
+def test_kitti_boxes_count_from_the_bottom(tmp_path, monkeypatch):
+    builder = type(tfds.builder("kitti", data_dir=tmp_path))
+    kitti = importlib.import_module(builder.__module__)
+    box = kitti._build_bounding_box(kitti.RawBoundingBox(top=2, bottom=12, left=20, right=30), 20, 40)
+    sizes = {"truncated": 0.0, "alpha": 0.0, "rotation_y": 0.0, "dimensions": [1.0] * 3, "location": [1.0] * 3}
+    objects = [{"type": "Van", "occluded": 0, "bbox": box, **sizes}]
+    example = {"image": LocalBoxedPhoto.PIXELS, "image/file_name": "0.png", "objects": objects}
+    monkeypatch.setattr(builder, "_split_generators", lambda *_: {"train": [(0, example)]})
+    data = from_tfds("kitti", data_dir=tmp_path, image_size=SIZE)
+    assert rows(data.all) == [(data.class_names.index("Van"), CROP)]
 
 
 def test_unsuitable_dataset_is_refused_before_it_is_prepared(tmp_path, monkeypatch):

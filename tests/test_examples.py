@@ -16,6 +16,7 @@ import keras_compnet
 from keras_compnet.synthetic.frames import draw_frame, save_frames
 
 ROOT = Path(__file__).parents[1]
+pytestmark = pytest.mark.filterwarnings("error::UserWarning")
 SMALL = ["--size", "32", "--drawings", "30", "--epochs", "1"]
 
 

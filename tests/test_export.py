@@ -1,3 +1,6 @@
+import json
+import zipfile
+
 import numpy as np
 import pytest
 import tensorflow as tf
@@ -18,6 +21,14 @@ def onnx(path, images):
 def litert(path, images):
     runner = pytest.importorskip("ai_edge_litert.interpreter").Interpreter(str(path)).get_signature_runner()
     return runner(**dict.fromkeys(runner.get_input_details(), images))
+
+
+def class_names(path, form):
+    if form == "onnx":
+        return (
+            pytest.importorskip("onnxruntime").InferenceSession(path).get_modelmeta().custom_metadata_map["class_names"]
+        )
+    return (zipfile.Path(path) if form == "litert" else path / "assets.extra").joinpath("class_names.json").read_text()
 
 
 FORMATS = {
@@ -41,6 +52,7 @@ def test_an_exported_model_agrees_with_keras_at_two_batch_sizes(models, drawn, t
     pytest.importorskip(needed)
     model = models[occlusion_map]
     model.export(str(tmp_path / name), format=form, occlusion_map=occlusion_map, verbose=False)
+    assert json.loads(class_names(tmp_path / name, form)) == model.class_names
     for count in (1, 5):
         images = drawn[0][:count].astype("float32")
         images[:, :16] = 255

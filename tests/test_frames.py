@@ -4,6 +4,7 @@ import csv
 import io
 import json
 import re
+from argparse import Namespace
 
 import keras
 import label_files
@@ -209,7 +210,8 @@ def test_every_row_of_a_table_is_trained_on(tmp_path):
     label_files.write("coco", tmp_path)
     rows = [f"images/a.png,{label},1,1,9,9,{grade}" for label, grade in zip("abc", ("0", "2", "0.3"), strict=True)]
     (path := tmp_path / "a.csv").write_text("\n".join(["path,label,xmin,ymin,xmax,ymax,occluded", *rows]))
-    assert inputs.load_data(path, inputs.read_frames(path, None, "train", None)).class_names == ["a", "b", "c"]
+    annotations = inputs.read_frames(path, Namespace(frames=None, columns=None), "train", None)
+    assert inputs.load_data(path, annotations, None).class_names == ["a", "b", "c"]
 
 
 def test_the_picture_captions_each_box_and_tints_only_what_is_hidden(home, model):

@@ -11,6 +11,7 @@ from test_backbones import assert_same, grids, pixels, shapes
 
 from keras_compnet import build_compnet
 from keras_compnet.backbones import build_extractor
+from keras_compnet.backbones.scaling import MODES, PixelScaling
 from keras_compnet.data import find_images, load_images
 
 keras_hub = pytest.importorskip("keras_hub")
@@ -53,6 +54,20 @@ def test_resnet_gives_its_pyramid():
     assert_same(grids(build_extractor(model, input_shape=(32, 64, 3)), images), wanted)
     assert shapes(build_extractor(model, levels=1)) == [(7, 7, 7)]
     assert shapes(build_extractor(model, feature_layers="P3")) == [(28, 28, 5)]
+
+
+def test_a_backbone_keeps_its_scaling_when_it_is_wrapped_cut_or_in_a_folder(tmp_path):
+    model, images = resnet(), pixels(32, 32)
+    cut = keras.Model(model.input, model.pyramid_outputs["P5"])
+    wanted = grids(cut, preprocess_input(images.copy(), mode="torch"))
+    wrapped = keras.Sequential([keras.Input((32, 32, 3)), keras.layers.GaussianNoise(1), model])
+    scaled = keras.Sequential([keras.Input((32, 32, 3)), PixelScaling(*MODES["torch"]), model])
+    model.save_to_preset(tmp_path)
+    for backbone in (cut, wrapped, scaled, tmp_path):
+        assert_same(grids(build_extractor(backbone, input_shape=(32, 32, 3), levels=1), images), wanted)
+    transformer = dino()
+    shorter = keras.Model(transformer.inputs, transformer.pyramid_outputs["stage1"])
+    assert build_extractor(shorter).layers[1].mean == tuple(MODES["torch"][0])
 
 
 def test_unknown_scaling_is_refused():

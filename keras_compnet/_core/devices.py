@@ -21,6 +21,29 @@ def to_numpy(value: Tensor) -> Tensor:
     return keras.ops.convert_to_numpy(value) if keras.ops.is_tensor(value) else np.asarray(value)
 
 
+def has_values(value: Tensor) -> bool:
+    """False for the stand-ins that a model is traced on."""
+    if keras.backend.backend() == "jax":
+        import jax
+
+        return isinstance(value, np.ndarray | jax.Array) and not isinstance(value, jax.core.Tracer)
+    if keras.backend.backend() == "torch" and keras.ops.is_tensor(value):
+        import torch
+
+        return not value.is_meta and not torch.compiler.is_compiling()
+    return isinstance(value, np.ndarray) or (keras.ops.is_tensor(value) and hasattr(value, "numpy"))
+
+
+def value_outside_trace(variable: keras.Variable) -> np.ndarray | None:
+    """What a variable holds now, even while a graph is traced; None if the backend hides it."""
+    if keras.backend.backend() == "tensorflow":
+        import tensorflow as tf
+
+        with tf.init_scope():
+            return to_numpy(variable) if tf.executing_eagerly() else None
+    return to_numpy(variable.value) if has_values(variable.value) else None
+
+
 def replicas(model: keras.Model) -> int:
     """The number of devices that each batch is split among."""
     if distribution := keras.distribution.distribution():

@@ -13,7 +13,7 @@ Shape: TypeAlias = tuple[Any, ...]  # sizes, or None where one is not known
 Config: TypeAlias = dict[str, Any]
 AnyPath: TypeAlias = str | PathLike[str]
 Verbosity: TypeAlias = int | str  # as in Keras
-Backbone: TypeAlias = str | keras.Model | Callable[..., keras.Model]  # a name or preset, a model, or a constructor
+Backbone: TypeAlias = AnyPath | keras.Model | Callable[..., keras.Model]  # a name or preset, a model or a constructor
 Hook: TypeAlias = str | float | Config | keras.Initializer | keras.Regularizer | keras.constraints.Constraint | None
 
 Images: TypeAlias = np.ndarray | Sequence[np.ndarray]  # RGB in 0..255: (N, H, W, 3), or a list of (H, W, 3)

@@ -9,14 +9,36 @@ from pathlib import Path
 
 
 @contextlib.contextmanager
+def blaming(path: Path) -> Iterator[None]:
+    """An error such as a full disk names no file, and others name a temporary one."""
+    try:
+        yield
+    except OSError as error:
+        if error.filename is not None and ".partial" not in str(error.filename):
+            raise
+        if error.errno is None:
+            raise OSError(f"Cannot write {path}: {error}") from error
+        raise OSError(error.errno, f"Cannot write: {os.strerror(error.errno)}", str(path)) from error
+
+
+@contextlib.contextmanager
 def replacing(path: Path, scratch: Path | None = None) -> Iterator[Path]:
-    """Yields a temporary path that becomes `path` in one step. `scratch` must be on the same file system."""
+    """Yields a temporary path that becomes `path` in one step. `scratch` must be on the same file system.
+
+    It may be made a folder, or get files beside it. Those take their places one by one, once all are written.
+    """
     target = path.resolve()
-    with tempfile.TemporaryDirectory(prefix=".partial-", dir=scratch or target.parent) as folder:
-        partial = Path(folder, path.name)
+    with blaming(path), tempfile.TemporaryDirectory(prefix=".partial-", dir=scratch or target.parent) as folder:
+        partial = Path(folder, path.name or target.name)
         yield partial
-        with partial.open("r+b") as stream:
-            os.fsync(stream.fileno())  # Otherwise a power cut can keep the rename and lose the contents.
-        if target.exists():
-            shutil.copymode(target, partial)
-        partial.replace(target)
+        files = sorted(file for file in Path(folder).rglob("*") if file.is_file())
+        for file in files:
+            with file.open("r+b") as stream:
+                os.fsync(stream.fileno())  # Otherwise a power cut can keep the rename and lose the contents.
+        for file in files:
+            inside = file.is_relative_to(partial)
+            place = target / file.relative_to(partial) if inside else target.parent / file.relative_to(folder)
+            place.parent.mkdir(parents=True, exist_ok=True)
+            if place.is_file():
+                shutil.copymode(place, file)
+            file.replace(place)

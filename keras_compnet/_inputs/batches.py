@@ -1,8 +1,9 @@
 """The record in which images travel with their labels, weights, masks and sizes."""
 
 import dataclasses
+import heapq
 import itertools
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 
 import numpy as np
@@ -44,6 +45,11 @@ class Batch:
     @property
     def parts(self) -> dict[str, np.ndarray]:
         return {name: part for name, part in vars(self).items() if part is not None}
+
+    @property
+    def weight(self) -> float:
+        """Of one image."""
+        return 1.0 if self.sample_weight is None else float(self.sample_weight.item())
 
     @property
     def hints(self) -> dict[str, np.ndarray]:
@@ -96,13 +102,13 @@ def in_groups(items: Iterable[T], size: int) -> Iterator[list[T]]:
 
 def reservoirs(
     images: Iterable[Batch], size: int, rng: np.random.Generator, key: Callable[[Batch], int] = lambda one: 0
-) -> tuple[dict[int, list[Batch]], Counter[int]]:
-    """For each key, a uniform sample of at most `size` single images, and how many there were. Sorted data is fine."""
-    kept, seen = defaultdict[int, list[Batch]](list), Counter[int]()
-    for one in images:
-        seen[group := key(one)] += 1
-        slot = seen[group] - 1 if seen[group] <= size else int(rng.integers(seen[group]))
-        if slot < size:
+) -> dict[int, list[Batch]]:
+    """For each key, a sample of at most `size` single images, drawn by their weights. Sorted data is fine."""
+    heaps, lots = defaultdict[int, list](list), rng.spawn(1)[0]
+    for arrival, one in enumerate(images):
+        heap, priority = heaps[key(one)], -lots.exponential() / one.weight
+        if len(heap) < size or priority > heap[0][0]:
             # A copy, since a view would keep its whole batch in memory.
-            kept[group][slot : slot + 1] = [one[[0]]]
-    return kept, seen
+            (heapq.heappush if len(heap) < size else heapq.heapreplace)(heap, (priority, arrival, one[[0]]))
+    in_order = {group: [one for *_, one in sorted(heap, key=lambda item: item[1])] for group, heap in heaps.items()}
+    return defaultdict(list, in_order)

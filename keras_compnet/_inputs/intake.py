@@ -1,8 +1,10 @@
 """Turns what users pass to a `CompNet` into inputs that it can trust."""
 
+import contextlib
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 
+import keras
 import numpy as np
 
 from keras_compnet._core.devices import to_numpy
@@ -11,6 +13,7 @@ from keras_compnet._inputs import framing, reading
 from keras_compnet._inputs.batches import Batch, join
 from keras_compnet._inputs.filling import backbone_pixels
 from keras_compnet._inputs.labels import class_indices
+from keras_compnet._inputs.watching import Watch
 
 
 def as_inputs(x: Tensor, hidden: Masks | None = None, frame: Shape | None = None) -> DataSource:
@@ -56,15 +59,23 @@ class Intake:
     def inputs(self, x: DataSource, hidden: Masks | None = None) -> DataSource:
         return as_inputs(x, hidden, self.image_shape if self.keep_aspect else None)
 
-    def read(self, *source: Tensor, labelled: bool) -> Iterator[Batch]:
+    def _checked(self, batch: Batch, labelled: bool, replicas: int = 1) -> Batch:
+        reading.check_images(batch.images, self.image_shape)
+        if batch.sizes is not None and not self.keep_aspect:
+            raise ValueError("These crops are padded, so the model must be built with `keep_aspect=True` too.")
+        if labelled:
+            class_indices(batch.labels, self.num_classes)
+        # An uneven split would weight the replicas' losses wrongly, or leave one waiting for ever.
+        if len(batch) % replicas:
+            raise ValueError(
+                f"Every batch, the last too, must divide evenly among the {replicas} devices. Trim the arrays, or "
+                f"batch with `drop_remainder=True`. Received: a batch of {len(batch)} images"
+            )
+        return batch
+
+    def read(self, *source: Tensor, labelled: bool, replicas: int = 1) -> Iterator[Batch]:
         """`reading.read`, refusing bad pixels and, if `labelled`, bad labels."""
-        for batch in reading.read(*source):
-            reading.check_images(batch.images, self.image_shape)
-            if batch.sizes is not None and not self.keep_aspect:
-                raise ValueError("These crops are padded, so the model must be built with `keep_aspect=True` too.")
-            if labelled:
-                class_indices(batch.labels, self.num_classes)
-            yield batch
+        return (self._checked(batch, labelled, replicas) for batch in reading.read(*source))
 
     def for_backbone(self, *source: Tensor, labelled: bool) -> Iterator[Batch]:
         """`read`, with the images as the backbone must see them."""
@@ -75,16 +86,42 @@ class Intake:
                 batch = batch.replace(images=pixels.astype(batch.images.dtype))
             yield batch
 
-    def check(
-        self, x: DataSource, y: Labels | None, size: int | None, steps: int | None, *, labelled: bool, replicas: int
-    ) -> None:
-        """Read through data that can be read again, so that bad input stops before it does harm."""
-        if not reading.is_rereadable(x):
-            return
-        for batch in self.read(x, y, size or 32, steps or (1 if reading.is_endless(x) else None), labelled=labelled):
-            # An uneven split would weight the replicas' losses wrongly, or leave one waiting for ever.
-            if len(batch) % replicas:
-                raise ValueError(
-                    f"Every batch, the last too, must divide evenly among the {replicas} devices. Trim the arrays, or "
-                    f"batch with `drop_remainder=True`. Received: a batch of {len(batch)} images"
-                )
+    def check(self, *source: Tensor, labelled: bool, replicas: int = 1) -> None:
+        for _ in self.read(*source, labelled=labelled, replicas=replicas):
+            pass
+
+    @contextlib.contextmanager
+    def checking(
+        self,
+        x: DataSource,
+        y: Labels | None,
+        size: int,
+        steps: int | None,
+        weights: Tensor,
+        *,
+        labelled: bool,
+        replicas: int,
+        needed: bool = True,
+    ) -> Iterator[DataSource]:
+        """`x` for Keras: checked now if it is in memory, and else as it is read. Unless `needed`, it may go unread."""
+        if reading.is_distributed(x):
+            yield x
+        elif isinstance(x, keras.utils.PyDataset | Iterator) or hasattr(x, "cardinality"):
+            reading.check_dataset(x, y, steps, weights)
+            with Watch(x, _ItemCheck(self, labelled, replicas)) as watch:
+                yield watch.watched
+            if needed:
+                watch.require_images()
+        else:
+            self.check(x, y, size, steps, weights, labelled=labelled, replicas=replicas)
+            yield x
+
+
+class _ItemCheck:
+    """A class, since a PyDataset's workers may have to pickle it."""
+
+    def __init__(self, intake: Intake, labelled: bool, replicas: int) -> None:
+        self.intake, self.reader, self.options = intake, reading.Reader(), (labelled, replicas)
+
+    def __call__(self, item: Tensor) -> Batch:
+        return self.intake._checked(self.reader(item), *self.options)

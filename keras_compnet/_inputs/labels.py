@@ -22,6 +22,12 @@ def decoded(labels: np.ndarray | None, num_classes: int | None = None) -> np.nda
         raise ValueError(
             f"Labels must be class numbers, or finite one-hot rows of length {width}. Received: shape={labels.shape}"
         )
+    top = labels.max(axis=1)
+    if (wrong := labels[(top <= 0) | ((top == 1) & ((labels == 1).sum(axis=1) > 1))]).size:
+        raise ValueError(
+            "A one-hot row must mark one class. An encoder gives all zeros for a label that it does not know; drop "
+            f"such images, or give them a sample weight of 0. Received: a row {wrong[0][:20].tolist()}"
+        )
     return labels.argmax(axis=1)
 
 

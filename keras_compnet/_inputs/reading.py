@@ -11,8 +11,13 @@ from keras_compnet._core import checks
 from keras_compnet._core.devices import to_numpy
 from keras_compnet._core.types import DataSource, Labels, Shape, Tensor
 from keras_compnet._inputs.batches import Batch
+from keras_compnet._inputs.pixel_range import range_fault
 
 _TF_ENDLESS = -1
+NOTHING_TO_READ = (
+    "There are no images in the data. If it comes from a generator, that may be used up: give `from_generator` a "
+    "function that starts anew on each call."
+)
 
 
 def is_array(x: DataSource) -> bool:
@@ -26,7 +31,9 @@ def is_endless(x: DataSource) -> bool:
 
 
 def has_length(x: DataSource) -> bool:
-    return int(x.cardinality()) >= 0 if hasattr(x, "cardinality") else not is_endless(x)
+    if hasattr(x, "cardinality"):
+        return int(x.cardinality()) >= 0
+    return not is_endless(x) and not isinstance(x, Iterator)
 
 
 def batch_count(x: DataSource, batch_size: int) -> int:
@@ -36,9 +43,13 @@ def batch_count(x: DataSource, batch_size: int) -> int:
     return len(x) if isinstance(x, Sized) and is_rereadable(x) and has_length(x) else 0
 
 
+def is_distributed(x: DataSource) -> bool:
+    """Whether its batches are split among devices."""
+    return type(x).__name__.startswith("Distributed")
+
+
 def is_rereadable(x: DataSource) -> bool:
-    """False for generators, and for distributed datasets, whose batches are split among devices."""
-    return not isinstance(x, Iterator) and not type(x).__name__.startswith("Distributed")
+    return not isinstance(x, Iterator) and not is_distributed(x)
 
 
 def _as_batch(x: Tensor, y: Tensor = None, sample_weight: Tensor = None) -> Batch:
@@ -60,6 +71,7 @@ def _as_batch(x: Tensor, y: Tensor = None, sample_weight: Tensor = None) -> Batc
     for name, part in (("labels", batch.labels), ("sample_weight", batch.sample_weight)):
         if part is not None and part.shape[:1] != batch.images.shape[:1]:
             raise ValueError(f"`{name}` must have a row for each of {len(batch.images)} images. Received: {part.shape}")
+    batch = batch if batch.sample_weight is None else _weighted(batch, batch.sample_weight)
     if batch.hidden is not None:
         if batch.hidden.shape != batch.images.shape[:3]:
             raise ValueError(
@@ -77,37 +89,78 @@ def _as_batch(x: Tensor, y: Tensor = None, sample_weight: Tensor = None) -> Batc
     return batch
 
 
+def _weighted(batch: Batch, weights: np.ndarray) -> Batch:
+    if weights.size != len(batch) or weights.dtype.kind not in "buif":
+        raise ValueError(
+            f"`sample_weight` must be one number for each image. Received: shape={weights.shape}, dtype={weights.dtype}"
+        )
+    if (wrong := weights[~(np.isfinite(weights) & (weights >= 0))]).size:
+        raise ValueError(f"`sample_weight` must be finite and at least 0. Repair it. Received: a weight of {wrong[0]}")
+    labels = batch.labels
+    if labels is not None and labels.ndim == 2 and labels.dtype.kind in "buif" and labels.shape[1] > 1:
+        # A row that only fills up a batch needs no class.
+        labels = labels.copy()
+        labels[(weights.ravel() == 0) & ~labels.any(axis=1), 0] = 1
+    return batch.replace(labels=labels)
+
+
+class Reader:
+    """Turns what a dataset yields into checked batches. It warns only once of pixels in a wrong range."""
+
+    def __init__(self, pixels: bool = True) -> None:
+        self.quiet = not pixels
+
+    def __call__(self, item: Tensor) -> Batch:
+        batch = item if isinstance(item, Batch) else _as_batch(*item if isinstance(item, tuple | list) else [item])
+        if (fault := range_fault(batch.images)) and not self.quiet:
+            self.quiet = True
+            warnings.warn(fault, stacklevel=1)
+        return batch
+
+
 def read(
-    x: DataSource, y: Labels | None = None, batch_size: int = 32, steps: int | None = None, weights: Tensor = None
+    x: DataSource,
+    y: Labels | None = None,
+    batch_size: int = 32,
+    steps: int | None = None,
+    weights: Tensor = None,
+    pixels: bool = True,
 ) -> Iterator[Batch]:
-    """One pass over arrays, or over at most `steps` batches of a dataset."""
+    """One pass over arrays, or over at most `steps` batches of a dataset. Feature maps are not `pixels`."""
     size, images = checks.count("batch_size", batch_size), 0
-    for batch in _as_batch(x, y, weights).split(size) if is_array(x) else _batches_of(x, y, steps):
-        if batch.images.dtype.kind == "f" and not np.isfinite(batch.images).all():
-            raise ValueError("Some pixels are NaN or infinite. Repair or drop those images.")
+    if not is_array(x):
+        check_dataset(x, y, steps, weights)
+    items = _as_batch(x, y, weights).split(size) if is_array(x) else itertools.islice(items_of(x), steps)
+    for batch in map(Reader(pixels), items):
         images += len(batch)
         yield batch
     if not images:
-        raise ValueError("There are no images in the data.")
+        raise ValueError("There are no images in the data." if is_array(x) else NOTHING_TO_READ)
 
 
-def _batches_of(x: DataSource, y: Labels | None, steps: int | None) -> Iterator[Batch]:
-    if y is not None:
-        raise ValueError("A dataset yields its own labels, as (images, labels). Leave `y` out.")
+def check_dataset(x: DataSource, y: Labels | None, steps: int | None, weights: Tensor) -> None:
+    """What can be told without reading it."""
+    if y is not None or weights is not None:
+        raise ValueError(
+            "A dataset yields its own labels, as (images, labels) or (images, labels, weights). Leave `y` and "
+            "`sample_weight` out."
+        )
     if steps is None and is_endless(x):
         raise ValueError(
             "The dataset is endless, so one pass over it never finishes. Drop `.repeat()`, or say how many batches "
             "to read: `steps` in `adapt`, `steps_per_epoch` in `fit`."
         )
-    if isinstance(x, keras.utils.PyDataset):
-        x = map(x.__getitem__, itertools.count() if x.num_batches is None else range(x.num_batches))
-    elif isinstance(x, str) or not hasattr(x, "__iter__"):
+    if isinstance(x, str) or not (hasattr(x, "__iter__") or isinstance(x, keras.utils.PyDataset)):
         raise TypeError(
             "Data must be arrays, a tf.data.Dataset or a keras.utils.PyDataset; `keras_compnet.data` loads files. "
             f"Received: x={x!r}"
         )
-    for item in itertools.islice(x, steps):
-        yield item if isinstance(item, Batch) else _as_batch(*item if isinstance(item, tuple | list) else [item])
+
+
+def items_of(x: DataSource) -> Iterator[Tensor]:
+    if isinstance(x, keras.utils.PyDataset):
+        return map(x.__getitem__, itertools.count() if x.num_batches is None else range(x.num_batches))
+    return iter(x)
 
 
 def require_rereadable(x: DataSource) -> None:
@@ -129,13 +182,4 @@ def check_images(images: np.ndarray, shape: Shape) -> None:
         raise ValueError(
             f"This model takes images of shape {tuple(shape)}. Resize them, or pass another `input_shape` to "
             f"`build_compnet`. Received: shape={images.shape}"
-        )
-
-
-def warn_if_scaled(brightest: float) -> None:
-    if brightest <= 1.0001:
-        warnings.warn(
-            "The training images look already scaled to 0..1 or -1..1. Pass RGB in 0..255: the backbone's own "
-            "scaling is inside the model.",
-            stacklevel=5,
         )

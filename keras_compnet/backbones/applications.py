@@ -11,6 +11,7 @@ from keras_compnet.backbones.graph import Step
 _FAMILIES = [
     (("conv1_pad", "conv2_block1_0_conv", "conv2_block1_0_bn"), "caffe"),  # ResNet
     (("conv1_pad", "conv2_block1_preact_bn"), "tf"),  # ResNetV2
+    (("conv1_conv", "stack0_block0_1_conv"), "torch"),  # what is left of KerasHub's ResNet when it is cut
     (("conv2_block1_0_relu", "conv2_block1_concat"), "torch"),  # DenseNet
     (("block1_conv1", "block3_conv3", "block4_conv3"), "caffe"),  # VGG
     (("block1_conv1_act", "block2_sepconv1"), "tf"),  # Xception

@@ -1,9 +1,10 @@
 """Stores a frozen backbone's features, so that each image passes through it once."""
 
+import functools
 import hashlib
 import json
-import os
 import tempfile
+import zipfile
 from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 from typing import TypeAlias
@@ -14,8 +15,9 @@ import numpy as np
 from keras_compnet._core import devices
 from keras_compnet._core.devices import to_numpy
 from keras_compnet._core.types import AnyPath
+from keras_compnet._core.writing import blaming
 from keras_compnet._inputs import framing
-from keras_compnet._inputs.batches import Batch, join
+from keras_compnet._inputs.batches import Batch, in_groups, join
 
 _NAME_KEYS = {"name", "keras_history", "shared_object_id", "input_layers", "output_layers", "trainable"}
 
@@ -45,7 +47,8 @@ class FeatureCache:
     """Backbone features in memory or, given a `directory`, on disk.
 
     An entry is found by a hash of the backbone (layers, scaling and weights) and of the image's
-    pixels, so it cannot go stale. Entries are never evicted; delete the directory to free the space.
+    pixels, so it cannot go stale. A damaged entry is computed again. None is ever evicted;
+    delete the directory to free the space.
 
     Args:
         directory: Where entries are kept between runs. It is made if it is missing.
@@ -74,35 +77,50 @@ class FeatureCache:
         >>> [grid.shape for grid in FeatureCache().features(model.extractor, images)]
         [(48, 14, 14, 16), (48, 5, 5, 32)]
         """
-        return self._load(self._store(extractor, _fingerprint(extractor), images))
+        return feature_function(extractor, self)(images)
 
     def _path(self, key: str) -> Path:
         return Path(self.directory or "", f"{key}.npz")
 
-    def _store(self, extractor: keras.Model, fingerprint: bytes, images: np.ndarray) -> list[str]:
+    def _read(self, key: str) -> list[np.ndarray] | None:
+        """None if the entry is missing or damaged."""
+        if not self.directory:
+            return self._entries.get(key)
+        try:
+            with self._path(key).open("rb") as stream, np.lib.npyio.NpzFile(stream) as archive:
+                return list(archive.values())
+        except (FileNotFoundError, EOFError, ValueError, zipfile.BadZipFile):
+            return None
+
+    def _write(self, key: str, levels: list[np.ndarray]) -> None:
+        if not self.directory:
+            self._entries[key] = levels
+            return
+        # Without waiting for the disk: an entry that a power cut damages is only computed again.
+        with blaming(self._path(key)), tempfile.TemporaryDirectory(prefix=".partial-", dir=self.directory) as folder:
+            np.savez(partial := Path(folder, "entry.npz"), *levels)
+            partial.replace(self._path(key))
+
+    def _fetch(self, extractor: keras.Model, fingerprint: bytes, images: np.ndarray) -> tuple[list[str], list]:
+        """Each image's key, and its features."""
         prefix = fingerprint + f"{images.dtype}{images.shape[1:]}".encode()
         keys = [hashlib.sha256(prefix + image.tobytes()).hexdigest() for image in images]
-        stored = (lambda key: self._path(key).exists()) if self.directory else self._entries.__contains__
-        missing = [row for row, key in enumerate(keys) if not stored(key)]
-        for start in range(0, len(missing), 32):
-            rows = missing[start : start + 32]
+        entries = list(map(self._read, keys))
+        for rows in in_groups((row for row, entry in enumerate(entries) if not entry), 32):
             for row, *levels in zip(rows, *run_extractor(extractor, images[rows]), strict=True):
-                if self.directory:
-                    with tempfile.NamedTemporaryFile(dir=self.directory, suffix=".part", delete=False) as file:
-                        np.savez(file, *levels)
-                    os.replace(file.name, self._path(keys[row]))
-                else:
-                    self._entries[keys[row]] = levels
-        return keys
+                self._write(keys[row], levels)
+                entries[row] = levels
+        return keys, entries
 
-    def _load(self, keys: Iterable[str]) -> list[np.ndarray]:
-        def entry(key: str) -> list[np.ndarray]:
-            if not self.directory:
-                return self._entries[key]
-            with np.load(self._path(key)) as archive:
-                return list(archive.values())
+    def _load(self, keys: Sequence[str]) -> list[np.ndarray]:
+        entries = list(map(self._read, keys))
+        if lost := [key for key, entry in zip(keys, entries, strict=True) if not entry]:
+            raise OSError(f"The cache entry {self._path(lost[0])} was damaged or removed during `fit`. Run it again.")
+        return _stacked(entries)
 
-        return [np.stack(level) for level in zip(*map(entry, keys), strict=True)]
+
+def _stacked(entries: Sequence) -> list[np.ndarray]:
+    return [np.stack(level) for level in zip(*entries, strict=True)]
 
 
 Cache: TypeAlias = FeatureCache | AnyPath | bool | None
@@ -119,7 +137,7 @@ def feature_function(extractor: keras.Model, cache: FeatureCache | None) -> Call
     if cache is None:
         return lambda images: run_extractor(extractor, images)
     fingerprint = _fingerprint(extractor)
-    return lambda images: cache._load(cache._store(extractor, fingerprint, images))
+    return lambda images: _stacked(cache._fetch(extractor, fingerprint, images)[1])
 
 
 def crop_features(
@@ -142,27 +160,37 @@ class CachedBatches(keras.utils.PyDataset):
     """One pass over some data, replayed as features. In `examples`, cache keys stand for the images."""
 
     def __init__(
-        self, cache: FeatureCache, extractor: keras.Model, source: Iterable[Batch], seed: int | None = None
+        self,
+        cache: FeatureCache,
+        extractor: keras.Model,
+        source: Iterable[Batch],
+        seed: int | None = None,
+        steps: int | None = None,
     ) -> None:
-        """Examples are reshuffled for each epoch, unless `seed` is `None`."""
+        """Each pass is reshuffled, unless `seed` is `None`. An epoch is one pass, or the next `steps` batches."""
         super().__init__()
         fingerprint = _fingerprint(extractor)
         stored = [
-            batch.replace(images=np.array(cache._store(extractor, fingerprint, batch.images))) for batch in source
+            batch.replace(images=np.array(cache._fetch(extractor, fingerprint, batch.images)[0])) for batch in source
         ]
-        self.cache, self.batch_size, self.examples = cache, len(stored[0]), join(stored)
-        self.order = np.arange(len(self.examples))
-        self.rng = None if seed is None else np.random.default_rng(seed)
-        self.on_epoch_end()
+        self.cache, self.batch_size, self.examples, self.seed = cache, len(stored[0]), join(stored), seed
+        self.per_pass = -(-len(self.examples) // self.batch_size)
+        self.steps, self.epoch = steps or self.per_pass, -1
 
     def __len__(self) -> int:
-        return -(-len(self.order) // self.batch_size)
+        return self.steps
 
     def __getitem__(self, index: int) -> tuple:
-        batch = self.examples[self.order[index * self.batch_size : (index + 1) * self.batch_size]]
-        inputs = {"features": tuple(self.cache._load(batch.images)), **batch.hints}
+        passes, at = divmod(max(self.epoch, 0) * self.steps + index, self.per_pass)
+        rows = _order(len(self.examples), self.seed, passes)[at * self.batch_size : (at + 1) * self.batch_size]
+        batch = self.examples[rows]
+        inputs = {"features": tuple(self.cache._load(batch.images.tolist())), **batch.hints}
         return keras.utils.pack_x_y_sample_weight(inputs, batch.labels, batch.sample_weight)
 
-    def on_epoch_end(self) -> None:
-        if self.rng is not None:
-            self.order = self.rng.permutation(self.order)
+    def on_epoch_begin(self) -> None:
+        self.epoch += 1
+
+
+@functools.lru_cache(2)
+def _order(count: int, seed: int | None, passes: int) -> np.ndarray:
+    return np.arange(count) if seed is None else np.random.default_rng([seed, passes]).permutation(count)

@@ -1,13 +1,14 @@
 """Builds the model that maps RGB pixels to feature grids."""
 
+import os
 from collections.abc import Sequence
 
 import keras
 
 from keras_compnet._core import checks
 from keras_compnet._core.types import Backbone, Config, Shape, Tensor
-from keras_compnet.backbones import applications, graph, hub, selection
-from keras_compnet.backbones.scaling import MODES, PixelScaling, own_scaling
+from keras_compnet.backbones import applications, graph, hub, probing, selection
+from keras_compnet.backbones.scaling import MODES, PixelScaling
 
 _DEFAULT_SHAPE = (224, 224, 3)
 
@@ -68,6 +69,8 @@ def build_extractor(
     >>> [grid.shape for grid in build_extractor(backbone).outputs]
     [(None, 14, 14, 16), (None, 5, 5, 32)]
     """
+    _check_global_settings()
+    backbone = os.fspath(backbone) if isinstance(backbone, os.PathLike) else backbone
     levels = checks.count("levels", levels)
     shape = None if input_shape is None else _image_shape(input_shape)
     names = None if feature_layers is None else _layer_names(feature_layers)
@@ -97,23 +100,27 @@ def build_extractor(
             f"Received: input_shape={shape}"
         )
 
-    if preprocessing == "auto" and hub.is_backbone(model):
-        preprocessing = hub.scaling(model, str(backbone) if hub.is_preset(backbone) else None)
-    elif preprocessing == "auto":
-        preprocessing = family if own_scaling(step.operation for step in steps) is None else None
+    steps, own_first = graph.ancestors(steps, targets), None
+    if preprocessing == "auto":
+        preprocessing, own_first = _automatic_scaling(backbone, model, steps, source, family)
+        own_first = own_first if own_first and min(map(steps.index, targets)) >= steps.index(own_first) else None
     if isinstance(preprocessing, str):
         preprocessing = PixelScaling(*MODES[preprocessing])
 
     images = pixels = keras.Input(shape, dtype="float32", name="images")
-    replay = graph.Replay(reserved_name=images.name)
+    replay, rest = graph.Replay(reserved_name=images.name), steps
+    if own_first is not None:
+        [pixels] = replay(steps, source, images, [own_first], copy=model is backbone)
+        source, rest = own_first.output, steps[steps.index(own_first) + 1 :]
     if preprocessing is not None:
-        start = keras.Input(shape)
+        start = keras.Input(pixels.shape[1:])
         scaling = graph.trace(preprocessing, start)
-        [pixels] = replay(scaling, start, images, scaling[-1:], copy=True)
-    grids = replay(steps, source, pixels, targets, copy=model is backbone)
+        [pixels] = replay(scaling, start, pixels, scaling[-1:], copy=True)
+    grids = replay(rest, source, pixels, targets, copy=model is backbone)
     for index, tokens in enumerate(grids):
         if len(tokens.shape) == 3:
-            size = selection.token_grid(tokens.shape[1], shape, getattr(model, "patch_size", None), steps)
+            sizes = (getattr(one, "patch_size", None) for one in (model, *(step.operation for step in steps)))
+            size = selection.token_grid(tokens.shape[1], shape, next(filter(None, sizes), None), steps)
             grids[index] = _patches(tokens, size, replay)
     for grid in grids:
         if not all(grid.shape[1:]):
@@ -129,6 +136,34 @@ def build_extractor(
         set_trainable(extractor, bool(trainable))
     hub.freeze_unsaveable(extractor)
     return extractor
+
+
+def _check_global_settings() -> None:
+    if keras.config.image_data_format() != "channels_last":
+        raise ValueError(
+            "A CompNet takes channels-last images, and Keras is set to 'channels_first'. Call "
+            "`keras.config.set_image_data_format('channels_last')`, or change it in ~/.keras/keras.json."
+        )
+    if short := {keras.config.floatx(), keras.config.dtype_policy().variable_dtype} & {"float16", "bfloat16"}:
+        name = short.pop()
+        raise ValueError(
+            f"Keras is set to pure {name}, which is too coarse for the losses and the optimizer. Leave `floatx` at "
+            f"float32, and call `keras.config.set_dtype_policy('mixed_{name}')`."
+        )
+
+
+def _automatic_scaling(
+    backbone: Backbone, model: keras.Model, steps: list[graph.Step], source: Tensor, family: str | None
+) -> tuple[str | PixelScaling | None, graph.Step | None]:
+    """The scaling to add, and the model's own step that it must follow: augmentation expects 0..255."""
+    last = probing.last_preprocessing(steps)
+    if probing.scales_pixels(steps, source, last):
+        return None, None
+    if parts := hub.parts_of(model, steps):
+        return hub.scaling(parts, str(backbone) if hub.is_preset(backbone) else None), last
+    if family is None:
+        probing.warn_if_trained_on_scaled(steps, source)
+    return family, last
 
 
 def copy_extractor(extractor: keras.Model) -> keras.Model:

@@ -1,5 +1,6 @@
 """KerasHub presets and backbones. keras_hub is optional, so it is imported only to load a preset."""
 
+import itertools
 import json
 import re
 from pathlib import Path
@@ -7,25 +8,36 @@ from pathlib import Path
 import keras
 import numpy as np
 
-from keras_compnet.backbones.scaling import MODES, PixelScaling
+from keras_compnet.backbones.graph import Step
+from keras_compnet.backbones.scaling import MODES, PixelScaling, is_learnt
 
-_SCALING_BY_CLASS = {
-    "ResNetBackbone": "torch",
-    "DINOV2Backbone": "torch",
-    "DINOV3Backbone": "torch",
-    "ViTBackbone": "tf",
-}
+# By the start of the class's name, which the layers of a backbone that was cut have too.
+_SCALING_BY_CLASS = {"ResNet": "torch", "DINOV2": "torch", "DINOV3": "torch", "ViTBackbone": "tf", "ViTPatch": "tf"}
 
 
 def is_preset(name: object) -> bool:
-    """A URI, a preset's folder, or a built-in name such as 'resnet_18_imagenet'."""
+    """A URI, a preset's folder, or a built-in name such as 'dinov2_small'. 'mobilenet_v2' is a misspelt application."""
     if not isinstance(name, str):
         return False
-    return "://" in name or Path(name, "config.json").is_file() or bool(re.fullmatch(r"[a-z0-9.]+(_[\w.]+){2,}", name))
+    if "://" in name or Path(name, "config.json").is_file():
+        return True
+    misspelt = name.replace("_", "") in map(str.lower, dir(keras.applications))
+    return bool(re.fullmatch(r"[a-z0-9.]+_[\w.]+", name)) and not misspelt
 
 
-def is_backbone(model: keras.Model) -> bool:
-    return any(cls.__module__.startswith("keras_hub.") for cls in type(model).__mro__)
+def _hub_classes(layer: object) -> list[type]:
+    return [cls for cls in type(layer).__mro__ if cls.__module__.startswith("keras_hub.")]
+
+
+def parts_of(model: keras.Model, steps: list[Step]) -> list[type]:
+    """The KerasHub classes that pixels go into: a backbone at any depth, or the first layer of one that was cut."""
+
+    def holders(layer: keras.Layer) -> list[keras.Layer]:
+        inner = [one for child in getattr(layer, "layers", ()) for one in holders(child)]
+        return [layer, *inner] if inner or layer is first else []
+
+    first = next((step.operation for step in steps if is_learnt(step.operation)), None)
+    return [cls for layer in holders(model) or [model] for cls in _hub_classes(layer)]
 
 
 def load(preset: str, shape: tuple | None, weights: str | None) -> keras.Model:
@@ -72,15 +84,15 @@ def _published_scaling(preset: str) -> PixelScaling | None:
     return PixelScaling([255 * v for v in config["image_mean"]], [255 * v for v in config["image_std"]])
 
 
-def scaling(model: keras.Model, preset: str | None) -> PixelScaling:
+def scaling(classes: list[type], preset: str | None) -> PixelScaling:
     published = _published_scaling(preset) if preset else None
     if published is not None:
         return published
-    for cls in type(model).__mro__:
-        if cls.__name__ in _SCALING_BY_CLASS:
-            return PixelScaling(*MODES[_SCALING_BY_CLASS[cls.__name__]])
+    for cls, (start, mode) in itertools.product(classes, _SCALING_BY_CLASS.items()):
+        if cls.__name__.startswith(start):
+            return PixelScaling(*MODES[mode])
     raise ValueError(
-        f"The input scaling of a {type(model).__name__} is not known: pass the preset's name as `backbone`, or set "
+        f"The input scaling of a {classes[0].__name__} is not known: pass the preset's name as `backbone`, or set "
         f"`preprocessing` to one of {list(MODES)}, a layer or None. Received: preprocessing='auto'"
     )
 

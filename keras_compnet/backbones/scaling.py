@@ -1,6 +1,7 @@
 """The pixel scaling that a backbone was trained with."""
 
-from collections.abc import Iterable, Sequence
+import itertools
+from collections.abc import Sequence
 from typing import Any
 
 import keras
@@ -39,16 +40,16 @@ class PixelScaling(keras.layers.Layer):
         return {**super().get_config(), "mean": self.mean, "deviation": self.deviation, "bgr": self.bgr}
 
 
-def own_scaling(operations: Iterable[keras.Operation | None]) -> keras.Operation | None:
-    """What comes first, resizing and augmentation aside, unless that is the first convolution."""
-    for operation in (one for one in operations if one is not None):
-        if not type(operation).__name__.startswith(("Random", "Resizing", "InputLayer")):
-            return None if isinstance(operation, keras.layers.Conv2D | keras.layers.ZeroPadding2D) else operation
-    return None
+def is_learnt(operation: keras.Operation | None) -> bool:
+    """Whether it has a kernel, which no preprocessing has."""
+    return any(sum(side > 1 for side in weight.shape) > 1 for weight in getattr(operation, "weights", ()))
 
 
 def describe_scaling(extractor: keras.Model) -> str:
-    first = own_scaling(extractor.operations)
+    ahead = list(itertools.takewhile(lambda one: not is_learnt(one), extractor.operations))
+    ahead = [one for one in ahead if not isinstance(one, keras.layers.InputLayer | keras.layers.ZeroPadding2D)]
+    scalings = [one for one in ahead if isinstance(one, PixelScaling | keras.layers.Rescaling)]
+    first = next(iter(scalings or ahead), None)
     if not isinstance(first, PixelScaling):
         return "none" if first is None else f"left to the first layer, {type(first).__name__} {first.name!r}"
     mean, deviation = ([round(value, 3) for value in values] for values in (first.mean, first.deviation))

@@ -13,7 +13,11 @@ from .outputs import check_writable, make_folder
 def run(arguments: Namespace) -> str:
     model = inputs.load_compnet(arguments.model)
     annotations = data.read_boxes(
-        arguments.data, arguments.frames, split=arguments.split, class_names=model.class_names
+        arguments.data,
+        arguments.frames,
+        split=arguments.split,
+        class_names=model.class_names,
+        columns=arguments.columns,
     )
     targets_of(annotations, arguments.out)
     make_folder("--out", arguments.out.resolve().parent)

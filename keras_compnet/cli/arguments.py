@@ -45,6 +45,14 @@ def _rate(text: str) -> float:
     return float(text)
 
 
+class _Columns(argparse.Action):
+    def __call__(self, parser: argparse.ArgumentParser, namespace: Any, values: Any, option: Any = None) -> None:
+        if wrong := [text for text in values if "=" not in text]:
+            raise argparse.ArgumentError(self, f"takes ROLE=HEADER, such as label=Species, not {wrong[0]!r}")
+        pairs = (text.split("=", 1) for text in values)
+        namespace.columns = (namespace.columns or {}) | {role: header or None for role, header in pairs}
+
+
 def _train(command: argparse.ArgumentParser) -> None:
     add = command.add_argument
     add("data", type=Path, metavar="DATA", help=f"a folder of class folders, one that holds train/, {_BOXES}")
@@ -145,6 +153,7 @@ def parser() -> argparse.ArgumentParser:
             add("--seed", type=_integer(0), default=0, metavar="N")
         if name != "demo":
             add("--frames", type=Path, metavar="FOLDER", help="the labelled images, if they are not in the usual place")
+            add("--columns", action=_Columns, nargs="+", metavar="ROLE=HEADER", help="what a CSV file's columns hold")
             add("--skip-broken", action="store_true", help="name unreadable images and go on without them")
         add("--quiet", action="store_true", help="show no progress bars")
         add("--traceback", action="store_true", help="show Python's traceback for an error")

@@ -14,7 +14,6 @@ from pathlib import Path
 import keras
 
 from keras_compnet import CompNet
-from keras_compnet._core.writing import replacing
 from keras_compnet.data import Splits
 
 from .version import __version__
@@ -58,8 +57,7 @@ class Checkpoints:
         self.folder.mkdir(parents=True)
 
     def save(self, model: CompNet, epoch: int) -> None:
-        with replacing(self.folder / f"epoch-{epoch}.keras") as partial:
-            model.save(partial)
+        model.save(self.folder / f"epoch-{epoch}.keras")
         for _, path in self._saved()[:-1]:
             path.unlink()
 

@@ -18,9 +18,11 @@ def run(arguments: Namespace) -> str:
     if arguments.html:
         check_writable("--html", arguments.html, ".html", ".htm")
     options = {"image_size": model.image_shape[:2], "keep_aspect": model.settings.keep_aspect}
-    annotations = inputs.read_frames(source, arguments.frames, arguments.split, model.class_names)
-    skip = arguments.skip_broken
-    images = inputs.load_data(source, annotations, class_names=model.class_names, skip_broken=skip, **options).all
+    annotations = inputs.read_frames(source, arguments, arguments.split, model.class_names)
+    skip, names = arguments.skip_broken, model.class_names
+    images = inputs.load_data(
+        source, annotations, arguments.columns, class_names=names, skip_broken=skip, **options
+    ).all
     print(f"Evaluating on {source}")
     seed, verbose = arguments.seed, 0 if arguments.quiet else "auto"
     report = evaluate(model, images, occluders=occluders, max_images=arguments.max_images, seed=seed, verbose=verbose)

@@ -2,6 +2,7 @@
 
 import re
 import zipfile
+from argparse import Namespace
 from pathlib import Path
 from typing import Any
 
@@ -9,6 +10,7 @@ import keras
 
 from keras_compnet import CompNet, data
 from keras_compnet._inputs.listing import SUFFIXES, visible_children
+from keras_compnet.data.formats.csv_columns import Columns
 from keras_compnet.data.formats.csv_table import has_only_boxes
 from keras_compnet.data.formats.layouts import find_layout, looks_like_labels
 from keras_compnet.data.formats.split_names import other_split
@@ -55,30 +57,32 @@ def _holds_classes(folder: Path) -> bool:
     return sum(any(file.suffix.lower() in SUFFIXES for file in one.iterdir()) for one in classes) > 1
 
 
-def holds_boxes(path: Path, split: str) -> bool:
+def holds_boxes(path: Path, split: str, columns: Columns | None = None) -> bool:
     """Class folders stay class folders, whatever label files lie beside them."""
     if path.is_dir():
         if any(_holds_classes(folder) for folder in (path, path / split) if folder.is_dir()):
             return False
         return any(find_layout(path, one) for one in (split, other_split(split)))
     if path.suffix.lower() in (".csv", ".tsv"):
-        return path.exists() and has_only_boxes(path)
+        return path.exists() and has_only_boxes(path, columns)
     return path.exists() and looks_like_labels(path)
 
 
-def read_frames(path: Path, frames: Path | None, split: str, names: list[str] | None) -> data.Annotations | None:
+def read_frames(path: Path, arguments: Namespace, split: str, names: list[str] | None) -> data.Annotations | None:
     """None for crops."""
     # A broken label file must get its own reader's message.
-    if holds_boxes(path, split) or path.suffix.lower() in (".json", ".xml", ".yaml", ".yml"):
-        return data.read_boxes(path, frames, split=split, class_names=names)
-    if frames:
+    if holds_boxes(path, split, arguments.columns) or path.suffix.lower() in (".json", ".xml", ".yaml", ".yml"):
+        return data.read_boxes(path, arguments.frames, split=split, class_names=names, columns=arguments.columns)
+    if arguments.columns and path.is_dir():
+        raise ValueError(f"--columns goes with a CSV file, and {path} is none.")
+    if arguments.frames:
         raise ValueError(f"--frames goes with an annotation file or folder, and {path} is none.")
     return None
 
 
-def load_data(path: Path, annotations: data.Annotations | None, **options: Any) -> data.Splits:
+def load_data(path: Path, annotations: data.Annotations | None, columns: Columns | None, **options: Any) -> data.Splits:
     if annotations is None:
-        return (data.from_folder if path.is_dir() else data.from_csv)(path, **options)
+        return data.from_folder(path, **options) if path.is_dir() else data.from_csv(path, columns=columns, **options)
     # A table's boxes were listed one by one, so all are meant.
     options |= {"min_size": 1, "grades": range(4)} if annotations.format == "csv" else {}
     splits = data.from_boxes(annotations, **options)

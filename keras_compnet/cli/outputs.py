@@ -2,6 +2,8 @@
 
 import itertools
 import tempfile
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 
@@ -19,10 +21,22 @@ def make_folder(option: str, folder: Path) -> None:
         raise OSError(f"Cannot write in the folder {folder}: {error.strerror}. Choose another {option}.") from None
 
 
-def unused_name(folder: Path, image: Path, kind: str, taken: set[str]) -> Path:
-    """Photos in different folders share names, and no picture may replace an input."""
-    stem = image.stem[:50]  # File systems allow 255 bytes.
-    names = (folder / f"{stem}-{kind}{f'-{number}' if number > 1 else ''}.png" for number in itertools.count(1))
-    path = next(path for path in names if str(path.resolve()).casefold() not in taken)
-    taken.add(str(path.resolve()).casefold())
-    return path
+class PictureNames:
+    """Photos in different folders share names, and no picture may replace one of the `inputs`."""
+
+    def __init__(self, inputs: Iterable[Path] = ()) -> None:
+        self.taken = set(map(_identity, inputs))
+        self.numbers: dict[str, Iterator[int]] = defaultdict(lambda: itertools.count(1))
+
+    def __call__(self, folder: Path, image: Path, kind: str) -> Path:
+        stem = f"{image.stem[:50]}-{kind}"  # File systems allow 255 bytes.
+        self.taken.add(_identity(image))
+        numbers = self.numbers[str(folder / stem).casefold()]
+        names = (folder / f"{stem}{f'-{number}' if number > 1 else ''}.png" for number in numbers)
+        path = next(path for path in names if _identity(path) not in self.taken)
+        self.taken.add(_identity(path))
+        return path
+
+
+def _identity(path: Path) -> str:
+    return str(path.resolve()).casefold()

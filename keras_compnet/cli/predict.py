@@ -18,18 +18,18 @@ from keras_compnet._inputs.listing import SUFFIXES
 from keras_compnet.evaluation.framewise import rounded
 
 from . import inputs, predict_boxes
-from .outputs import make_folder, unused_name
+from .outputs import PictureNames, make_folder
 
 _BATCH_SIZE = 32
 
 
 def run(arguments: Namespace) -> str:
-    framed = not arguments.crops and _are_frames(arguments.images, arguments.split)
+    framed = not arguments.crops and _are_frames(arguments)
     if framed and (len(arguments.images) > 1 or arguments.search):
         raise ValueError("Frames with boxes take one annotation file or folder, and no --search. Or pass --crops.")
-    if not framed and (arguments.masks or arguments.frames or arguments.visible_only):
+    if not framed and (arguments.masks or arguments.frames or arguments.columns or arguments.visible_only):
         raise ValueError(
-            "--masks, --frames and --visible-only need boxes: an annotation file or folder, or a CSV file."
+            "--masks, --frames, --columns and --visible-only need boxes: an annotation file or folder, or a CSV file."
         )
     paths = [] if framed else data.find_images(arguments.images)
     model = inputs.load_compnet(arguments.model)
@@ -46,14 +46,14 @@ def run(arguments: Namespace) -> str:
     return as_text(rows[0], [row.values() for row in rows])
 
 
-def _are_frames(paths: list[Path], split: str) -> bool:
+def _are_frames(arguments: Namespace) -> bool:
     """Label files among photos are only what a shell's `*` brought along."""
-    photos = any(path.suffix.lower() in SUFFIXES for path in paths)
-    return not photos and any(inputs.holds_boxes(path, split) for path in paths)
+    photos = any(path.suffix.lower() in SUFFIXES for path in arguments.images)
+    return not photos and any(inputs.holds_boxes(path, arguments.split, arguments.columns) for path in arguments.images)
 
 
 def _rows_of_crops(model: CompNet, paths: list[Path], arguments: Namespace) -> list[dict]:
-    taken = {str(path.resolve()).casefold() for path in paths}
+    unused_name = PictureNames(paths)
     rows = []
     with tqdm(desc="Predicting", total=len(paths), unit="image", delay=2, disable=arguments.quiet) as progress:
         for batch in in_groups(_read(paths, model, arguments.skip_broken), _BATCH_SIZE):
@@ -61,7 +61,7 @@ def _rows_of_crops(model: CompNet, paths: list[Path], arguments: Namespace) -> l
             for index, (path, image) in enumerate(batch):
                 rows.append(_row(model, path, found, index))
                 if arguments.overlays:
-                    target = unused_name(arguments.overlays, path, "overlay", taken)
+                    target = unused_name(arguments.overlays, path, "overlay")
                     _save_overlay(model, image, found, index, target)
                     rows[-1]["overlay"] = str(target)
                 progress.update()

@@ -5,34 +5,36 @@ from collections.abc import Iterator
 from pathlib import Path
 
 import numpy as np
-from PIL import Image
+from PIL import Image, PngImagePlugin
 
 from keras_compnet import CompNet, FrameExplanation, data
 from keras_compnet._core.writing import replacing
+from keras_compnet._inputs.listing import RESULT_SOFTWARE
 from keras_compnet.evaluation.framewise import explain_frames, measures_of, place_of, rounded
 
-from .outputs import unused_name
+from .outputs import PictureNames
 
 VISIBLE, HIDDEN = 255, 128
 
 
 def rows_of(model: CompNet, arguments: Namespace) -> Iterator[dict]:
-    annotations = data.read_boxes(arguments.images[0], arguments.frames, split=arguments.split)
-    taken: set[str] = set()
+    annotations = data.read_boxes(
+        arguments.images[0], arguments.frames, split=arguments.split, columns=arguments.columns
+    )
+    unused_name = PictureNames()
     options = arguments.visible_only, arguments.skip_broken, not arguments.quiet
     for one in explain_frames(model, annotations, False, *options):
         found, image, pictures = one.found, one.frame.path, {}
-        taken.add(str(image.resolve()).casefold())
         if arguments.overlays:
             from keras_compnet import plots
 
-            pictures["overlay"] = str(target := unused_name(arguments.overlays, image, "overlay", taken))
+            pictures["overlay"] = str(target := unused_name(arguments.overlays, image, "overlay"))
             with replacing(target) as partial:
                 plots.frame(model, one.frame.image, found).savefig(partial, dpi=150)
         for row, place in enumerate(one.places):
             if arguments.masks:
                 # By its number, since an id may be any text.
-                pictures["mask"] = str(target := unused_name(arguments.masks, image, f"mask-{place}", taken))
+                pictures["mask"] = str(target := unused_name(arguments.masks, image, f"mask-{place}"))
                 _save_mask(found, row, target)
             label = {"label": model.class_names[found.labels[row]]}
             odds = {"probabilities": dict(zip(model.class_names, map(rounded, found.probabilities[row]), strict=True))}
@@ -42,5 +44,7 @@ def rows_of(model: CompNet, arguments: Namespace) -> Iterator[dict]:
 def _save_mask(found: FrameExplanation, row: int, target: Path) -> None:
     mask, (window, visible, hidden) = np.zeros(found.frame_size, np.uint8), found._masks_of(row)
     mask[window] = VISIBLE * visible + HIDDEN * hidden
+    metadata = PngImagePlugin.PngInfo()
+    metadata.add_text("Software", RESULT_SOFTWARE)
     with replacing(target) as partial:
-        Image.fromarray(mask).save(partial)
+        Image.fromarray(mask).save(partial, pnginfo=metadata)

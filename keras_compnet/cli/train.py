@@ -17,7 +17,18 @@ from .checkpoints import Checkpoints, fingerprint
 from .outputs import check_writable
 
 # These do not change the fitted weights (pictures are compared by content). Any other option prevents a resume.
-_INCIDENTAL = {"data", "frames", "occluders", "out", "reject", "restart", "skip_broken", "quiet", "traceback"}
+_INCIDENTAL = {
+    "data",
+    "frames",
+    "columns",
+    "occluders",
+    "out",
+    "reject",
+    "restart",
+    "skip_broken",
+    "quiet",
+    "traceback",
+}
 
 
 def run(arguments: Namespace) -> str:
@@ -41,7 +52,8 @@ def run(arguments: Namespace) -> str:
     image_size = _image_size(arguments.image_size, backbone)
     splits = inputs.load_data(
         source,
-        inputs.read_frames(source, arguments.frames, "train", arguments.classes),
+        inputs.read_frames(source, arguments, "train", arguments.classes),
+        arguments.columns,
         class_names=arguments.classes,
         image_size=image_size,
         batch_size=arguments.batch_size,

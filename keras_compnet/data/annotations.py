@@ -3,7 +3,7 @@
 import os
 import warnings
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 
@@ -70,7 +70,12 @@ def stream(
 
 
 def read_boxes(
-    path: AnyPath, images: AnyPath | None = None, *, split: str = "train", class_names: Sequence[str] | None = None
+    path: AnyPath,
+    images: AnyPath | None = None,
+    *,
+    split: str = "train",
+    class_names: Sequence[str] | None = None,
+    columns: Mapping[str, str | None] | None = None,
 ) -> Annotations:
     """Read frames and their boxes from COCO JSON, Pascal VOC XML, YOLO or KITTI labels, or a CSV file.
 
@@ -79,6 +84,7 @@ def read_boxes(
         images: The folder of the frames, if it is not where the format usually has it.
         split: "train" or "test", where `path` holds both. A validation set stands in for a missing test set.
         class_names: Names for YOLO's class numbers, where no file gives them.
+        columns: For a CSV file, as for `from_csv`.
 
     Returns:
         `Annotations`. No image has been read yet.
@@ -99,7 +105,11 @@ def read_boxes(
         raise ValueError(
             f"Found no COCO, VOC, YOLO or KITTI labels in {path}. Pass the label file, or the folder that holds them."
         )
-    if layout.format == "yolo":
+    if layout.format == "csv":
+        listed = csv_table.read_frames(path, columns)
+    elif columns:
+        raise ValueError(f"`columns` and --columns go with a CSV file, and {path} holds {layout.format} labels.")
+    elif layout.format == "yolo":
         names = yolo.read_names(layout.names) if layout.names else {}
         keypoints = layout.names is not None and yolo.has_keypoints(layout.names)
         given = [] if class_names is None else checks.class_names(class_names)
@@ -107,6 +117,6 @@ def read_boxes(
             names = {str(number): name for number, name in enumerate(given)}
         listed = [frame for file in layout.files for frame in yolo.read(file, names, keypoints)]
     else:
-        read = {"coco": coco.read, "voc": voc.read, "kitti": kitti.read, "csv": csv_table.read_frames}[layout.format]
+        read = {"coco": coco.read, "voc": voc.read, "kitti": kitti.read}[layout.format]
         listed = [frame for file in layout.files for frame in read(file)]
     return Annotations(layout, listed, None if images is None else Path(images).expanduser())

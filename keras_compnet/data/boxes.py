@@ -14,9 +14,9 @@ from keras_compnet.data.annotations import Annotations, read_boxes, stream
 from keras_compnet.data.files import composed
 from keras_compnet.data.formats.listed import UNGRADED, ListedBox
 from keras_compnet.data.frames import Frame
+from keras_compnet.data.spelling import check_spelling
 from keras_compnet.data.splits import Options, Splits, progress, split_spool
 from keras_compnet.data.spool import Spool
-from keras_compnet.data.tables import check_spelling
 from keras_compnet.scenes import geometry
 from keras_compnet.scenes.sampling import SceneSampler, carry
 

@@ -11,7 +11,9 @@ from typing import NamedTuple
 
 from keras_compnet._core import checks
 from keras_compnet._inputs.batches import Batch
-from keras_compnet._inputs.image_files import Box, crop_image, read_image
+from keras_compnet._inputs.image_files import Box, crop_image
+from keras_compnet.data.formats.listed import ListedBox, ListedFrame
+from keras_compnet.data.frames import load_frame
 from keras_compnet.data.splits import Options, Splits, build_splits, progress
 
 
@@ -20,6 +22,7 @@ class Entry(NamedTuple):
     label: str
     box: Box | None = None
     origin: str = ""  # where the entry was listed, to begin its error messages
+    size: tuple[float, float] | None = None  # the width and height of the image that the box was drawn on
 
 
 def from_entries(entries: Sequence[Entry], options: Options, skip_broken: bool) -> Splits:
@@ -62,13 +65,15 @@ def _read_all(
 
 def _read(entry: Entry, numbers: dict[str, int], options: Options) -> Batch | str:
     """The image, or the reason why there is none."""
+    boxes = [] if entry.box is None else [ListedBox("", entry.label, entry.box)]
     try:
-        image = read_image(entry.path)
+        frame = load_frame(ListedFrame(entry.path.parent, (), boxes, entry.size), entry.path)
     except OSError as error:
         return f"Cannot read {entry.path}: {error.strerror}."
     except ValueError as error:
         return str(error)
-    crop = image if entry.box is None else crop_image(image, entry.box)
+    image = frame.image
+    crop = crop_image(image, frame.boxes[0].tolist()) if boxes else image
     if not crop.size:
         return f"The box {entry.box} covers no pixel of {entry.path}, which is {image.shape[1]}x{image.shape[0]}."
     return options.example(crop, numbers[composed(entry.label)], str(entry.path))

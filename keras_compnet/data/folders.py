@@ -1,15 +1,15 @@
 """A folder with a subfolder for each class."""
 
 import warnings
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from keras_compnet._core.types import AnyPath
-from keras_compnet._inputs.listing import images_under, is_image, visible_children
-from keras_compnet.data.files import Entry, from_entries
+from keras_compnet._inputs.listing import images_under, is_image, report_unreadable, visible_children
+from keras_compnet.data.files import Entry, composed, from_entries
+from keras_compnet.data.formats.split_names import around_split_word
+from keras_compnet.data.spelling import check_spelling
 from keras_compnet.data.splits import Options, Splits
-
-SPLIT_NAMES = {"train", "training", "test", "testing", "val", "valid", "validation"}
 
 
 def from_folder(
@@ -44,24 +44,51 @@ def from_folder(
     (['boat', 'bus', 'car'], [12])
     """
     options = Options(image_size, batch_size, validation_split, class_names, seed, keep_aspect)
-    return from_entries(_list_classes(Path(path).expanduser()), options, skip_broken)
+    return from_entries(_list_classes(Path(path).expanduser(), options.class_names or []), options, skip_broken)
 
 
-def _list_classes(root: Path) -> list[Entry]:
+def _list_classes(root: Path, class_names: Sequence[str]) -> list[Entry]:
     if not root.is_dir():
         kind = NotADirectoryError if root.exists() else FileNotFoundError
         raise kind(f"Expected a folder with one subfolder for each class, but {root} is not a folder.")
     children = visible_children(root)
-    classes = {child: list(images_under(child)) for child in children if child.is_dir()}
+    others: list[Path] = []
+    classes = {child: list(images_under(child, others)) for child in children if child.is_dir()}
+    report_unreadable(others)
     if not any(classes.values()):
         raise ValueError(f"Found no class folders with images in {root}. Expected {root / 'CLASS' / 'photo.jpg'}.")
-    # "train" is also a vehicle, so the name alone does not show that these folders are splits.
-    nested = [folder for folder, files in classes.items() if files and all(file.parent != folder for file in files)]
-    splits = [folder for folder in nested if folder.name.lower() in SPLIT_NAMES]
-    if len(splits) > 1 or (splits and len(classes) == 1):
-        raise ValueError(f"{root} holds splits, not classes. Pass one of them: {', '.join(map(str, splits))}.")
+    filled = {folder: files for folder, files in classes.items() if files}
+    if not {composed(folder.name) for folder in filled} <= set(map(composed, class_names)):
+        _check_not_splits(root, filled)
+    if not class_names:
+        check_spelling((folder.name, f"{root}: ") for folder in filled)
     if empty := [folder.name for folder, files in classes.items() if not files]:
         warnings.warn(f"Left out folders of {root} that hold no images: {empty}.", stacklevel=3)
     if loose := [child for child in children if not child.is_dir() and is_image(child)]:
         warnings.warn(f"Left out {len(loose)} image(s) in no class folder, such as {loose[0]}.", stacklevel=3)
     return [Entry(file, folder.name) for folder, files in classes.items() for file in files]
+
+
+def _check_not_splits(root: Path, files: Mapping[Path, list[Path]]) -> None:
+    """A name alone does not tell, since "train" is also a vehicle. Nor does depth, since classes may have it."""
+    remedy = "list them in `class_names` or --classes"
+    inner = {folder: {x.relative_to(folder).parts[0] for x in found} for folder, found in files.items()}
+    nested = [folder for folder, found in files.items() if all(file.parent != folder for file in found)]
+    rests = {folder: rest for folder in files if (rest := around_split_word(folder.name)) is not None}
+    # Splits are named alike but for that one word, as "seg_train" and "seg_test" are.
+    splits = [folder for folder, rest in rests.items() if list(rests.values()).count(rest) > 1]
+    splits = splits if set(splits) & set(nested) or len(splits) == len(files) else []
+    if splits := splits or [folder for folder in nested if rests.get(folder) == "" and len(files) == 1]:
+        raise ValueError(
+            f"{root} holds splits, not classes. Pass one of them: {', '.join(map(str, splits))}. If they are classes, "
+            f"{remedy}."
+        )
+    grouped = [folder for folder in nested if len(inner[folder]) > 1]
+    alike = len(grouped) == len(files) and len(set.intersection(*inner.values())) > 1
+    if suspects := grouped if alike else [folder for folder in grouped if rests.get(folder) == ""]:
+        warnings.warn(
+            f"The classes are taken to be {[folder.name for folder in files][:10]}, but {suspects[0]} holds only the "
+            f"folders {sorted(inner[suspects[0]])[:10]}. If those are meant, pass it in place of {root}. "
+            f"If the first are, {remedy}.",
+            stacklevel=4,
+        )

@@ -55,7 +55,8 @@ def _from_stated_size(
     if not _same_aspect(stated, size[::-1] if turned else size):
         raise ValueError(
             f"{origin} is said to be {stated[0]:g}x{stated[1]:g}, but is {size[0]:g}x{size[1]:g}. It was cropped or "
-            "turned after it was labelled; use the original, or correct the size and the boxes."
+            "turned after it was labelled; use the original, or correct the size and the boxes. If those columns of a "
+            'table are not the image\'s size, pass `columns={"width": None}` or --columns width=.'
         )
     if turned:
         # The tool ignored the photo's orientation, and drew on it as it is stored.

@@ -1,12 +1,12 @@
 """Datasets from a table of paths and labels."""
 
-import unicodedata
-from collections.abc import Iterable, Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from keras_compnet._core.types import AnyPath
-from keras_compnet.data.files import composed, from_entries
+from keras_compnet.data.files import from_entries
 from keras_compnet.data.formats.csv_table import read_table
+from keras_compnet.data.spelling import check_spelling
 from keras_compnet.data.splits import Options, Splits
 
 
@@ -20,11 +20,14 @@ def from_csv(
     class_names: Sequence[str] | None = None,
     seed: int = 0,
     skip_broken: bool = False,
+    columns: Mapping[str, str | None] | None = None,
 ) -> Splits:
     """Load a UTF-8 table with the columns `path`, `label` and optionally `xmin`, `ymin`, `xmax`, `ymax`.
 
     Args:
         path: The table. Its paths are relative to its folder, and its boxes are in pixels of the upright image.
+        columns: The header of each role whose column has an unusual name, as in `{"path": "photo", "xmin": "from"}`.
+            docs/data.md lists the roles.
         image_size, keep_aspect, batch_size, validation_split, class_names, seed, skip_broken: As for `from_folder`.
 
     Returns:
@@ -36,20 +39,7 @@ def from_csv(
     ['boat', 'bus']
     """
     options = Options(image_size, batch_size, validation_split, class_names, seed, keep_aspect)
-    entries = read_table(Path(path).expanduser())
+    entries = read_table(Path(path).expanduser(), columns)
     if class_names is None:
         check_spelling((entry.label, entry.origin) for entry in entries)
     return from_entries(entries, options, skip_broken)
-
-
-def check_spelling(labels: Iterable[tuple[str, str]]) -> None:
-    """Takes each label with its origin. A slip in a typed label would otherwise become a class of its own."""
-    spellings: dict[str, str] = {}
-    for typed, origin in labels:
-        label = composed(typed)
-        first = spellings.setdefault(unicodedata.normalize("NFKC", label).casefold().rstrip("."), label)
-        if first != label:
-            raise ValueError(
-                f"{origin}The labels {first!r} and {label!r} look like one class. "
-                "Use one spelling, or list both in `class_names`."
-            )

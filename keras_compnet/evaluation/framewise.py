@@ -9,7 +9,7 @@ from tqdm.auto import tqdm
 from keras_compnet._core.types import Config, Verbosity
 from keras_compnet.data.annotations import Annotations, stream
 from keras_compnet.data.files import composed
-from keras_compnet.data.formats.csv_table import EDGES
+from keras_compnet.data.formats.csv_columns import EDGES
 from keras_compnet.data.frames import Frame
 from keras_compnet.models.compnet import CompNet
 from keras_compnet.scenes.checking import in_frame

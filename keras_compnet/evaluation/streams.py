@@ -11,6 +11,7 @@ from keras_compnet._core.types import DataSource, Labels, Masks, Shape
 from keras_compnet._inputs import batches, reading
 from keras_compnet._inputs.batches import Batch
 from keras_compnet._inputs.labels import class_indices
+from keras_compnet._inputs.pixel_range import range_fault
 from keras_compnet.occlusion.generator import KINDS, Cover, OcclusionGenerator, checked_image
 
 CLEAN, REAL = "clean", "real"
@@ -25,12 +26,10 @@ def frame_of(*models: keras.Model) -> Shape | None:
 def read(x: DataSource, y: Labels | None, batch_size: int, object_masks: Masks | None = None) -> Iterator[Batch]:
     """Checked images, numbered as their own `sources`."""
     count = 0
-    for batch in reading.read(x, y, batch_size):
-        if not count and batch.images.dtype.kind == "f" and 0 < batch.images.max() <= 1:
-            raise ValueError(
-                "Images must be RGB in 0..255, as the occluders are; do any scaling inside the model. "
-                f"Received: max={batch.images.max()}"
-            )
+    for batch in reading.read(x, y, batch_size, pixels=False):
+        # An error here, since occluders are drawn in 0..255.
+        if fault := range_fault(batch.images):
+            raise ValueError(fault)
         nothing = np.broadcast_to(False, batch.images.shape[:3])
         for one in batch.replace(labels=class_indices(batch.labels), true_masks=nothing):
             size = checked_image(one.images[0]).shape[:2]
@@ -48,7 +47,8 @@ def read(x: DataSource, y: Labels | None, batch_size: int, object_masks: Masks |
 
 def subset(images: Iterable[Batch], size: int, seed: int) -> Batch:
     """A uniform sample, in the order of the source: the first images of a folder would all be of one class."""
-    kept = batches.join(batches.reservoirs(images, size, np.random.default_rng(seed))[0][0])
+    unweighted = (one.replace(sample_weight=None) for one in images)
+    kept = batches.join(batches.reservoirs(unweighted, size, np.random.default_rng(seed))[0])
     return kept[np.argsort(kept.parts["sources"])]
 
 

@@ -47,7 +47,7 @@ class HeldOut(NamedTuple):
     clean: int  # how many of them are clean; those come first
 
 
-def fit_temperature(scores: np.ndarray, labels: np.ndarray) -> tuple[float, float]:
+def fit_temperature(scores: np.ndarray, labels: np.ndarray, weights: np.ndarray | None = None) -> tuple[float, float]:
     """The cross-entropy at the best temperature, and that temperature."""
     scores = scores.astype("float64") - scores.max(axis=1, keepdims=True)
     # Platt's correction keeps the temperature finite when every image is classified correctly.
@@ -56,7 +56,9 @@ def fit_temperature(scores: np.ndarray, labels: np.ndarray) -> tuple[float, floa
 
     def loss(log_temperature: float) -> float:
         temperature = np.exp(log_temperature)
-        return float(np.mean(special.logsumexp(temperature * scores, axis=1) - temperature * wanted))
+        return float(
+            np.average(special.logsumexp(temperature * scores, axis=1) - temperature * wanted, weights=weights)
+        )
 
     best = optimize.minimize_scalar(loss, bounds=(-3, 6), method="bounded")
     return float(best.fun), float(np.exp(best.x))
@@ -119,7 +121,11 @@ def _choose_scales(trial: CompNetHead, counts: Counts, held: HeldOut, search: bo
 
     def attempt(concentration: float, smoothing: float) -> Choice:
         Calibration(_log_concentrations(trial.settings, len(held.levels), concentration)).assign(trial)
-        fits = zip((fit_temperature(scores, held.labels) for scores in probe.over(held)), priors, strict=True)
+        fits = zip(
+            (fit_temperature(scores, held.labels, held.levels[0].weight) for scores in probe.over(held)),
+            priors,
+            strict=True,
+        )
         return min(Choice(loss, concentration, smoothing, prior, temperature) for (loss, temperature), prior in fits)
 
     assign_parts(trial, counts.parts(smoothings[0]))
@@ -140,7 +146,8 @@ def _choose_prior(kept: Calibration, trial: CompNetHead, counts: Counts, held: H
     scales.assign(trial)
     priors = _candidates(trial.settings, len(held.levels), search)[2]
     fits = (
-        fit_temperature(scores, held.labels) for scores in _Probe(trial, functools.partial(_scores, priors)).over(held)
+        fit_temperature(scores, held.labels, held.levels[0].weight)
+        for scores in _Probe(trial, functools.partial(_scores, priors)).over(held)
     )
     (_, temperature), prior = min(zip(fits, priors, strict=True))
     return scales._replace(prior_log_odds=prior, temperature=trial.settings.temperature or temperature)

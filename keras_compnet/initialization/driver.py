@@ -6,7 +6,6 @@ import numpy as np
 from tqdm.auto import tqdm
 
 from keras_compnet._inputs.batches import in_groups
-from keras_compnet._inputs.reading import warn_if_scaled
 from keras_compnet.initialization import sampling
 from keras_compnet.initialization.calibration import calibrate
 from keras_compnet.initialization.counts import Counts
@@ -27,9 +26,8 @@ def fit_head(data: sampling.TrainingData, settings: HeadSettings, given: HeadFit
     The whitening and calibration of `given` are kept, and so are its classes, ahead of those in `data`.
     """
     rng = np.random.default_rng(data.seed)
-    sample, totals = sampling.draw_sample(data, rng)
-    if data.are_pixels:
-        warn_if_scaled(max(one.images.max() for one in sample))
+    drawn = sampling.draw_sample(data, rng)
+    sample, totals = drawn.scaled(drawn.images), drawn.totals
     labels, surfaces = sampling.labels_of(sample), sampling.draw_occluders(data, sample, rng)
     nothing: tuple = labels[:0], labels[:0], []
     held, sources, occluded = nothing if given else sampling.hold_out(sample, settings, data.own, 0.0, rng)
@@ -42,7 +40,8 @@ def fit_head(data: sampling.TrainingData, settings: HeadSettings, given: HeadFit
         levels, occluders, copies = (whiten(group, whitenings) for group in (levels, occluders, copies))
         given = given or HeadFit(whitenings, calibrate(levels, labels, occluders, held, copies, sources, settings, rng))
         counts = Counts.of(levels, labels, occluders, settings, rng, given.parts)
-        for group in in_groups(sampling.beyond(sample, data) if totals.sum() > len(sample) else [], data.group_size):
+        rest = sampling.beyond(drawn.images, data) if totals.sum() > len(sample) else []
+        for group in map(drawn.scaled, in_groups(rest, data.group_size)):
             counts.add(whiten(levels_of(group), whitenings), sampling.labels_of(group))
 
     parts = counts.parts(float(given.calibration.smoothing))
@@ -54,7 +53,8 @@ def fit_head(data: sampling.TrainingData, settings: HeadSettings, given: HeadFit
 def recalibrate_head(data: sampling.TrainingData, settings: HeadSettings, given: HeadFit) -> HeadFit:
     """`given` with its occluders, prior, temperature, map and unknown score fitted to features that have moved."""
     rng = np.random.default_rng(data.seed)
-    sample, _ = sampling.draw_sample(data, rng)
+    drawn = sampling.draw_sample(data, rng)
+    sample = drawn.scaled(drawn.images)
     labels, surfaces = sampling.labels_of(sample), sampling.draw_occluders(data, sample, rng)
     held, sources, occluded = sampling.hold_out(sample, settings, data.own, _DIFFUSE_SHARE, rng)
     groups = sample, surfaces, occluded

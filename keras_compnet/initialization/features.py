@@ -28,9 +28,10 @@ class Level:
     vectors: np.ndarray  # (N, H, W, D), unit length
     norms: np.ndarray  # (N, H, W), before scaling
     hidden: np.ndarray  # (N, H, W), the share of each cell known to be occluded
+    weight: np.ndarray  # (N,), how many images each counts for
 
     def __getitem__(self, rows: np.ndarray) -> "Level":
-        return Level(self.vectors[rows], self.norms[rows], self.hidden[rows])
+        return Level(self.vectors[rows], self.norms[rows], self.hidden[rows], self.weight[rows])
 
     def __len__(self) -> int:
         return len(self.norms)
@@ -40,7 +41,7 @@ class Level:
 
     def weights(self, by_norm: bool) -> np.ndarray:
         """How much each cell counts in the fit."""
-        visible = 1 - self.hidden
+        visible = (1 - self.hidden) * self.weight[:, None, None]
         return visible * self.norms / self.norms.mean(axis=(1, 2), keepdims=True) if by_norm else visible
 
     def whitened(self, centre: np.ndarray, projection: np.ndarray) -> "Level":
@@ -48,7 +49,7 @@ class Level:
         for start in range(0, len(self), _CHUNK):
             centred = (self.vectors[start : start + _CHUNK] - centre).reshape(-1, len(centre))
             vectors[start : start + _CHUNK] = _split_length(centred @ projection)[0].reshape(-1, *vectors.shape[1:])
-        return Level(vectors, self.norms, self.hidden)
+        return Level(vectors, self.norms, self.hidden, self.weight)
 
 
 def as_level(features: np.ndarray, images: Sequence[Batch]) -> Level:
@@ -59,7 +60,7 @@ def as_level(features: np.ndarray, images: Sequence[Batch]) -> Level:
         if one.hidden is not None:
             rows, columns = map(area_matrix, one.hidden.shape[1:], norms.shape[1:])
             hidden[row] = np.clip(rows @ one.hidden[0].astype("float32") @ columns.T, 0, 1)
-    return Level(vectors, norms, hidden)
+    return Level(vectors, norms, hidden, np.array([one.weight for one in images], "float32"))
 
 
 def extract_levels(
@@ -73,13 +74,14 @@ def extract_levels(
         levels = levels or [_allocate(level, len(images)) for level in found]
         for whole, part in zip(levels, found, strict=True):
             whole.vectors[rows], whole.norms[rows], whole.hidden[rows] = part.vectors, part.norms, part.hidden
+            whole.weight[rows] = part.weight
         report(len(found[0]))
     return levels
 
 
 def _allocate(like: Level, count: int) -> Level:
     shape = (count, *like.vectors.shape[1:])
-    return Level(np.empty(shape, "float32"), np.empty(shape[:3], "float32"), np.empty(shape[:3], "float32"))
+    return Level(*(np.empty(shape[:rank], "float32") for rank in (4, 3, 3, 1)))
 
 
 def select(levels: Iterable[Level], rows: np.ndarray) -> list[Level]:
@@ -102,7 +104,7 @@ def _fit_whitening(
 ) -> tuple[np.ndarray, np.ndarray]:
     """A centre and projection that damp the directions in which objects and occluders vary most."""
     count = min(8000, 4 * clean.norms.size)
-    objects = draw(clean.vectors, 1 - clean.hidden, count, rng)
+    objects = draw(clean.vectors, clean.weights(False), count, rng)
     centre = objects.mean(axis=0)
     spread = np.concatenate([objects, draw(occluded.vectors, occluded.hidden**4, count, rng)]) - centre
     covariance = (spread.T @ spread / len(spread)).astype("float64")

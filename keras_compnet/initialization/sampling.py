@@ -1,6 +1,5 @@
 """Which images the fit reads: a bounded sample of each class, the rest, held-out copies, and occluders."""
 
-import hashlib
 import itertools
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -12,6 +11,7 @@ from keras_compnet._core.types import DataSource, Shape, Verbosity
 from keras_compnet._inputs import reading
 from keras_compnet._inputs.batches import Batch, reservoirs
 from keras_compnet._inputs.labels import class_indices
+from keras_compnet._inputs.repeats import identity
 from keras_compnet.initialization.features import Extract
 from keras_compnet.initialization.likeness import least_like_the_rest
 from keras_compnet.layers.head_settings import HeadSettings
@@ -20,6 +20,8 @@ from keras_compnet.synthetic.training import occluder_surfaces
 
 SAMPLE_IMAGES = 1024
 _LEAST_PER_CLASS = 4
+# An image that weighs less than this share of its class's usual weight is kept out of the sample.
+_NEGLIGIBLE = 0.02
 _OWN_OCCLUDERS, _OWN_SURFACES = 256, 48
 _OCCLUDED_COPIES, _COPIES_EACH = 288, 6
 
@@ -46,7 +48,7 @@ class TrainingData(NamedTuple):
 def weighted_crops(batches: Iterable[Batch]) -> Iterator[Batch]:
     """An image at a time, without padding and without images of no weight."""
     for one in itertools.chain.from_iterable(batches):
-        if one.sample_weight is None or (one.sample_weight > 0).any():
+        if one.weight > 0:
             yield one.cropped()
 
 
@@ -54,29 +56,43 @@ def labels_of(images: Iterable[Batch]) -> np.ndarray:
     return np.array([one.parts["labels"][0] for one in images], int)
 
 
-def draw_sample(data: TrainingData, rng: np.random.Generator) -> tuple[list[Batch], np.ndarray]:
-    """An equal quota of each class, class by class, and how many images each has in all."""
+class Sample(NamedTuple):
+    images: list[Batch]
+    totals: np.ndarray  # how many images each class has in all
+    scales: np.ndarray  # for each class's weights, so that they add up to as many images as they are worth
+
+    def scaled(self, images: Sequence[Batch]) -> list[Batch]:
+        return [one.replace(sample_weight=one.weight * self.scales[one.parts["labels"]]) for one in images]
+
+
+def draw_sample(data: TrainingData, rng: np.random.Generator) -> Sample:
+    """An equal quota of each class, class by class."""
     labels = range(len(data.class_names))
-    quota = max(SAMPLE_IMAGES // len(labels), _LEAST_PER_CLASS)
-    kept, seen = reservoirs(data.crops(), quota, rng, lambda one: int(one.parts["labels"][0]))
-    if empty := [data.class_names[label] for label in labels if not seen[label]]:
+    quota, moments = max(SAMPLE_IMAGES // len(labels), _LEAST_PER_CLASS), np.zeros((len(labels), 3))
+
+    def tallied(one: Batch) -> int:
+        moments[label := int(one.parts["labels"][0])] += 1, one.weight, one.weight**2
+        return label
+
+    kept = reservoirs(data.crops(), quota, rng, tallied)
+    if empty := [data.class_names[label] for label in labels if not kept[label]]:
         raise ValueError(
             f"Every class needs training images, and these have no images: {empty[:10]}. Add some, or build the "
             "model without them. `validation_split` takes the last rows, so shuffle sorted data first."
         )
-    return [one for label in labels for one in kept[label]], np.array([seen[label] for label in labels])
-
-
-def _identity(one: Batch) -> bytes:
-    return hashlib.sha1(np.ascontiguousarray(one.images).data, usedforsecurity=False).digest()
+    scales = moments[:, 1] / moments[:, 2]
+    # The others still join the counts, but they shall not be held out or start a viewpoint.
+    floors = [_NEGLIGIBLE * min(1 / scales[label], max(one.weight for one in kept[label])) for label in labels]
+    images = [one for label in labels for one in kept[label] if one.weight >= floors[label]]
+    return Sample(images, moments[:, 0].astype(int), scales)
 
 
 def beyond(sample: Sequence[Batch], data: TrainingData) -> Iterator[Batch]:
     """The images left out of `sample`. They are told by content, since a second pass may be reshuffled."""
-    sampled = Counter(map(_identity, sample))
+    sampled = Counter(map(identity, sample))
     for one in data.crops():
-        if sampled[identity := _identity(one)]:
-            sampled[identity] -= 1
+        if sampled[key := identity(one)]:
+            sampled[key] -= 1
         else:
             yield one
 
@@ -88,7 +104,9 @@ def draw_occluders(data: TrainingData, sample: list[Batch], rng: np.random.Gener
     drawn += [Batch(data.own.surface(shape[:2], rng)[None]) for _ in range(_OWN_SURFACES * data.own.given)]
     if data.occluder_images is None:
         return drawn or [Batch(one.images) for one in sample]
-    images = itertools.chain.from_iterable(reading.read(data.occluder_images, steps=_OWN_OCCLUDERS))
+    images = itertools.chain.from_iterable(
+        reading.read(data.occluder_images, steps=_OWN_OCCLUDERS, pixels=data.are_pixels)
+    )
     try:
         own = [Batch(one.images) for one in itertools.islice(images, _OWN_OCCLUDERS)]
         for one in own:
@@ -109,4 +127,11 @@ def hold_out(
     candidates = held if len(held) else rng.permutation(len(labels))
     sources = np.resize(candidates, min(_OCCLUDED_COPIES, _COPIES_EACH * len(candidates)) * settings.calibrated)
     copies = (own.occluded_copy(images[row], images, rng, diffuse_share) for row in sources)
-    return held, sources, [Batch(image[None], hidden=mask[None]) for image, mask in copies]
+    return (
+        held,
+        sources,
+        [
+            Batch(image[None], sample_weight=sample[row].sample_weight, hidden=mask[None])
+            for row, (image, mask) in zip(sources, copies, strict=True)
+        ],
+    )

@@ -88,8 +88,9 @@ def adapt_layers(
 
     reading.require_rereadable(x)
     names, group_size = [str(label) for label in range(classes)], batch_size * (1 if len(found) == 3 else 8)
-    read, options = partial(reading.read, x, y, batch_size, steps), (batch_size, group_size, seed, verbose)
-    data = TrainingData(read, extract, names, None, backbone is not None, occluder_images, *options)
+    pixels, options = backbone is not None, (batch_size, group_size, seed, verbose)
+    read = partial(reading.read, x, y, batch_size, steps, pixels=pixels)
+    data = TrainingData(read, extract, names, None, pixels, occluder_images, *options)
     if len(found) == 3:
         fit_head(data, settings, HeadFit()).parts[0].assign(*found)
     else:

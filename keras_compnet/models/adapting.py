@@ -17,7 +17,7 @@ from keras_compnet.initialization.driver import fit_head, recalibrate_head
 from keras_compnet.initialization.parts import kernels_for_each_class
 from keras_compnet.initialization.result import HeadFit
 from keras_compnet.initialization.sampling import TrainingData
-from keras_compnet.models import naming
+from keras_compnet.models import naming, optimizers
 from keras_compnet.models.copying import explainer_of, with_new_head
 from keras_compnet.models.pixel_training import learn_pixel_maps
 from keras_compnet.models.scene_training import scenes_from, update_scenes
@@ -28,10 +28,12 @@ from keras_compnet.scenes.sampling import scenery_of
 if TYPE_CHECKING:
     from keras_compnet.models.compnet import CompNet
 
+NOT_ADAPTED = "This model has seen no training images yet. Call `fit` or `adapt` first."
+
 
 def require_adapted(model: CompNet) -> None:
     if not model.adapted:
-        raise RuntimeError("This model has seen no training images yet. Call `fit` or `adapt` first.")
+        raise RuntimeError(NOT_ADAPTED)
 
 
 def warn_if_stale(model: CompNet) -> None:
@@ -83,6 +85,9 @@ def fit_in_closed_form(model: CompNet, source: Source, given: HeadFit | None = N
     with _on_one_device(model, source, model.class_names[len(given.images_per_class) if given else 0 :]) as data:
         found = fit_head(data, model.settings, given)
     devices.from_first_process(found).assign(model.head)
+    if model.compiled:
+        with devices.scope_of(model):
+            optimizers.reset(model.optimizer)
     model._untracked.occluders = source.own, source.occluder_images
 
 

@@ -13,7 +13,7 @@ from keras_compnet._core.devices import to_numpy
 from keras_compnet._core.types import AnyPath, Config, DataSource, Inputs, Labels, Masks, Shape, Tensor
 from keras_compnet._inputs.intake import Intake
 from keras_compnet.backbones.caching import Cache
-from keras_compnet.inference.exporting import serving_model
+from keras_compnet.inference.exporting import export_model
 from keras_compnet.layers import migrations
 from keras_compnet.layers.base import Store
 from keras_compnet.layers.compnet_head import head_with
@@ -21,17 +21,31 @@ from keras_compnet.layers.novelty import NO_THRESHOLD
 from keras_compnet.layers.part_model import PartModel
 from keras_compnet.layers.pixel_maps import SMALLEST_SIDE, FenceFinder, MapRefiner
 from keras_compnet.losses import ClassLoss
-from keras_compnet.models import adapting, explaining, fine_tuning, framed, objective, optimizers, training
+from keras_compnet.models import (
+    adapting,
+    explaining,
+    feeding,
+    files,
+    fine_tuning,
+    framed,
+    objective,
+    optimizers,
+    training,
+)
 from keras_compnet.models.adaptation import Adaptation, adaptation_of
 from keras_compnet.models.copying import stages_of
 from keras_compnet.models.recipes import Settings
-from keras_compnet.models.training import checked
 from keras_compnet.occlusion.generator import Occluders
 from keras_compnet.occlusion.pictures import OwnPictures
 from keras_compnet.scenes.model import SceneModel
 
 _SCENES = "scenes."
 Logs = float | list[float] | dict[str, float]
+
+
+def _named(args: tuple, kwargs: Config, *names: str) -> Config:
+    """The arguments of a Keras method, whose next positional ones are `names`."""
+    return dict(zip(names, args, strict=False)) | kwargs
 
 
 @keras.saving.register_keras_serializable(package="keras_compnet")
@@ -58,6 +72,7 @@ class CompNet(keras.Model):
         vars(self._untracked).update(
             fitting=False, restorer=None, logged=[], occluders=(OwnPictures(), None), scenes=None
         )
+        vars(self._untracked).update(trusted=False, was_adapted=True)
         self.num_classes, self.image_shape = len(class_names), tuple(extractor.inputs[0].shape[1:])
         self._intake = Intake(self.image_shape, self.num_classes, settings.keep_aspect, settings.fill_hidden)
         self.head = head_with(settings, self.num_classes, [grid.shape for grid in extractor.outputs])
@@ -113,13 +128,10 @@ class CompNet(keras.Model):
         """The extractor and the head are built when they are made."""
 
     def __call__(self, inputs: Tensor, *args: Any, **kwargs: Any) -> Tensor:
-        if isinstance(inputs, np.ndarray):
-            adapting.require_adapted(self)
-            inputs = self._intake.inputs(inputs)
-            self._intake.check(inputs, None, None, None, labelled=False, replicas=1)
-        return super().__call__(inputs, *args, **kwargs)
+        return super().__call__(feeding.called_on(self, inputs), *args, **kwargs)
 
     def call(self, inputs: Tensor, training: bool = False) -> Tensor:
+        feeding.report_if_unadapted(self, training)
         return objective.forward(self, inputs, training)
 
     def compute_output_spec(self, inputs: Tensor, training: bool = False) -> keras.KerasTensor:
@@ -175,7 +187,7 @@ class CompNet(keras.Model):
         Given a dataset of `data.from_boxes`, it also calls `learn_scenes`.
 
         Args:
-            *args, **kwargs: Those of Keras.
+            *args, **kwargs: Those of Keras. `class_weight` also takes class names.
             occluders: Your own textures and cut-outs, as for `adapt`. By default, those that it was given.
             hidden: Masks of known occlusion, for an array `x`.
             cache: `True`, a folder or a `FeatureCache`. The data is then read once, and every epoch reuses the
@@ -193,26 +205,41 @@ class CompNet(keras.Model):
     def evaluate(
         self, x: DataSource = None, y: Labels | None = None, batch_size: int | None = None, *args: Any, **kwargs: Any
     ) -> Logs:
-        x = checked(self, x, y, True, batch_size, kwargs.get("steps"))
-        with fine_tuning.terms_unlogged(self):
+        given = _named(args, kwargs, "verbose", "sample_weight", "steps")
+        source = x, y, given.get("sample_weight"), batch_size, given.get("steps")
+        with feeding.fed(self, *source, labelled=True) as x, fine_tuning.terms_unlogged(self):
             return super().evaluate(x, y, batch_size, *args, **kwargs)
 
     def predict(self, x: DataSource, batch_size: int | None = None, *args: Any, **kwargs: Any) -> np.ndarray:
-        x = checked(self, x, None, False, batch_size, kwargs.get("steps"))
+        given = _named(args, kwargs, "verbose", "steps")
         adapting.warn_if_stale(self)
-        return checks.finite_scores(super().predict(x, batch_size, *args, **kwargs))
+        with feeding.fed(self, x, size=batch_size, steps=given.get("steps"), labelled=False) as x:
+            probabilities = super().predict(x, batch_size, *args, **kwargs)
+        return checks.finite_scores(probabilities)
 
     def predict_on_batch(self, x: Inputs) -> np.ndarray:
         adapting.warn_if_stale(self)
-        return checks.finite_scores(super().predict_on_batch(checked(self, x, None, False)))
+        with feeding.fed(self, x, labelled=False) as x:
+            return checks.finite_scores(super().predict_on_batch(x))
 
     def train_on_batch(self, x: Inputs, y: Labels | None = None, *args: Any, **kwargs: Any) -> Logs:
-        inputs = checked(self, x, y, True)
-        fine_tuning.before_one_step(self)
-        return super().train_on_batch(inputs, y, *args, **kwargs)
+        given = _named(args, kwargs, "sample_weight", "class_weight", "return_dict")
+        given["class_weight"] = feeding.class_weights(given.get("class_weight"), self.class_names)
+        with feeding.fed(self, x, y, given.get("sample_weight"), labelled=True) as x:
+            fine_tuning.before_one_step(self)
+            return super().train_on_batch(x, y, **given)
 
     def test_on_batch(self, x: Inputs, y: Labels | None = None, *args: Any, **kwargs: Any) -> Logs:
-        return super().test_on_batch(checked(self, x, y, True), y, *args, **kwargs)
+        with feeding.fed(self, x, y, _named(args, kwargs, "sample_weight").get("sample_weight"), labelled=True) as x:
+            return super().test_on_batch(x, y, *args, **kwargs)
+
+    def save(self, filepath: AnyPath, overwrite: bool = True, *args: Any, **kwargs: Any) -> None:
+        save = super().save
+        files.write_whole(lambda path: save(path, overwrite, *args, **kwargs), filepath, overwrite)
+
+    def save_weights(self, filepath: AnyPath, overwrite: bool = True, *args: Any, **kwargs: Any) -> None:
+        save = super().save_weights
+        files.write_whole(lambda path: save(path, overwrite, *args, **kwargs), filepath, overwrite)
 
     def summary(self, *args: Any, **kwargs: Any) -> None:
         """Keras's table, and then `adaptation`.
@@ -231,7 +258,7 @@ class CompNet(keras.Model):
         show(str(self.adaptation or "Not adapted yet."))
 
     def export(self, filepath: AnyPath, *args: Any, occlusion_map: bool = False, **kwargs: Any) -> None:
-        """As in Keras, for float32 RGB in 0..255.
+        """As in Keras, for float32 RGB in 0..255. The export carries `class_names`.
 
         Args:
             filepath, *args, **kwargs: Those of Keras, such as `format="onnx"`.
@@ -241,7 +268,11 @@ class CompNet(keras.Model):
         """
         adapting.require_adapted(self)
         adapting.warn_if_stale(self)
-        serving_model(stages_of(self), occlusion_map).export(filepath, *args, **kwargs)
+        options = _named(args, kwargs, "format", "verbose", "input_signature")
+        verbose, parts = options.pop("verbose", None), (stages_of(self), self.class_names, occlusion_map)
+        files.write_whole(lambda path: export_model(*parts, str(path), **options), filepath)
+        if verbose or verbose is None:
+            print(f"Saved {filepath}")
 
     def save_own_variables(self, store: Store) -> None:
         super().save_own_variables(store)
@@ -259,7 +290,7 @@ class CompNet(keras.Model):
 
     def compile_from_config(self, config: Config) -> None:
         self.compile(**keras.saving.deserialize_keras_object(config))
-        self.optimizer.build(self.trainable_variables)
+        optimizers.build_for_loading(self.optimizer, self.trainable_variables)
 
     def get_config(self) -> Config:
         plain = {name: getattr(self, name) for name in ("name", "trainable", "class_names", "recipe", "seed")}

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from keras_compnet._core import checks
 from keras_compnet._core.types import DataSource, Labels, Masks
+from keras_compnet._inputs import reading
 from keras_compnet._inputs.labels import judged_classes
 from keras_compnet.backbones.caching import Cache, as_cache
 from keras_compnet.inference.explanation import Explanation, rejection_threshold
@@ -16,6 +18,13 @@ from keras_compnet.models.copying import explainer_of
 
 if TYPE_CHECKING:
     from keras_compnet.models.compnet import CompNet
+
+
+def _is_empty(x: DataSource) -> bool:
+    images: Any = x.get("images") if isinstance(x, Mapping) else x
+    if isinstance(images, list | tuple):
+        return not images
+    return reading.is_array(images) and tuple(np.shape(images))[:1] == (0,)
 
 
 def explain(
@@ -45,6 +54,10 @@ def explain(
     """
     require_adapted(self)
     warn_if_stale(self)
+    if _is_empty(x):
+        # The shapes and types of a result, without its rows.
+        one = self.explain(np.zeros((1, *self.image_shape), "uint8"))
+        return Explanation(**{name: part[:0] for name, part in vars(one).items()})
     with explainer_of(self) as explainer:
         source = self._intake.for_backbone(self._intake.inputs(x, hidden), None, batch_size, labelled=False)
         return explainer(

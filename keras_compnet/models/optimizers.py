@@ -1,7 +1,7 @@
-"""Gives the backbone its share of the learning rate, and saves optimizers for any backend."""
+"""Gives the backbone its share of the learning rate, and resets, saves and loads optimizers."""
 
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 
 import keras
 from keras import ops
@@ -46,6 +46,33 @@ def _scale_about(variables: Sequence[keras.Variable | None], centres: Sequence[T
         if variable is not None:
             moved = centre + factor * (variable.value - centre)
             variable.assign(variable.constraint(moved) if variable.constraint else moved)
+
+
+def reset(optimizer: keras.Optimizer | None) -> None:
+    """Momentum and moving averages of weights that have been replaced would pull the new ones back."""
+    if optimizer is not None and optimizer.built:
+        fresh = type(optimizer).from_config(optimizer.get_config())
+        fresh.build(optimizer._trainable_variables)
+        for variable, start in zip(optimizer.variables, fresh.variables, strict=True):
+            variable.assign(start)
+
+
+def build_for_loading(optimizer: keras.Optimizer, weights: Sequence[keras.Variable]) -> None:
+    """The file lacks the slots of an optimizer that has taken no step, of which Keras would warn."""
+
+    def accept_unbuilt(one: keras.Optimizer, first: list[keras.Variable]) -> None:
+        def load(store: Mapping) -> None:
+            del one.load_own_variables
+            if len(store.keys()) != len(first):
+                return one.load_own_variables(store)
+            for index, variable in enumerate(first):
+                variable.assign(store[str(index)])
+
+        one.load_own_variables = load
+
+    for one in filter(None, (optimizer, getattr(optimizer, "inner_optimizer", None))):
+        accept_unbuilt(one, list(one.variables))
+    optimizer.build(weights)
 
 
 def portable(config: Config | None) -> Config | None:

@@ -30,7 +30,7 @@ def learn_pixel_maps(model: CompNet, source: Source, fences: bool) -> None:
     fences = finder is not None and (fences or not finder.ready)
     if not fences and refiner is None:
         return
-    sample = reservoirs(weighted_crops(source.read()), _SAMPLE, rng)[0][0]
+    sample = reservoirs(weighted_crops(source.read()), _SAMPLE, rng)[0]
     if not sample:
         return
     photos = [stretched(sample[row].images[0], model.image_shape) for row in rng.permutation(len(sample))]

@@ -13,6 +13,7 @@ from keras_compnet.backbones.extractor import copy_extractor
 from keras_compnet.occlusion.batched import BatchOccluder
 from keras_compnet.occlusion.pictures import OwnPictures
 
+TERMS = ("restoration_loss", "cell_loss")
 # What is wholly hidden cannot be known, so it counts for less.
 _HIDDEN_WEIGHT = 0.5
 _WARM_UP_SHARE, _OPEN_ENDED_WARM_UP, _SLOWEST = 0.1, 30, 0.01
@@ -46,7 +47,7 @@ class Restorer:
         self.reference.trainable = False
         self.occluder = BatchOccluder(extractor.inputs[0].shape[1:3], occluded_share, own, seed)
         self.step = keras.Variable(0.0, dtype="float32", trainable=False, aggregation="only_first_replica")
-        self.trackers = [keras.metrics.Mean(name=name, dtype="float32") for name in ("restoration_loss", "cell_loss")]
+        self.trackers = [keras.metrics.Mean(name=name, dtype="float32") for name in TERMS]
         self.first_iteration, self.iterations, self.top_pace = 0, 0, top_pace(extractor)
 
     @property

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import inspect
 import warnings
@@ -12,13 +13,14 @@ import keras
 import numpy as np
 
 from keras_compnet._core import checks, devices
-from keras_compnet._core.types import Config, DataSource, Labels, Masks
+from keras_compnet._core.types import Config, DataSource, Labels, Masks, Tensor
 from keras_compnet._inputs import reading
 from keras_compnet._inputs.batches import Batch
+from keras_compnet._inputs.repeats import MOST_IMAGES, until_known
 from keras_compnet.backbones.caching import Cache, CachedBatches, FeatureCache, as_cache
 from keras_compnet.layers.pixel_maps import PixelMap
-from keras_compnet.models import fine_tuning
-from keras_compnet.models.adapting import Source, calibrate_again, fit_in_closed_form, later_occluders, require_adapted
+from keras_compnet.models import feeding, fine_tuning, objective, restoring
+from keras_compnet.models.adapting import Source, calibrate_again, fit_in_closed_form, later_occluders
 from keras_compnet.models.copying import explainer_of
 from keras_compnet.models.pixel_training import learn_pixel_maps
 from keras_compnet.models.scene_training import update_scenes
@@ -28,16 +30,7 @@ from keras_compnet.occlusion.pictures import OwnPictures
 if TYPE_CHECKING:
     from keras_compnet.models.compnet import CompNet
 
-
-def checked(
-    model: CompNet, x: DataSource, y: Labels | None, labelled: bool, size: int | None = None, steps: int | None = None
-) -> DataSource:
-    """`x` as `call` takes it. While `fit` runs, its validation data is not read again after every epoch."""
-    if (id(x), id(y)) != model._untracked.validation:
-        require_adapted(model)
-        x = model._intake.inputs(x)
-        model._intake.check(x, y, size, steps, labelled=labelled, replicas=devices.replicas(model))
-    return x
+_BETTER = dict.fromkeys((*objective.TERMS, *restoring.TERMS), "min") | {"occluded_accuracy": "max"}
 
 
 def fit(
@@ -59,14 +52,15 @@ def fit(
     if occluders is not None and model.adapted and not model.extractor.trainable_weights and not _pixel_maps(model):
         warnings.warn("In this model only `adapt` uses `occluders`, so pass them to it.", stacklevel=3)
     # First, so that a resumed run has the backbone that the interrupted one began with.
-    with fine_tuning.run(model, own) as begin:
+    with fine_tuning.run(model, own) as begin, feeding.trusted(model), contextlib.ExitStack() as watches:
         options, source = _prepared(model, dict(bound.arguments), own, occluders is not None, hidden, cache)
-        if (validation := options["validation_data"]) is not None:
-            model._untracked.validation = tuple(map(id, keras.utils.unpack_x_y_sample_weight(validation)[:2]))
         steps = options["steps_per_epoch"] or reading.batch_count(options["x"], source.batch_size)
         begin(steps * options["initial_epoch"], steps * options["epochs"])
+        watched = options if cache else _watched(model, options, watches)
+        if (validation := watched["validation_data"]) is not None:
+            model._untracked.validation = tuple(map(id, keras.utils.unpack_x_y_sample_weight(validation)[:2]))
         try:
-            history = keras_fit(**options)
+            history = keras_fit(**watched)
         finally:
             model._untracked.validation = None
     if model.extractor.trainable_weights and model.settings.calibrated:
@@ -106,21 +100,27 @@ def _prepared(
     validation, steps, size = options["validation_data"], options["steps_per_epoch"], options["batch_size"] or 32
     if options["validation_split"] and validation is None:
         (x, y, weights), validation = _split_off_validation((x, y, weights), options["validation_split"])
-    check = functools.partial(model._intake.check, labelled=True, replicas=devices.replicas(model))
-    read = functools.partial(model._intake.for_backbone, labelled=True)
+    options["class_weight"] = feeding.class_weights(options["class_weight"], model.class_names)
+    options["callbacks"] = _ready_to_monitor(options["callbacks"])
+    replicas, read = devices.replicas(model), functools.partial(model._intake.for_backbone, labelled=True)
     if validation is not None:
         val_x, val_y, val_weights = keras.utils.unpack_x_y_sample_weight(validation)
         val_x, val_size = model._intake.inputs(val_x), options["validation_batch_size"] or size
         validation = keras.utils.pack_x_y_sample_weight(val_x, val_y, val_weights)
-        check(val_x, val_y, val_size, options["validation_steps"])
+        held_out = val_x, val_y, val_size, options["validation_steps"], val_weights
+        if _can_be_read_ahead(val_x):  # so that a mistake does not cost an epoch
+            model._intake.check(*held_out, labelled=True, replicas=replicas)
+    if _can_be_read_ahead(x) and (replicas > 1 or (model.adapted and reading.is_array(x))):
+        model._intake.check(x, y, size, None, weights, labelled=True, replicas=replicas)
 
-    one_pass = functools.partial(read, x, y, size, None if reading.has_length(x) else steps, weights)
-    source = Source(one_pass, own, size, options["verbose"], cache)
+    def as_fit_reads(distinct: bool = True, on_cut: Callable | None = None) -> Iterable[Batch]:
+        if reading.has_length(x) or steps is None:
+            return read(x, y, size, None, weights)
+        return until_known(read(x, y, size, steps * max(options["epochs"], 1), weights), steps, distinct, on_cut)
+
+    source = Source(as_fit_reads, own, size, options["verbose"], cache)
     if not model.adapted or model.extractor.trainable_weights:
         _restore_backups(model, options["callbacks"])
-    # `adapt` makes the same checks, apart from the split among devices.
-    if model.adapted or devices.replicas(model) > 1:
-        check(x, y, size, steps)
     if not model.adapted:
         reading.require_rereadable(x)
         fit_in_closed_form(model, source)
@@ -129,16 +129,63 @@ def _prepared(
     if not model.extractor.trainable_weights:
         # Now, so that every checkpoint has them.
         update_scenes(model, x, own, size, source.verbose)
-    if cache:
-        seed = model.seed if options["shuffle"] else None
-        x, y, weights = CachedBatches(cache, model.extractor, _without_fences(model, one_pass()), seed), None, None
-        if validation is not None:
-            stream = read(val_x, val_y, val_size, options["validation_steps"], val_weights)
-            validation = CachedBatches(cache, model.extractor, _without_fences(model, stream))
     options.update(x=x, y=y, sample_weight=weights, validation_data=validation, validation_split=0.0)
-    # Keras cannot shuffle a tf.data pipeline or endless data, and warns about its own default.
-    options["shuffle"] = options["shuffle"] and not (hasattr(x, "cardinality") or reading.is_endless(x))
+    if cache:
+        stream, seed = _without_fences(model, as_fit_reads(False, _warn_of_cut)), model.seed
+        cached = CachedBatches(cache, model.extractor, stream, seed if options["shuffle"] else None, steps)
+        options.update(x=cached, y=None, sample_weight=None, steps_per_epoch=None)
+        if validation is not None:
+            options["validation_data"] = CachedBatches(cache, model.extractor, _without_fences(model, read(*held_out)))
+    # Keras cannot shuffle a stream, and warns about its own default.
+    options["shuffle"] = options["shuffle"] and not (cache or _is_stream(x))
     return options, source
+
+
+def _is_stream(x: DataSource) -> bool:
+    return hasattr(x, "cardinality") or isinstance(x, Iterator) or reading.is_endless(x)
+
+
+def _can_be_read_ahead(x: DataSource) -> bool:
+    """A pipeline that does not know its length may draw on a generator, which reading would use up."""
+    return reading.is_array(x) or (hasattr(x, "cardinality") and reading.is_rereadable(x) and reading.has_length(x))
+
+
+def _warn_of_cut() -> None:
+    warnings.warn(
+        f"`cache` keeps the first {MOST_IMAGES:,} or so different images of this dataset, and every epoch replays "
+        "those. To use all of them, give it a dataset that ends, without `steps_per_epoch`, or leave `cache` out.",
+        stacklevel=1,
+    )
+
+
+def _watched(model: CompNet, options: Config, watches: contextlib.ExitStack) -> Config:
+    """`options`, with datasets that are checked as Keras reads them. `_prepared` has read the arrays."""
+
+    def watch(x: DataSource, y: Labels | None, weights: Tensor, steps: int | None, needed: bool) -> DataSource:
+        if reading.is_array(x):
+            return x
+        how: Config = {"labelled": True, "replicas": devices.replicas(model), "needed": needed}
+        return watches.enter_context(model._intake.checking(x, y, 32, steps, weights, **how))
+
+    training = options["x"], options["y"], options["sample_weight"], options["steps_per_epoch"]
+    watched = options | {"x": watch(*training, options["epochs"] > options["initial_epoch"])}
+    if options["validation_data"] is not None:
+        x, y, weights = keras.utils.unpack_x_y_sample_weight(options["validation_data"])
+        x = watch(x, y, weights, options["validation_steps"], False)
+        watched["validation_data"] = keras.utils.pack_x_y_sample_weight(x, y, weights)
+    return watched
+
+
+def _ready_to_monitor(callbacks: list | keras.callbacks.CallbackList | None) -> list | keras.callbacks.CallbackList:
+    """Keras knows which way is better only for compiled metrics, and a callback sees only earlier ones' logs."""
+    listed = [one for one in keras.tree.flatten(getattr(callbacks, "callbacks", callbacks)) if one is not None]
+    for callback in listed:
+        name = str(getattr(callback, "monitor", "")).removeprefix("val_")
+        if getattr(callback, "mode", None) == "auto" and name in _BETTER:
+            callback.mode = _BETTER[name]
+    if isinstance(callbacks, keras.callbacks.CallbackList):
+        return callbacks
+    return sorted(listed, key=lambda callback: not getattr(callback, "_adds_to_logs", False))
 
 
 def _split_off_validation(data: tuple, fraction: float) -> tuple[tuple, tuple]:

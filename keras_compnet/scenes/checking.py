@@ -5,6 +5,7 @@ import numpy as np
 from keras_compnet._core.devices import to_numpy
 from keras_compnet._core.types import Tensor
 from keras_compnet._inputs import framing
+from keras_compnet._inputs.pixel_range import range_fault
 from keras_compnet.scenes import geometry
 
 # Each pair of boxes is compared.
@@ -18,10 +19,8 @@ def checked_frame(frame: Tensor) -> np.ndarray:
             "`frame` must be one RGB image of shape (height, width, 3), as `data.read_image` gives. "
             f"Received: shape={frame.shape}, dtype={frame.dtype}"
         )
-    if frame.dtype != np.uint8:
-        low, high = frame.min(), frame.max()
-        if not (low > -1 and high < 256) or (frame.dtype.kind == "f" and 0 < high <= 1.0001):
-            raise ValueError(f"`frame` must hold finite RGB values in 0..255. Received: values from {low} to {high}")
+    if frame.dtype != np.uint8 and (fault := range_fault(frame) if np.isfinite(frame).all() else "Some are NaN."):
+        raise ValueError(f"`frame` must hold finite RGB values in 0..255. {fault}")
     return framing.as_uint8(frame)
 
 

@@ -52,11 +52,16 @@ def test_bad_data_is_refused_and_changes_nothing(fresh_model, x, y, message):
         np.testing.assert_array_equal(old, new)
 
 
-@pytest.mark.parametrize(("x", "message"), [*BAD_IMAGES, (IMAGES[:0], "no images")])
+@pytest.mark.parametrize(("x", "message"), BAD_IMAGES)
 def test_bad_images_are_not_classified(adapted_model, x, message):
     for method in (adapted_model.predict, adapted_model.explain, adapted_model.predict_on_batch):
         with pytest.raises(ValueError, match=message):
             method(x)
+
+
+def test_no_images_are_not_predicted(adapted_model):
+    with pytest.raises(ValueError, match="no images"):
+        adapted_model.predict(IMAGES[:0])
 
 
 @pytest.mark.parametrize(

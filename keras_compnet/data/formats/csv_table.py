@@ -10,111 +10,125 @@ from pathlib import Path
 
 from keras_compnet._inputs.image_files import Box
 from keras_compnet.data.files import Entry, composed
-from keras_compnet.data.formats.listed import FLAGS, UNGRADED, ListedBox, ListedFrame
+from keras_compnet.data.formats import csv_columns
+from keras_compnet.data.formats.csv_columns import AXES, BOX_ROLES, NUMBER, Columns
+from keras_compnet.data.formats.listed import FLAGS, UNGRADED, ListedBox, ListedFrame, stated_size
 
-# Headers are compared in lower case, without spaces and punctuation. An earlier name wins.
-COLUMNS = {
-    "path": ("path", "filepath", "imagepath", "filename", "file", "image"),
-    "label": ("label", "classname", "class", "category"),
-    "xmin": ("xmin", "x1", "left"),
-    "ymin": ("ymin", "y1", "top"),
-    "xmax": ("xmax", "x2", "right"),
-    "ymax": ("ymax", "y2", "bottom"),
-}
-FRAME_COLUMNS = COLUMNS | {"id": ("id", "boxid", "annotationid"), "occluded": ("occluded",)}
 _GRADES = FLAGS | {"2": 2, "3": 3}
-EDGES = ("xmin", "ymin", "xmax", "ymax")
-OTHER_BOX_COLUMNS = re.compile(r"[xy]0?|b?box([xy].*)?|c[xy]|[xy]cent(er|re)")
 DELIMITERS = ",;\t|"
 MAX_HEADER_LINE = 20
 
 
-def read_table(path: Path) -> list[Entry]:
-    return [entry for entry, _ in _rows(path, COLUMNS, ("path", "label"))]
+def read_table(path: Path, columns: Columns | None = None) -> list[Entry]:
+    return [entry for entry, _ in _rows(path, columns, frames=False)]
 
 
-def read_frames(path: Path) -> list[ListedFrame]:
+def read_frames(path: Path, columns: Columns | None = None) -> list[ListedFrame]:
     """Rows of one image are one frame. Every row needs a box, and none needs a label."""
     frames: dict[Path, list[ListedBox]] = {}
-    for row, (entry, cells) in enumerate(_rows(path, FRAME_COLUMNS, ("path",))):
+    sizes: dict[Path, tuple[float, float]] = {}
+    for row, (entry, cells) in enumerate(_rows(path, columns, frames=True)):
         if entry.box is None:
-            raise ValueError(f"{entry.origin}There is no box. A box is {', '.join(EDGES)}, in pixels.")
+            raise ValueError(f"{entry.origin}There is no box. A box is xmin, ymin, xmax, ymax, in pixels.")
+        if entry.size and sizes.setdefault(entry.path, entry.size) != entry.size:
+            raise ValueError(
+                f"{entry.origin}{entry.path.name} had another width and height above. If those columns are not the "
+                'image\'s size, pass `columns={"width": None}` or --columns width=.'
+            )
         grade = _GRADES.get(cells.get("occluded", "").lower(), UNGRADED)
         frames.setdefault(entry.path, []).append(ListedBox(cells.get("id") or str(row), entry.label, entry.box, grade))
-    return [ListedFrame(path, (os.path.relpath(image, path.parent),), boxes) for image, boxes in frames.items()]
+    return [
+        ListedFrame(path, (os.path.relpath(image, path.parent),), boxes, sizes.get(image))
+        for image, boxes in frames.items()
+    ]
 
 
-def has_only_boxes(path: Path) -> bool:
-    return all(entry.box for entry, _ in _rows(path, COLUMNS, ("path",)))
+def has_only_boxes(path: Path, columns: Columns | None = None) -> bool:
+    return all(entry.box for entry, _ in _rows(path, columns, frames=True))
 
 
-def _rows(path: Path, known: Mapping[str, tuple], required: Sequence[str]) -> Iterator[tuple[Entry, dict[str, str]]]:
+def _rows(path: Path, columns: Columns | None, frames: bool) -> list[tuple[Entry, dict[str, str]]]:
+    given, required = csv_columns.checked(columns), ("path",) if frames else ("path", "label")
     try:
         lines = io.StringIO(path.read_text(encoding="utf-8-sig")).readlines()
     except UnicodeDecodeError as error:
         raise ValueError(f'{path} is not UTF-8 text (at byte {error.start}). Save it as "CSV UTF-8".') from None
-    line, delimiter, header = _find_header(lines, path, required)
-    columns = _locate_columns(header, path, known)
-    start, empty = line, True
-    reader = csv.reader(lines[start:], delimiter=delimiter, skipinitialspace=True)
-    try:
-        for raw in reader:
-            origin, line = f"{path}, line {line + 1}: ", start + reader.line_num
-            row = [cell.strip() for cell in raw]
-            if not any(row):
-                continue
-            if any(row[len(header) :]):
-                raise ValueError(f"{origin}More cells than the header has. Quote any cell that holds {delimiter!r}.")
-            row += [""] * (len(header) - len(row))
-            cells = {name: row[index] for name, index in columns.items()}
-            empty = False
-            yield _entry(cells, path.parent, delimiter, origin, required), cells
-    except csv.Error as error:
-        raise ValueError(f"{path}, line {line + 1}: {error}. Check its quotes.") from None
-    if empty:
+    line, delimiter, header = _find_header(lines, path, given, required)
+    rows = dict(_cells(lines, line, delimiter, len(header), path))
+    located = csv_columns.locate(path, header, list(rows.values()), given, frames)
+    if not rows:
         raise ValueError(f"{path} has a header but no rows.")
+    by_role = {origin: _by_role(row, located, origin) for origin, row in rows.items()}
+    entries = [_entry(cells, path.parent, delimiter, origin, required) for origin, cells in by_role.items()]
+    if all(_states_own_size(entry) for entry in entries):
+        entries = [entry._replace(size=None) for entry in entries]
+    return list(zip(entries, by_role.values(), strict=True))
 
 
-def _find_header(lines: list[str], path: Path, required: Sequence[str]) -> tuple[int, str, list[str]]:
+def _find_header(
+    lines: list[str], path: Path, given: Mapping[tuple, str | None], required: Sequence[str]
+) -> tuple[int, str, list[str]]:
     """The header's line number, the delimiter and the column names. Titles may stand above it."""
     for number, line in enumerate(lines[:MAX_HEADER_LINE], 1):
         for delimiter in DELIMITERS:
             cells = next(csv.reader([line[: csv.field_size_limit()]], delimiter=delimiter, skipinitialspace=True), [])
-            header = [re.sub(r"[\W_]", "", cell.lower()) for cell in cells]
-            # A title that is just "Image" is no header.
-            if len(header) > 1 and all(set(COLUMNS[name]) & set(header) for name in required):
-                return number, delimiter, header
+            if csv_columns.is_header(cells, given, required):
+                return number, delimiter, [cell.strip() for cell in cells]
+    names = " and ".join(f"`{given.get((role,)) or role}`" for role in ("path", "label"))
     raise ValueError(
-        f"{path} needs a header with the columns `path` and `label` in its first {MAX_HEADER_LINE} lines. "
+        f"{path} needs a header with the columns {names} in its first {MAX_HEADER_LINE} lines. Give other names with "
+        '`columns={"path": ..., "label": ...}` or --columns. '
         f"Received: first line={''.join(lines[:1]).strip()[:80]!r}"
     )
 
 
-def _locate_columns(header: list[str], path: Path, known: Mapping[str, tuple]) -> dict[str, int]:
-    columns = {}
-    for name, aliases in known.items():
-        if alias := next((alias for alias in aliases if alias in header), None):
-            if header.count(alias) > 1:
-                raise ValueError(f"{path} has more than one `{alias}` column. Remove or rename the others.")
-            columns[name] = header.index(alias)
-    missing = [edge for edge in EDGES if edge not in columns]
-    # Passing over a box in another convention would quietly train on whole photos.
-    if missing and (len(missing) < len(EDGES) or any(map(OTHER_BOX_COLUMNS.fullmatch, header))):
-        raise ValueError(f"{path} lacks the box columns {missing}. A box is {', '.join(EDGES)}, in pixels.")
-    return columns
+def _cells(lines: list[str], start: int, delimiter: str, width: int, path: Path) -> Iterator[tuple[str, list[str]]]:
+    """Each row that is not empty, after the words that its error messages begin with."""
+    line, reader = start, csv.reader(lines[start:], delimiter=delimiter, skipinitialspace=True)
+    try:
+        for raw in reader:
+            origin, line = f"{path}, line {line + 1}: ", start + reader.line_num
+            row = [cell.strip() for cell in raw]
+            if any(row[width:]):
+                raise ValueError(f"{origin}More cells than the header has. Quote any cell that holds {delimiter!r}.")
+            if any(row):
+                yield origin, row + [""] * (width - len(row))
+    except csv.Error as error:
+        raise ValueError(f"{path}, line {line + 1}: {error}. Check its quotes.") from None
+
+
+def _by_role(row: Sequence[str], located: csv_columns.Located, origin: str) -> dict[str, str]:
+    cells: dict[str, str] = {}
+    for roles, at in located.items():
+        values = [row[at]] if len(roles) == 1 else csv_columns.numbers_in(row[at])
+        values = values if row[at].strip("[](){}") or len(roles) == 1 else [""] * len(roles)
+        if len(values) != len(roles):
+            raise ValueError(f"{origin}Expected the numbers {', '.join(roles)}. Received: {row[at][:80]!r}")
+        cells |= zip(roles, values, strict=True)
+    return cells
 
 
 def _entry(cells: dict[str, str], folder: Path, delimiter: str, origin: str, required: Sequence[str]) -> Entry:
     for name in ("path", "label"):
-        if name in required and not cells[name]:
+        if name in required and not cells.get(name):
             raise ValueError(f"{origin}The {name} is empty. Fill it in or remove the row.")
         if re.search(r"[\x00-\x1f]", cells.get(name, "")):
             raise ValueError(
                 f"{origin}The {name} holds a line break or another control character. Remove it, or close the quote. "
                 f"Received: {name}={cells[name][:80]!r}"
             )
-    box = _box(cells, delimiter, origin) if any(cells.get(edge) for edge in EDGES) else None
-    return Entry(_file(folder, cells["path"].replace("\\", "/")), cells.get("label", ""), box, origin)
+    box = _box(cells, delimiter, origin) if any(cells.get(role) for role in BOX_ROLES) else None
+    sides = [side for side in ("width", "height") if box and re.fullmatch(NUMBER, cells.get(side, ""))]
+    width, height = (_number(x, cells[x], delimiter, origin) if x in sides else 0 for x in ("width", "height"))
+    file = _file(folder, cells["path"].replace("\\", "/"))
+    return Entry(file, cells.get("label", ""), box, origin, stated_size(width, height, origin))
+
+
+def _states_own_size(entry: Entry) -> bool:
+    """Some tables give the width and height of the box beside its edges, and not those of the image."""
+    if entry.box is None or entry.size is None:
+        return True
+    return all(abs(entry.box[axis + 2] - entry.box[axis] - entry.size[axis]) <= 1 for axis in (0, 1))
 
 
 def _file(folder: Path, name: str) -> Path:
@@ -124,16 +138,32 @@ def _file(folder: Path, name: str) -> Path:
 
 
 def _box(cells: dict[str, str], delimiter: str, origin: str) -> Box:
-    left, top, right, bottom = box = tuple(_number(edge, cells[edge], delimiter, origin) for edge in EDGES)
-    if right <= left or bottom <= top:
-        raise ValueError(f"{origin}A box needs xmin < xmax and ymin < ymax. Received: box={box}")
-    if max(box) < 2:
+    (left, right), (top, bottom) = (
+        _span(*(_number(role, cells[role], delimiter, origin) if role in cells else None for role in axis))
+        for axis in AXES
+    )
+    box = left, top, right, bottom
+    # A box without area is one bad row. These two say that the whole table means something else.
+    if right < left or bottom < top:
+        raise ValueError(
+            f"{origin}A box needs xmin < xmax and ymin < ymax. If those columns are its width and height, say so with "
+            f"`columns` or --columns. Received: box={box}"
+        )
+    if max(box) < 2 and right > left and bottom > top:
         raise ValueError(f"{origin}A box must be in pixels, not in fractions of the image. Received: box={box}")
-    return left, top, right, bottom
+    return box
+
+
+def _span(low: float | None, high: float | None, centre: float | None, length: float | None) -> tuple[float, float]:
+    """The first two, from any two."""
+    shares = ((0, low), (1, high), (0.5, centre))
+    (share, point), *others = ((share, value) for share, value in shares if value is not None)
+    length = (others[0][1] - point) / (others[0][0] - share) if length is None else length
+    return point - share * length, point + (1 - share) * length if high is None else high
 
 
 def _number(name: str, text: str, delimiter: str, origin: str) -> float:
-    if not re.fullmatch(r"[+-]?(\d{1,9}([.,]\d*)?|[.,]\d+)([eE][+-]?\d{1,2})?", text):
+    if not re.fullmatch(NUMBER, text):
         raise ValueError(f"{origin}A box needs four plain numbers, or four empty cells. Received: {name}={text!r}")
     # Semicolons come from the locales in which a point groups thousands.
     if re.fullmatch(r"[1-9]\d?[.,]\d{3}", text) and ("," in text or delimiter == ";"):

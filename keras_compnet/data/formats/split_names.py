@@ -17,6 +17,12 @@ def split_of(name: str) -> str | None:
     return next((split for split, words in SPLITS.items() if _word(name) in words), None)
 
 
+def around_split_word(name: str) -> str | None:
+    """The letters of a name apart from its word for a split, or None if it has no such word."""
+    rest, found = re.subn(r"train(ing|val)?|test(ing)?|e?val(idation|id|uation)?|dev", "", name.lower(), count=1)
+    return re.sub(r"[\W\d_]", "", rest) if found else None
+
+
 def last_word(path: Path) -> str:
     return _word(_word(path.stem).rpartition("_")[2])
 

@@ -1,0 +1,39 @@
+"""How far to read data of unknown length, which may repeat itself or never end."""
+
+import hashlib
+from collections.abc import Callable, Iterable, Iterator
+
+import numpy as np
+
+from keras_compnet._inputs.batches import Batch
+
+# Data that is augmented never repeats. Beyond the first epoch, this many different images are enough.
+MOST_IMAGES = 20_000
+_FEWEST_REPEATS = 2048
+
+
+def identity(one: Batch) -> bytes:
+    digest = hashlib.sha1(np.ascontiguousarray(one.images).data, usedforsecurity=False)
+    digest.update(repr([None if part is None else part.tolist() for part in (one.labels, one.sample_weight)]).encode())
+    return digest.digest()
+
+
+def until_known(
+    batches: Iterable[Batch], epoch: int, distinct: bool, on_cut: Callable[[], object] | None = None
+) -> Iterator[Batch]:
+    """Stops once a long run of images has held nothing new. `epoch` is in batches, and `distinct` drops repeats."""
+    known, repeats = set[bytes](), 0
+    for count, batch in enumerate(batches):
+        if count >= epoch and len(known) >= MOST_IMAGES:
+            if on_cut:
+                on_cut()
+            return
+        new = []
+        for row, key in enumerate(map(identity, batch)):
+            repeats = repeats + 1 if key in known else 0
+            new += [row] * (key not in known)
+            known.add(key)
+        if new or not distinct:
+            yield batch[new] if distinct else batch
+        if repeats >= max(len(known), _FEWEST_REPEATS):
+            return

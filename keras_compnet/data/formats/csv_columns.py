@@ -1,0 +1,138 @@
+"""Which column of a table holds what: from the user's `columns`, and else from the header."""
+
+import itertools
+import re
+import warnings
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+
+from keras_compnet._core import checks
+
+Columns = Mapping[str, str | None]
+Located = dict[tuple[str, ...], int]  # a column may hold several numbers, and so have several roles
+
+# Headers are compared in lower case, without spaces and punctuation. An earlier name wins.
+NAMES = {
+    "path": ("path", "filepath", "imagepath", "filename", "file", "image"),
+    "label": (
+        *("label", "classname", "class", "category"),
+        *(word + end for end in ("name", "id") for word in ("label", "class", "category")),
+    ),
+    "width": ("imagewidth", "imgwidth", "width"),
+    "height": ("imageheight", "imgheight", "height"),
+    "id": ("id", "boxid", "annotationid"),
+    "occluded": ("occluded",),
+}
+EDGES = ("xmin", "ymin", "xmax", "ymax")
+AXES = (("xmin", "xmax", "x_center", "box_width"), ("ymin", "ymax", "y_center", "box_height"))
+BOX_ROLES = tuple(role for pair in zip(*AXES, strict=True) for role in pair)
+NUMBER = r"[+-]?(?:\d{1,9}(?:[.,]\d*)?|[.,]\d+)(?:[eE][+-]?\d{1,2})?"
+
+_CORNERS = "xmin ymin xmax ymax", "x1 y1 x2 y2", "left top right bottom", "minx miny maxx maxy", "xtl ytl xbr ybr"
+_PART_OF_A_BOX = re.compile(r"[xy]0?|b?box([xy].*)?|c[xy]|[xy]cent(er|re)|[xy](min|max|1|2)|left|top|right|bottom")
+_NUMBER_IN_A_LIST = re.compile(r"(?<![\w.:/-])-?\d+(?:\.\d*)?(?:[eE][+-]?\d+)?(?![\w.:/-])")
+_ROWS_LOOKED_AT = 200
+REMEDY = (
+    'Name the box with `columns` or --columns, as in {"xmin": "a", "ymin": "b", "box_width": "c", "box_height": "d"} '
+    'or, for one column, {"xmin,ymin,xmax,ymax": "a"}. To use whole photos, pass {"box": None} or --columns box=.'
+)
+
+
+def plain(name: str) -> str:
+    return re.sub(r"[\W_]", "", name.lower())
+
+
+def checked(columns: Columns | None) -> dict[tuple[str, ...], str | None]:
+    columns = {} if columns is None else columns
+    if not isinstance(columns, Mapping) or not all(isinstance(name, str | None) for name in columns.values()):
+        raise ValueError(f'`columns` must map roles to headers, as in {{"path": "photo"}}. Received: {columns!r}')
+    given = {tuple(role.strip() for role in str(key).split(",")): name for key, name in columns.items()}
+    for roles, name in given.items():
+        for role in roles:
+            alone = [*NAMES, *BOX_ROLES, *["box"] * (name is None)]
+            checks.one_of("a key of columns", role, BOX_ROLES if len(roles) > 1 else alone)
+    return given
+
+
+def is_header(cells: Sequence[str], given: Mapping[tuple, str | None], required: Sequence[str]) -> bool:
+    wanted = ([plain(name)] if (name := given.get((role,))) else NAMES[role] for role in required)
+    # A title that is just "Image" is no header.
+    return len(cells) > 1 and all(set(names) & set(map(plain, cells)) for names in wanted)
+
+
+def locate(
+    path: Path, titles: Sequence[str], rows: Sequence[Sequence[str]], given: Mapping[tuple, str | None], frames: bool
+) -> Located:
+    """Only a table of `frames` has ids and grades."""
+    header = [plain(title) for title in titles]
+
+    def place(name: str) -> int:
+        if plain(name) not in header:
+            raise ValueError(f"{path} has no column {name!r}. {checks.suggestion(name, titles)}It has {list(titles)}.")
+        if header.count(plain(name)) > 1:
+            raise ValueError(f"{path} has more than one `{name}` column. Remove or rename the others.")
+        return header.index(plain(name))
+
+    found = {
+        roles: titles.index(name) if titles.count(name) == 1 else place(name)
+        for roles, name in given.items()
+        if name is not None
+    }
+    named = {role for roles in given for role in roles}
+    if not named & {"box", *BOX_ROLES}:
+        found |= {(role,): place(name) for role, name in _box_by_name(header).items()}
+    for role, names in NAMES.items():
+        free = [name for name in names if name in header and header.index(name) not in found.values()]
+        if free and role not in named and (frames or role not in ("id", "occluded")):
+            found[role,] = place(free[0])
+    box = [role for roles in found for role in roles if role in BOX_ROLES]
+    if box and any(len(set(axis) & set(box)) != 2 for axis in AXES):
+        raise ValueError(f"`columns` must name two of {AXES[0]} and two of {AXES[1]}. Received: {box}")
+    if not box and "box" not in named:
+        _report_passed_over(path, titles, rows[:_ROWS_LOOKED_AT], found)
+    return found
+
+
+def _box_by_name(header: Sequence[str]) -> dict[str, str]:
+    """The usual names of four edges. They may all have one prefix or suffix, as "Roi.X1" has."""
+    usual = [next((x for x in names if x in header), "") for names in zip(*map(str.split, _CORNERS), strict=True)]
+    if all(usual):
+        return dict(zip(EDGES, usual, strict=True))
+    boxes = []
+    for words, name in itertools.product(map(str.split, _CORNERS), header):
+        before, word, after = name.rpartition(words[0])
+        if word and set(names := [before + one + after for one in words]) <= set(header):
+            boxes.append(dict(zip(EDGES, names, strict=True)))
+    return boxes[0] if len(boxes) == 1 else {}
+
+
+def numbers_in(cell: str) -> list[str]:
+    """Those of a list in any notation, such as "[1, 2]", "1 2" or '{"x": 1, "y": 2}'. A date has none."""
+    return _NUMBER_IN_A_LIST.findall(re.sub(r"[A-Za-z_]\w*[\"']?:", " ", cell))
+
+
+def _report_passed_over(path: Path, titles: Sequence[str], rows: Sequence[Sequence[str]], found: Located) -> None:
+    """Passing over a box would quietly train on whole photos. One is told by its numbers, whatever its name."""
+    sides = {found.get(("width",)), found.get(("height",))}
+    unused = [at for at in range(len(titles)) if at in sides or at not in found.values()]
+    if parts := [titles[at] for at in unused if _PART_OF_A_BOX.fullmatch(plain(titles[at]))]:
+        missing = [edge for edge in EDGES if edge not in map(plain, parts)]
+        raise ValueError(f"{path} has {parts} but lacks the box columns {missing}. {REMEDY}")
+    held = {at: _numbers_held([row[at] for row in rows if row[at]]) for at in unused}
+    if listed := [titles[at] for at in unused if held[at] >= 4]:
+        raise ValueError(f"The column {listed[0]!r} of {path} may hold boxes. {REMEDY}")
+    numeric = [at for at in unused if held[at]]
+    in_a_row = any({at + 1, at + 2, at + 3} <= set(numeric) for at in numeric)
+    if in_a_row or sum(held[at] for at in numeric if at not in sides) >= 4:
+        names = [titles[at] for at in numeric][:12]
+        warnings.warn(
+            f"Whole photos are used, but the columns {names} of {path} may hold a box. {REMEDY}", stacklevel=1
+        )
+
+
+def _numbers_held(cells: Sequence[str]) -> int:
+    """How many coordinates a column's cells could hold. Flags hold none."""
+    if set(cells) <= {"0", "1", "-1", "0.0", "1.0"}:
+        return 0
+    counts = [1 if re.fullmatch(NUMBER, cell) else len(numbers_in(cell)) for cell in cells if cell.strip("[](){}")]
+    return sorted(counts)[len(counts) // 2] if counts else 0

@@ -1,0 +1,30 @@
+"""A slip in a typed label would become a class of its own."""
+
+import re
+import unicodedata
+from collections.abc import Iterable
+
+from keras_compnet.data.files import composed
+
+
+def _meaning(label: str) -> str:
+    seen = "".join(x for x in unicodedata.normalize("NFKC", label) if unicodedata.category(x) != "Cf")
+    words = re.sub(r"(?<=\w)[\s_-]+(?=\w)", " ", seen.replace("_", " ").casefold()).strip().rstrip(".")
+    whole_number = re.fullmatch(r"\+?0*(\d+)(?:[.,]0{1,2})?", words)
+    return whole_number[1] if whole_number else words
+
+
+def check_spelling(labels: Iterable[tuple[str, str]]) -> None:
+    """Takes each label with its origin."""
+    spellings: dict[str, str] = {}
+    known: set[str] = set()
+    for typed, origin in labels:
+        if typed in known:
+            continue
+        known.add(typed)
+        label = composed(typed)
+        if (first := spellings.setdefault(_meaning(label), label)) != label:
+            raise ValueError(
+                f"{origin}The labels {first!r} and {label!r} look like one class. "
+                "Use one spelling, or list both in `class_names` or --classes."
+            )
