@@ -133,6 +133,7 @@ AHEAD = {
     "augmentation": lambda: [layers.RandAugment(), layers.GaussianNoise(1), layers.CenterCrop(32, 32)],
     "contrast": lambda: [layers.AutoContrast()],
     "scaling": lambda: [layers.GaussianNoise(1), layers.Rescaling(1 / 127.5, -1)],
+    "untrained": lambda: [layers.BatchNormalization()],
     "mean": lambda: [layers.Normalization(mean=[120, 110, 100], variance=[1, 1, 1]), layers.RandomFlip()],
 }
 
@@ -142,7 +143,9 @@ def test_nested_application_is_scaled_once_and_after_its_augmentation(mobilenet,
     first = keras.Sequential([keras.Input((32, 32, 3)), *AHEAD[ahead]()])
     model = keras.Sequential([keras.Input((32, 32, 3)), *first.layers, mobilenet])
     [seen] = grids(first, pixels() / 2, training=False)
-    wanted = read(mobilenet, ["conv_pw_13_relu"], seen if ahead in ("scaling", "mean") else seen / 127.5 - 1)
+    wanted = read(
+        mobilenet, ["conv_pw_13_relu"], seen if ahead in ("scaling", "untrained", "mean") else seen / 127.5 - 1
+    )
     assert_same(grids(build_extractor(model, levels=1), pixels() / 2), wanted)
 
 

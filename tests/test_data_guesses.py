@@ -30,6 +30,9 @@ def assert_is_the_box(data, folder):
         ("bbox_left,bbox_top,bbox_right,bbox_bottom", "2,4,12,16", None),
         ("min_x,max_x,min_y,max_y", "2,12,4,16", None),
         ("Width,Height,Roi.X1,Roi.Y1,Roi.X2,Roi.Y2", "30,20,2,4,12,16", None),
+        ("box_w,box_h,img_w,img_h,x1,y1,x2,y2", "10,12,30,20,2,4,12,16", None),
+        ("real_width,real_height,x1,y1,x2,y2", "1.8,1.5,2,4,12,16", None),
+        ("place", "10x12+2+4", {"box_width,box_height,xmin,ymin": "place"}),
         ("x1 (px),y1 (px),x2 (px),y2 (px)", "2,4,12,16", None),
         ("xmin,ymin,xmax,ymax,width,height", "2,4,12,16,10,12", None),
         ("xmin,ymin,xmax,ymax,width,height", "2,4,12,16,7,99", {"width": None}),
@@ -49,6 +52,7 @@ def test_a_box_under_any_names_gives_its_crop(folder, header, cells, columns):
     ("header", "cells"),
     [
         ("bounding_box", '"[2, 4, 12, 16]"'),
+        ("place", "2-4-12-16"),
         ("Rahmen", "2 4 12 16"),
         ("outline", '"[(2, 4), (12, 4), (7, 16)]"'),
         ("bbox_left,bbox_top,bbox_width,bbox_height", "2,4,10,12"),
@@ -61,14 +65,18 @@ def test_a_box_under_any_names_gives_its_crop(folder, header, cells, columns):
 def test_what_may_be_a_box_is_not_passed_over(folder, header, cells):
     table = f"path,label,{header}\n{PHOTO},bus,{cells}"
     with pytest.raises((ValueError, UserWarning), match="box.*`columns`"):
+        load_table(folder, table.replace("\n", "\n" + "none.png,empty\n" * 300))
+    with pytest.raises((ValueError, UserWarning), match="box.*`columns`"):
         load_table(folder, table)
     whole = resize_image(read_image(folder / PHOTO), SIZE)
     np.testing.assert_array_equal(arrays(load_table(folder, table, columns={"box": None}).all)[0], [whole])
 
 
 def test_ordinary_columns_are_no_box(folder):
-    header = "id,file_name,category_id,width,height,bytes,taken,address,wet,red,old,big"
-    data = load_table(folder, f"{header}\n7,{PHOTO},3,30,20,1843,2024-03-01 12:30:05,10.0.0.17,0,1,1,0")
+    header = "id,file_name,category_id,width,height,bytes,year,votes,taken,address,wet,red,old,big"
+    data = load_table(
+        folder, f'{header}\n7,{PHOTO},3,30,20,1843,2024,"[3, 0, 1, 2, 0]",2024-03-01 12:30:05,10.0.0.17,0,1,1,0'
+    )
     assert data.class_names == ["3"]
     assert load_table(folder, f"Art;Bild\nbus;{PHOTO}", columns={"path": "Bild", "label": "Art"}).class_names == ["bus"]
 
@@ -89,7 +97,7 @@ def test_wrong_columns_are_explained(folder, columns, message):
         load_table(folder, f"path,label,a,right\n{PHOTO},bus,2,4", columns=columns)
 
 
-@pytest.mark.parametrize("box", ["5,4,5,16", "2,4,12,4", "0,0,0,0"])
+@pytest.mark.parametrize("box", ["5,4,5,16", "2,4,12,4", "0,0,0,0", "21,4,20,16"])
 def test_a_box_without_area_is_one_broken_row(folder, box):
     table = f"path,label,x1,y1,x2,y2\n{PHOTO},bus,{box}\n{PHOTO},bus,2,4,12,16"
     with pytest.raises(ValueError, match="line 2: .*covers no pixel.*skip_broken"):
@@ -102,6 +110,8 @@ def test_a_box_follows_the_size_that_it_was_drawn_on(folder):
     header = "path,label,width,height,xmin,ymin,xmax,ymax\n"
     with pytest.warns(UserWarning, match="boxes are scaled"):
         assert_is_the_box(load_table(folder, f"{header}{PHOTO},bus,90,60,6,12,36,48"), folder)
+        other = header.replace("width,height", "frame_w,frame_h")
+        assert_is_the_box(load_table(folder, f"{other}{PHOTO},bus,90,60,6,12,36,48"), folder)
         assert_is_the_box(from_boxes(folder / "labels.csv", image_size=SIZE, min_size=1), folder)
     with pytest.raises(ValueError, match="line 2: .*said to be 40x40, but is 30x20"):
         load_table(folder, f"{header}{PHOTO},bus,40,40,2,4,12,16")
@@ -128,7 +138,9 @@ def lay_out(folder, *paths):
         ["training_set/cat", "training_set/dog", "test_set/cat", "test_set/dog"],
         ["seg_train/seg_train/cat", "seg_test/seg_test/cat", "seg_pred"],
         ["Train Data/cat", "Validation Data/dog"],
-        ["train", "test1"],
+        ["train", "test1", "sample"],
+        ["training_set/cat", "training_set/dog", "test"],
+        ["TrainImages/cat", "valdata"],
     ],
 )
 def test_splits_are_not_classes(folder, paths):

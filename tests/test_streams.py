@@ -51,6 +51,20 @@ def test_a_stream_is_classified_from_its_first_row(adapted_model, stream):
     np.testing.assert_allclose(found, adapted_model.predict_on_batch(IMAGES[:16]), atol=1e-5)
 
 
+def test_what_comes_beside_the_images_is_not_for_predict(adapted_model):
+    pipeline = tf.data.Dataset.from_tensor_slices(IMAGES[:4]).batch(2).map(lambda images: (images, None))
+    for data in (pipeline, ((IMAGES[:2], {"id": np.arange(2)}) for _ in range(2))):
+        assert len(adapted_model.predict(data, verbose=0)) == 4
+
+
+@pytest.mark.filterwarnings("ignore:Your input ran out")
+def test_a_generator_that_adapt_has_drawn_on_is_named():
+    model = make_model(recipe="paper")
+    model.compile()
+    with pytest.warns(UserWarning, match="only [12] batches.*starts anew"):
+        model.fit(live_pipeline(IMAGES, LABELS), steps_per_epoch=4, verbose=0)
+
+
 def test_a_py_dataset_is_read_once_an_epoch(fresh_model):
     data = Counted(IMAGES, LABELS)
     fresh_model.compile()

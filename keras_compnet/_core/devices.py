@@ -23,7 +23,7 @@ def to_numpy(value: Tensor) -> Tensor:
 
 def has_values(value: Tensor) -> bool:
     """False for the stand-ins that a model is traced on."""
-    if keras.backend.backend() == "jax":
+    if _on_jax():
         import jax
 
         return isinstance(value, np.ndarray | jax.Array) and not isinstance(value, jax.core.Tracer)
@@ -42,6 +42,26 @@ def value_outside_trace(variable: keras.Variable) -> np.ndarray | None:
         with tf.init_scope():
             return to_numpy(variable) if tf.executing_eagerly() else None
     return to_numpy(variable.value) if has_values(variable.value) else None
+
+
+@contextlib.contextmanager
+def keeping_weights(model: keras.Model) -> Iterator[None]:
+    """On JAX, `predict` and `evaluate` take the values out of a model, and do not put them back if they fail."""
+    before = [(one, one.value) for one in (*model.variables, *model.metrics_variables)] if _on_jax() else []
+    try:
+        yield
+    except BaseException:
+        if before and getattr(model, "_jax_state", None):
+            model.jax_state_sync()
+        for variable, value in before:
+            if variable._value is None:
+                variable._value = value
+        model._jax_state_synced = True
+        raise
+
+
+def _on_jax() -> bool:
+    return keras.backend.backend() == "jax"
 
 
 def replicas(model: keras.Model) -> int:
@@ -73,7 +93,7 @@ def undistributed() -> Iterator[bool]:
 
 def from_first_process(weights: T) -> T:
     """Workers may have read their data in different orders, and must start from the same weights."""
-    if keras.distribution.distribution() is None or keras.backend.backend() != "jax":
+    if keras.distribution.distribution() is None or not _on_jax():
         return weights
     from jax import tree
     from jax.experimental import multihost_utils

@@ -28,7 +28,9 @@ def replacing(path: Path, scratch: Path | None = None) -> Iterator[Path]:
     It may be made a folder, or get files beside it. Those take their places one by one, once all are written.
     """
     target = path.resolve()
-    with blaming(path), tempfile.TemporaryDirectory(prefix=".partial-", dir=scratch or target.parent) as folder:
+    # A folder may be a mount, or all that can be written to.
+    scratch = scratch or (target if target.is_dir() else target.parent)
+    with blaming(path), tempfile.TemporaryDirectory(prefix=".partial-", dir=scratch) as folder:
         partial = Path(folder, path.name or target.name)
         yield partial
         files = sorted(file for file in Path(folder).rglob("*") if file.is_file())

@@ -1,7 +1,7 @@
 """Turns what users pass to a `CompNet` into inputs that it can trust."""
 
 import contextlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 
 import keras
@@ -101,17 +101,16 @@ class Intake:
         *,
         labelled: bool,
         replicas: int,
-        needed: bool = True,
+        least: Callable[[], int] = lambda: 1,
     ) -> Iterator[DataSource]:
-        """`x` for Keras: checked now if it is in memory, and else as it is read. Unless `needed`, it may go unread."""
+        """`x` for Keras: checked now if it is in memory, and else as it is read. `least` is asked at the end."""
         if reading.is_distributed(x):
             yield x
         elif isinstance(x, keras.utils.PyDataset | Iterator) or hasattr(x, "cardinality"):
             reading.check_dataset(x, y, steps, weights)
             with Watch(x, _ItemCheck(self, labelled, replicas)) as watch:
                 yield watch.watched
-            if needed:
-                watch.require_images()
+            watch.expect(least())
         else:
             self.check(x, y, size, steps, weights, labelled=labelled, replicas=replicas)
             yield x
@@ -121,7 +120,9 @@ class _ItemCheck:
     """A class, since a PyDataset's workers may have to pickle it."""
 
     def __init__(self, intake: Intake, labelled: bool, replicas: int) -> None:
-        self.intake, self.reader, self.options = intake, reading.Reader(), (labelled, replicas)
+        self.intake, self.reader, self.labelled, self.replicas = intake, reading.Reader(), labelled, replicas
 
     def __call__(self, item: Tensor) -> Batch:
-        return self.intake._checked(self.reader(item), *self.options)
+        # `predict` passes over whatever comes beside the images.
+        wanted = item[:1] if isinstance(item, tuple | list) and not self.labelled else item
+        return self.intake._checked(self.reader(wanted), self.labelled, self.replicas)

@@ -17,7 +17,8 @@ SUFFIXES = {".jpg", ".jpeg", ".jfif", ".png", ".webp", ".bmp", ".tif", ".tiff", 
 SYSTEM_NAMES = {"thumbs.db", "desktop.ini", "__macosx", "@eadir", "$recycle.bin"}
 # What usually lies among photos and is surely none. Any other file that cannot be read is counted.
 _NOTES = re.compile(
-    r"(readme|licen[sc]e).*|.*\.(txt|md|csv|tsv|json|xml|ya?ml|xmp|aae|ini|log|html?|names|py|ipynb|keras)", re.I
+    r"(readme|licen[sc]e).*|.*\.(txt|md|csv|tsv|json|xml|ya?ml|xmp|aae|ini|log|html?|names|py|ipynb|keras|h5|onnx|tflite)",
+    re.I,
 )
 # The pictures that the command line writes: their names, and the "Software" entry of their metadata.
 _RESULT_NAME, RESULT_SOFTWARE = re.compile(r".*-(overlay|mask-\d+)(-\d+)?\.png"), "keras_compnet"

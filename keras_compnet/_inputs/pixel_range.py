@@ -2,9 +2,9 @@
 
 import numpy as np
 
-# Resampling overshoots a range by some tenths of it, and noise adds a few values below zero.
-_HIGHEST, _HIGHEST_SCALED, _HIGHEST_STANDARDIZED = 512, 1.5, 16
-_HIGHEST_CENTRED, _WELL_BELOW_ZERO, _SHARE_BELOW = 240, -24, 0.02
+# ImageNet's mean and deviation take 255 to 2.64. Resampling overshoots, and noise adds values below zero.
+_HIGHEST, _HIGHEST_SCALED, _HIGHEST_STANDARDIZED = 512, 2.65, 16
+_HIGHEST_CENTRED, _WELL_BELOW_ZERO, _SHARE_BELOW = 240, -40, 0.02
 
 
 def range_fault(images: np.ndarray) -> str | None:

@@ -1,6 +1,7 @@
 """Checks a dataset's batches on their way into Keras. Reading them beforehand might use them up."""
 
 import itertools
+import warnings
 from collections.abc import Callable, Iterator
 from types import TracebackType
 from typing import Any
@@ -15,11 +16,11 @@ class Watch:
     """Wraps data as `watched`. As a context, it raises a check's own error in place of what the backend made of it."""
 
     def __init__(self, data: Any, check: Callable[[Tensor], object]) -> None:
-        self.data, self.check, self.seen = data, check, False
+        self.data, self.check, self.seen = data, check, 0
         self.failure: Exception | None = None
 
     def __call__(self, item: Tensor) -> Tensor:
-        self.seen = True
+        self.seen += 1
         try:
             self.check(item)
         except Exception as error:
@@ -38,11 +39,17 @@ class Watch:
     def _in_graph(self, *parts: Tensor) -> Tensor:
         import tensorflow as tf
 
-        def check(*values: Tensor) -> bool:
-            return self(tf.nest.pack_sequence_as(parts, values)) is not None
+        leaves = tf.nest.flatten(parts)
+        dense = [at for at, leaf in enumerate(leaves) if isinstance(leaf, tf.Tensor)]
 
-        with tf.control_dependencies([tf.numpy_function(check, tf.nest.flatten(parts), tf.bool)]):
-            passed = tf.nest.map_structure(tf.identity, parts)
+        def check(*values: Tensor) -> bool:
+            known = dict(zip(dense, values, strict=True))
+            return self(tf.nest.pack_sequence_as(parts, [known.get(at) for at in range(len(leaves))])) is not None
+
+        with tf.control_dependencies([tf.numpy_function(check, [leaves[at] for at in dense], tf.bool)]):
+            passed = tf.nest.pack_sequence_as(
+                parts, [tf.identity(x) if at in dense else x for at, x in enumerate(leaves)]
+            )
         return passed if len(parts) > 1 else passed[0]
 
     def __enter__(self) -> "Watch":
@@ -58,10 +65,17 @@ class Watch:
                 raise ValueError(reading.NOTHING_TO_READ) from None
             self.check(first[0])
 
-    def require_images(self) -> None:
+    def expect(self, batches: int) -> None:
         # A PyDataset's workers may be other processes.
-        if not self.seen and not isinstance(self.data, keras.utils.PyDataset):
+        if self.seen >= batches or isinstance(self.data, keras.utils.PyDataset):
+            return
+        if not self.seen:
             raise ValueError(reading.NOTHING_TO_READ)
+        warnings.warn(
+            f"Training got only {self.seen} batches, where `adapt` or the pixel maps had read {batches} before it. If "
+            "the dataset draws on a generator that they used up, give `from_generator` a function that starts anew.",
+            stacklevel=1,
+        )
 
 
 class _WatchedBatches(keras.utils.PyDataset):

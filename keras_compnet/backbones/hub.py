@@ -22,7 +22,7 @@ def is_preset(name: object) -> bool:
     if "://" in name or Path(name, "config.json").is_file():
         return True
     misspelt = name.replace("_", "") in map(str.lower, dir(keras.applications))
-    return bool(re.fullmatch(r"[a-z0-9.]+_[\w.]+", name)) and not misspelt
+    return bool(re.fullmatch(r"[a-z0-9.]+_[\w.]+", name)) and not misspelt and not name.endswith((".keras", ".h5"))
 
 
 def _hub_classes(layer: object) -> list[type]:

@@ -45,6 +45,10 @@ def scales_pixels(steps: list[graph.Step], source: Tensor, last: graph.Step | No
     """Whether a dark and a bright image have left 0..255 after the step `last`, in inference."""
     if last is None:
         return False
+    # Before it has been adapted or trained, such a layer passes pixels through.
+    norms = keras.layers.Normalization, keras.layers.BatchNormalization
+    if any(isinstance(step.operation, norms) for step in graph.ancestors(steps, [last])):
+        return True
     found = _run(steps, source, last, _blocks(source.shape[1:], (0, 215), 40))
     return bool(found.min() < -16 or found.max() < 32)
 

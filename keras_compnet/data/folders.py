@@ -7,7 +7,7 @@ from pathlib import Path
 from keras_compnet._core.types import AnyPath
 from keras_compnet._inputs.listing import images_under, is_image, report_unreadable, visible_children
 from keras_compnet.data.files import Entry, composed, from_entries
-from keras_compnet.data.formats.split_names import around_split_word
+from keras_compnet.data.formats.split_names import split_named_in, split_of
 from keras_compnet.data.spelling import check_spelling
 from keras_compnet.data.splits import Options, Splits
 
@@ -74,18 +74,18 @@ def _check_not_splits(root: Path, files: Mapping[Path, list[Path]]) -> None:
     remedy = "list them in `class_names` or --classes"
     inner = {folder: {x.relative_to(folder).parts[0] for x in found} for folder, found in files.items()}
     nested = [folder for folder, found in files.items() if all(file.parent != folder for file in found)]
-    rests = {folder: rest for folder in files if (rest := around_split_word(folder.name)) is not None}
-    # Splits are named alike but for that one word, as "seg_train" and "seg_test" are.
-    splits = [folder for folder, rest in rests.items() if list(rests.values()).count(rest) > 1]
-    splits = splits if set(splits) & set(nested) or len(splits) == len(files) else []
-    if splits := splits or [folder for folder in nested if rests.get(folder) == "" and len(files) == 1]:
+    splits = [folder for folder in files if split_named_in(folder.name)]
+    several = len({split_named_in(folder.name) for folder in splits}) > 1
+    plain = sum(split_of(folder.name) is not None for folder in splits) > 1
+    nested_splits = set(splits) & set(nested)
+    if plain or (several and (nested_splits or len(splits) == len(files))) or (nested_splits and len(files) == 1):
         raise ValueError(
             f"{root} holds splits, not classes. Pass one of them: {', '.join(map(str, splits))}. If they are classes, "
             f"{remedy}."
         )
     grouped = [folder for folder in nested if len(inner[folder]) > 1]
     alike = len(grouped) == len(files) and len(set.intersection(*inner.values())) > 1
-    if suspects := grouped if alike else [folder for folder in grouped if rests.get(folder) == ""]:
+    if suspects := grouped if alike else [folder for folder in grouped if folder in splits]:
         warnings.warn(
             f"The classes are taken to be {[folder.name for folder in files][:10]}, but {suspects[0]} holds only the "
             f"folders {sorted(inner[suspects[0]])[:10]}. If those are meant, pass it in place of {root}. "

@@ -45,7 +45,7 @@ def fed(
     labelled: bool,
 ) -> Iterator[Tensor]:
     """`x` as `call` takes it. While `fit` runs, its validation data is not checked again for every epoch."""
-    with trusted(model), contextlib.ExitStack() as stack:
+    with trusted(model), devices.keeping_weights(model), contextlib.ExitStack() as stack:
         if (id(x), id(y)) != model._untracked.validation:
             require_adapted(model)
             source = model._intake.inputs(x), y, size or 32, steps, weights
@@ -70,16 +70,13 @@ def called_on(model: CompNet, inputs: Tensor) -> Tensor:
 
 def report_if_unadapted(model: CompNet, training: bool) -> None:
     """For a step that another model, or the user's own loop, runs or traces."""
-    state = model._untracked
-    if state.trusted:
+    # JAX hides the weights from the steps of `fit`, but not from the trace that comes before them.
+    if model._untracked.trusted or devices.value_outside_trace(model.head.adapted) != 0:
         return
-    # JAX takes the values out of a model while it runs, but it first traces the model once with them.
-    adapted = devices.value_outside_trace(model.head.adapted)
-    state.was_adapted = state.was_adapted if adapted is None else bool(adapted)
-    if training is True and not state.was_adapted:
+    # On JAX, an error in a step would cost the outer model its weights.
+    if training is True and keras.backend.backend() != "jax":
         raise RuntimeError(f"{NOT_ADAPTED} The `fit` of a model around it does not do that.")
-    if adapted is not None and not adapted:
-        warnings.warn(_NESTED, stacklevel=1)
+    warnings.warn(_NESTED, stacklevel=1)
 
 
 def class_weights(given: Mapping | None, names: list[str]) -> dict[int, float] | None:

@@ -15,7 +15,11 @@ def write_whole(write: Callable[[AnyPath], object], target: AnyPath, overwrite: 
     elif overwrite or not os.path.exists(target) or _agrees_to_overwrite(target):
         Path(target).parent.mkdir(parents=True, exist_ok=True)
         with replacing(Path(target)) as partial:
-            write(str(partial))
+            try:
+                write(str(partial))
+            except ValueError as error:
+                error.args = (str(error).replace(str(partial), str(target)),)
+                raise
 
 
 def _agrees_to_overwrite(target: AnyPath) -> bool:

@@ -50,11 +50,11 @@ def _scale_about(variables: Sequence[keras.Variable | None], centres: Sequence[T
 
 def reset(optimizer: keras.Optimizer | None) -> None:
     """Momentum and moving averages of weights that have been replaced would pull the new ones back."""
-    if optimizer is not None and optimizer.built:
-        fresh = type(optimizer).from_config(optimizer.get_config())
-        fresh.build(optimizer._trainable_variables)
-        for variable, start in zip(optimizer.variables, fresh.variables, strict=True):
-            variable.assign(start)
+    for variable in optimizer.variables if optimizer is not None and optimizer.built else ():
+        # The other scalars are settings, such as the learning rate.
+        if variable.shape or variable.name == "iteration":
+            start = getattr(getattr(optimizer, "inner_optimizer", optimizer), "initial_accumulator_value", 0)
+            variable.assign(ops.full(variable.shape, start * variable.name.endswith("_accumulator"), variable.dtype))
 
 
 def build_for_loading(optimizer: keras.Optimizer, weights: Sequence[keras.Variable]) -> None:

@@ -53,10 +53,10 @@ def fit(
         warnings.warn("In this model only `adapt` uses `occluders`, so pass them to it.", stacklevel=3)
     # First, so that a resumed run has the backbone that the interrupted one began with.
     with fine_tuning.run(model, own) as begin, feeding.trusted(model), contextlib.ExitStack() as watches:
-        options, source = _prepared(model, dict(bound.arguments), own, occluders is not None, hidden, cache)
+        options, source, read_ahead = _prepared(model, dict(bound.arguments), own, occluders is not None, hidden, cache)
         steps = options["steps_per_epoch"] or reading.batch_count(options["x"], source.batch_size)
         begin(steps * options["initial_epoch"], steps * options["epochs"])
-        watched = options if cache else _watched(model, options, watches)
+        watched = options if cache else _watched(model, options, read_ahead, watches)
         if (validation := watched["validation_data"]) is not None:
             model._untracked.validation = tuple(map(id, keras.utils.unpack_x_y_sample_weight(validation)[:2]))
         try:
@@ -94,7 +94,8 @@ def _recalibrate(model: CompNet, x: DataSource, source: Source) -> None:
 
 def _prepared(
     model: CompNet, options: Config, own: OwnPictures, relearn: bool, hidden: Masks | None, cache: FeatureCache | None
-) -> tuple[Config, Source]:
+) -> tuple[Config, Source, int]:
+    """Keras's arguments, the training images, and the most batches that a pass has taken from a stream."""
     x, y, weights = model._intake.inputs(options["x"], hidden), options["y"], options["sample_weight"]
     y, weights = (np.asarray(part) if isinstance(part, list) else part for part in (y, weights))
     validation, steps, size = options["validation_data"], options["steps_per_epoch"], options["batch_size"] or 32
@@ -113,10 +114,19 @@ def _prepared(
     if _can_be_read_ahead(x) and (replicas > 1 or (model.adapted and reading.is_array(x))):
         model._intake.check(x, y, size, None, weights, labelled=True, replicas=replicas)
 
+    taken = 0
+
+    def counted(batches: Iterable[Batch]) -> Iterator[Batch]:
+        nonlocal taken
+        for count, batch in enumerate(batches, 1):
+            taken = max(taken, count)
+            yield batch
+
     def as_fit_reads(distinct: bool = True, on_cut: Callable | None = None) -> Iterable[Batch]:
         if reading.has_length(x) or steps is None:
             return read(x, y, size, None, weights)
-        return until_known(read(x, y, size, steps * max(options["epochs"], 1), weights), steps, distinct, on_cut)
+        batches = read(x, y, size, steps * max(options["epochs"], 1), weights)
+        return until_known(counted(batches), steps, distinct, on_cut)
 
     source = Source(as_fit_reads, own, size, options["verbose"], cache)
     if not model.adapted or model.extractor.trainable_weights:
@@ -138,7 +148,7 @@ def _prepared(
             options["validation_data"] = CachedBatches(cache, model.extractor, _without_fences(model, read(*held_out)))
     # Keras cannot shuffle a stream, and warns about its own default.
     options["shuffle"] = options["shuffle"] and not (cache or _is_stream(x))
-    return options, source
+    return options, source, taken
 
 
 def _is_stream(x: DataSource) -> bool:
@@ -158,20 +168,28 @@ def _warn_of_cut() -> None:
     )
 
 
-def _watched(model: CompNet, options: Config, watches: contextlib.ExitStack) -> Config:
+def _watched(model: CompNet, options: Config, read_ahead: int, watches: contextlib.ExitStack) -> Config:
     """`options`, with datasets that are checked as Keras reads them. `_prepared` has read the arrays."""
 
-    def watch(x: DataSource, y: Labels | None, weights: Tensor, steps: int | None, needed: bool) -> DataSource:
+    def watch(
+        x: DataSource, y: Labels | None, weights: Tensor, steps: int | None, least: Callable[[], int]
+    ) -> DataSource:
         if reading.is_array(x):
             return x
-        how: Config = {"labelled": True, "replicas": devices.replicas(model), "needed": needed}
+        how: Config = {"labelled": True, "replicas": devices.replicas(model), "least": least}
         return watches.enter_context(model._intake.checking(x, y, 32, steps, weights, **how))
 
     training = options["x"], options["y"], options["sample_weight"], options["steps_per_epoch"]
-    watched = options | {"x": watch(*training, options["epochs"] > options["initial_epoch"])}
+    epochs = max(options["epochs"] - options["initial_epoch"], 0)
+
+    def least() -> int:
+        planned = epochs * (options["steps_per_epoch"] or 1)
+        return min(planned, 1 if model.stop_training else max(read_ahead, 1))
+
+    watched = options | {"x": watch(*training, least)}
     if options["validation_data"] is not None:
         x, y, weights = keras.utils.unpack_x_y_sample_weight(options["validation_data"])
-        x = watch(x, y, weights, options["validation_steps"], False)
+        x = watch(x, y, weights, options["validation_steps"], lambda: 0)
         watched["validation_data"] = keras.utils.pack_x_y_sample_weight(x, y, weights)
     return watched
 

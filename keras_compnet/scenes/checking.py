@@ -19,8 +19,10 @@ def checked_frame(frame: Tensor) -> np.ndarray:
             "`frame` must be one RGB image of shape (height, width, 3), as `data.read_image` gives. "
             f"Received: shape={frame.shape}, dtype={frame.dtype}"
         )
-    if frame.dtype != np.uint8 and (fault := range_fault(frame) if np.isfinite(frame).all() else "Some are NaN."):
-        raise ValueError(f"`frame` must hold finite RGB values in 0..255. {fault}")
+    if frame.dtype != np.uint8:
+        low, high = frame.min(), frame.max()
+        if not (low > -1 and high < 256) or range_fault(frame):
+            raise ValueError(f"`frame` must hold finite RGB values in 0..255. Received: values from {low} to {high}")
     return framing.as_uint8(frame)
 
 

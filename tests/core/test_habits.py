@@ -15,10 +15,10 @@ pytestmark = pytest.mark.filterwarnings("error::UserWarning")
 IMAGES, LABELS = draw_stripes()
 
 
-@pytest.mark.parametrize("make", [keras.optimizers.Adam, keras.optimizers.Adagrad])
-def test_a_second_adapt_is_not_undone_by_the_optimizer(make):
+@pytest.mark.parametrize(("make", "rate"), [(keras.optimizers.Adam, lambda: 1e-4), (keras.optimizers.Adagrad, 1e-4)])
+def test_a_second_adapt_is_not_undone_by_the_optimizer(make, rate):
     model = make_model(recipe="paper")
-    model.compile(make(1e-4, use_ema=True))
+    model.compile(make(rate, use_ema=True))
     model.fit(IMAGES[:12], LABELS[:12], verbose=0)
     model.adapt(IMAGES, (LABELS + 1) % 3, verbose=0)
     model.fit(IMAGES[:12], (LABELS[:12] + 1) % 3, verbose=0)
@@ -35,6 +35,23 @@ def test_a_model_around_an_unadapted_one_does_not_train(adapted_model):
         outer.fit(IMAGES[:4], LABELS[:4], verbose=0)
     inner.set_weights(adapted_model.get_weights())
     assert (outer.predict_on_batch(IMAGES[:4]).argmax(axis=1) == LABELS[:4]).all()
+
+
+@pytest.mark.every_backend
+@pytest.mark.parametrize("bad", [0, 3])
+def test_a_bad_batch_in_a_stream_leaves_the_model_whole(fresh_model, bad):
+    class Batches(keras.utils.PyDataset):
+        num_batches = 4
+
+        def __getitem__(self, index):
+            return IMAGES[:4] * (np.nan if index == bad else 1.0), LABELS[:4]
+
+    before = fresh_model.get_weights()
+    fresh_model.compile()
+    for method in (fresh_model.predict, fresh_model.evaluate):
+        with pytest.raises(ValueError, match="^Some pixels are NaN"):
+            method(Batches(), verbose=0)
+        np.testing.assert_equal(fresh_model.get_weights(), before)
 
 
 @pytest.mark.parametrize("monitor", ["val_class_loss", "vmf_loss"])

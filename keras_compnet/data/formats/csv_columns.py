@@ -31,7 +31,7 @@ NUMBER = r"[+-]?(?:\d{1,9}(?:[.,]\d*)?|[.,]\d+)(?:[eE][+-]?\d{1,2})?"
 _CORNERS = "xmin ymin xmax ymax", "x1 y1 x2 y2", "left top right bottom", "minx miny maxx maxy", "xtl ytl xbr ybr"
 _PART_OF_A_BOX = re.compile(r"[xy]0?|b?box([xy].*)?|c[xy]|[xy]cent(er|re)|[xy](min|max|1|2)|left|top|right|bottom")
 _NUMBER_IN_A_LIST = re.compile(r"(?<![\w.:/-])-?\d+(?:\.\d*)?(?:[eE][+-]?\d+)?(?![\w.:/-])")
-_ROWS_LOOKED_AT = 200
+_CELLS_LOOKED_AT = 200
 REMEDY = (
     'Name the box with `columns` or --columns, as in {"xmin": "a", "ymin": "b", "box_width": "c", "box_height": "d"} '
     'or, for one column, {"xmin,ymin,xmax,ymax": "a"}. To use whole photos, pass {"box": None} or --columns box=.'
@@ -89,7 +89,9 @@ def locate(
     if box and any(len(set(axis) & set(box)) != 2 for axis in AXES):
         raise ValueError(f"`columns` must name two of {AXES[0]} and two of {AXES[1]}. Received: {box}")
     if not box and "box" not in named:
-        _report_passed_over(path, titles, rows[:_ROWS_LOOKED_AT], found)
+        _report_passed_over(path, titles, rows, found)
+    if box and not {"width", "height"} & (named | {role for roles in found for role in roles}):
+        found |= _image_size(header, rows, found)
     return found
 
 
@@ -106,8 +108,31 @@ def _box_by_name(header: Sequence[str]) -> dict[str, str]:
     return boxes[0] if len(boxes) == 1 else {}
 
 
+def _image_size(header: Sequence[str], rows: Sequence[Sequence[str]], found: Located) -> Located:
+    """A pair such as "img_w" and "img_h", if every box lies within it."""
+
+    def bounds(size: int, axis: Sequence[str]) -> bool:
+        known = [found[role,] for role in axis if (role,) in found]
+        cells = ((row[size], row[at]) for row in rows for at in known if row[at])
+        plain_cells = [[cell.replace(",", ".") for cell in pair if re.fullmatch(NUMBER, cell)] for pair in cells]
+        return all(len(pair) == 2 and float(pair[0]) + 1 >= float(pair[1]) for pair in plain_cells)
+
+    for at, name in enumerate(header):
+        other = name.replace("width", "height") if "width" in name else re.sub("w$", "h", name)
+        pair = (at, header.index(other)) if other != name and other in header else ()
+        if pair and not set(pair) & set(found.values()) and all(map(bounds, pair, AXES)):
+            return {("width",): pair[0], ("height",): pair[1]}
+    return {}
+
+
+def _filled(rows: Sequence[Sequence[str]], column: int) -> list[str]:
+    return list(itertools.islice((row[column] for row in rows if row[column].strip("[](){}")), _CELLS_LOOKED_AT))
+
+
 def numbers_in(cell: str) -> list[str]:
     """Those of a list in any notation, such as "[1, 2]", "1 2" or '{"x": 1, "y": 2}'. A date has none."""
+    if re.fullmatch(r"(?!\d{4}-\d\d-)\d+([-_:x+]\d+){3}", cell):
+        return re.findall(r"\d+", cell)
     return _NUMBER_IN_A_LIST.findall(re.sub(r"[A-Za-z_]\w*[\"']?:", " ", cell))
 
 
@@ -118,11 +143,13 @@ def _report_passed_over(path: Path, titles: Sequence[str], rows: Sequence[Sequen
     if parts := [titles[at] for at in unused if _PART_OF_A_BOX.fullmatch(plain(titles[at]))]:
         missing = [edge for edge in EDGES if edge not in map(plain, parts)]
         raise ValueError(f"{path} has {parts} but lacks the box columns {missing}. {REMEDY}")
-    held = {at: _numbers_held([row[at] for row in rows if row[at]]) for at in unused}
-    if listed := [titles[at] for at in unused if held[at] >= 4]:
+    held = {at: _numbers_held(_filled(rows, at)) for at in unused}
+    if listed := [titles[at] for at in unused if held[at] == 4]:
         raise ValueError(f"The column {listed[0]!r} of {path} may hold boxes. {REMEDY}")
-    numeric = [at for at in unused if held[at]]
-    in_a_row = any({at + 1, at + 2, at + 3} <= set(numeric) for at in numeric)
+    # One number, a point or an outline.
+    numeric = [at for at in unused if held[at] == 1 or (held[at] and held[at] % 2 == 0)]
+    # A width and a height may be the box's own if its corner comes just before them.
+    in_a_row = any({at - 2, at - 1, at + 1} <= set(numeric) for at in numeric if at == found.get(("width",)))
     if in_a_row or sum(held[at] for at in numeric if at not in sides) >= 4:
         names = [titles[at] for at in numeric][:12]
         warnings.warn(
@@ -134,5 +161,5 @@ def _numbers_held(cells: Sequence[str]) -> int:
     """How many coordinates a column's cells could hold. Flags hold none."""
     if set(cells) <= {"0", "1", "-1", "0.0", "1.0"}:
         return 0
-    counts = [1 if re.fullmatch(NUMBER, cell) else len(numbers_in(cell)) for cell in cells if cell.strip("[](){}")]
+    counts = [1 if re.fullmatch(NUMBER, cell) else len(numbers_in(cell)) for cell in cells]
     return sorted(counts)[len(counts) // 2] if counts else 0

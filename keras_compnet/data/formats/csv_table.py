@@ -12,7 +12,7 @@ from keras_compnet._inputs.image_files import Box
 from keras_compnet.data.files import Entry, composed
 from keras_compnet.data.formats import csv_columns
 from keras_compnet.data.formats.csv_columns import AXES, BOX_ROLES, NUMBER, Columns
-from keras_compnet.data.formats.listed import FLAGS, UNGRADED, ListedBox, ListedFrame, stated_size
+from keras_compnet.data.formats.listed import FLAGS, UNGRADED, ListedBox, ListedFrame, corners, stated_size
 
 _GRADES = FLAGS | {"2": 2, "3": 3}
 DELIMITERS = ",;\t|"
@@ -30,6 +30,7 @@ def read_frames(path: Path, columns: Columns | None = None) -> list[ListedFrame]
     for row, (entry, cells) in enumerate(_rows(path, columns, frames=True)):
         if entry.box is None:
             raise ValueError(f"{entry.origin}There is no box. A box is xmin, ymin, xmax, ymax, in pixels.")
+        corners(entry.box, entry.origin.removesuffix(": "))
         if entry.size and sizes.setdefault(entry.path, entry.size) != entry.size:
             raise ValueError(
                 f"{entry.origin}{entry.path.name} had another width and height above. If those columns are not the "
@@ -60,6 +61,13 @@ def _rows(path: Path, columns: Columns | None, frames: bool) -> list[tuple[Entry
         raise ValueError(f"{path} has a header but no rows.")
     by_role = {origin: _by_role(row, located, origin) for origin, row in rows.items()}
     entries = [_entry(cells, path.parent, delimiter, origin, required) for origin, cells in by_role.items()]
+    # Among sound ones, such a box is one broken row. Otherwise the whole table means something else.
+    inverted = [one for one in entries if one.box and (one.box[2] < one.box[0] or one.box[3] < one.box[1])]
+    if 2 * len(inverted) > sum(one.box is not None for one in entries):
+        raise ValueError(
+            f"{inverted[0].origin}A box needs xmin < xmax and ymin < ymax. If those columns are its width and height, "
+            f"say so with `columns` or --columns. Received: box={inverted[0].box}"
+        )
     if all(_states_own_size(entry) for entry in entries):
         entries = [entry._replace(size=None) for entry in entries]
     return list(zip(entries, by_role.values(), strict=True))
@@ -143,12 +151,6 @@ def _box(cells: dict[str, str], delimiter: str, origin: str) -> Box:
         for axis in AXES
     )
     box = left, top, right, bottom
-    # A box without area is one bad row. These two say that the whole table means something else.
-    if right < left or bottom < top:
-        raise ValueError(
-            f"{origin}A box needs xmin < xmax and ymin < ymax. If those columns are its width and height, say so with "
-            f"`columns` or --columns. Received: box={box}"
-        )
     if max(box) < 2 and right > left and bottom > top:
         raise ValueError(f"{origin}A box must be in pixels, not in fractions of the image. Received: box={box}")
     return box

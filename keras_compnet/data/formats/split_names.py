@@ -17,10 +17,12 @@ def split_of(name: str) -> str | None:
     return next((split for split, words in SPLITS.items() if _word(name) in words), None)
 
 
-def around_split_word(name: str) -> str | None:
-    """The letters of a name apart from its word for a split, or None if it has no such word."""
-    rest, found = re.subn(r"train(ing|val)?|test(ing)?|e?val(idation|id|uation)?|dev", "", name.lower(), count=1)
-    return re.sub(r"[\W\d_]", "", rest) if found else None
+def split_named_in(name: str) -> str | None:
+    """The split that any word of a name stands for, as in "seg_train", "TestSet" or "valdata"."""
+    for word in re.findall(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])", name):
+        if found := re.fullmatch(r"(train|test|e?val|dev)(ing|val|id|idation|uation)?(set|data)?", word.lower()):
+            return found[1]
+    return None
 
 
 def last_word(path: Path) -> str:
