@@ -1,5 +1,6 @@
 """Timing, memory and tables for the benchmarks."""
 
+import argparse
 import multiprocessing
 import os
 import platform
@@ -23,6 +24,24 @@ def seconds(function: Callable[[], Any]) -> float:
     start = time.perf_counter()
     function()
     return time.perf_counter() - start
+
+
+def wait_for(outputs: Any) -> None:
+    """A device works on after a call has returned."""
+    if keras.backend.backend() == "jax":
+        import jax
+
+        jax.block_until_ready(outputs)
+    elif keras.backend.backend() == "torch":
+        import torch
+
+        if torch.cuda.is_available():
+            torch.cuda.synchronize()
+    else:
+        import tensorflow as tf
+
+        if tf.config.list_logical_devices("GPU"):
+            tf.test.experimental.sync_devices()
 
 
 def best_seconds(functions: Mapping[str, Callable[[], Any]], rounds: int, burst: int = 1) -> dict[str, float]:
@@ -50,6 +69,28 @@ def build(backbone: str, size: int, **options: Any) -> CompNet:
     """`backbone` is as for `build_compnet`, or a .keras file."""
     source = keras.saving.load_model(backbone) if backbone.endswith(".keras") else backbone
     return build_compnet(source, input_shape=(size, size, 3), **options)
+
+
+def add_model_options(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("--backbone", default=RESNET_18, help="as for build_compnet, or a .keras file")
+    add("--no-weights", dest="weights", action="store_const", const=None, default="imagenet", help="download none")
+    add("--policy", default="float32", help="such as mixed_float16")
+    add("--size", type=int, default=224)
+    add("--classes", type=int, default=20)
+    add("--rounds", type=int, default=7)
+
+
+def compnet(options: argparse.Namespace, classes: int | None = None, **settings: Any) -> CompNet:
+    keras.config.set_dtype_policy(options.policy)
+    classes = classes or options.classes
+    return build(options.backbone, options.size, num_classes=classes, weights=options.weights, **settings)
+
+
+def pooled(model: CompNet) -> keras.Model:
+    images = keras.Input(model.image_shape)
+    vector = keras.layers.GlobalAveragePooling2D()(keras.tree.flatten(model.extractor(images))[-1])
+    return keras.Model(images, keras.layers.Dense(model.num_classes, activation="softmax", dtype="float32")(vector))
 
 
 class Drawings(keras.utils.PyDataset):

@@ -1,28 +1,39 @@
-"""Times a whole CompNet against its backbone: prediction, `adapt`, feature caching and many classes."""
+"""Times a whole CompNet against its backbone: prediction, `adapt`, fine-tuning, feature caching and many classes."""
 
 import argparse
+import functools
 import tempfile
+import time
 from argparse import Namespace
+from collections.abc import Callable
+from unittest import mock
 
 import keras
 import numpy as np
-from measuring import RESNET_18, Drawings, best_seconds, build, in_new_process, print_machine, print_table, seconds
+from measuring import (
+    Drawings,
+    add_model_options,
+    best_seconds,
+    compnet,
+    in_new_process,
+    pooled,
+    print_machine,
+    print_table,
+    seconds,
+    wait_for,
+)
 
-from keras_compnet import CompNet
-
-
-def compnet(options: Namespace, classes: int | None = None) -> CompNet:
-    return build(options.backbone, options.size, num_classes=classes or options.classes, weights=options.weights)
-
-
-def pooled(model: CompNet) -> keras.Model:
-    images = keras.Input(model.image_shape)
-    vector = keras.layers.GlobalAveragePooling2D()(keras.tree.flatten(model.extractor(images))[-1])
-    return keras.Model(images, keras.layers.Dense(model.num_classes, activation="softmax")(vector))
+from keras_compnet import FeatureCache
+from keras_compnet._core import compiling
 
 
 def arrays(data: Drawings) -> list[np.ndarray]:
     return [np.concatenate(part) for part in zip(*(data[index] for index in range(len(data))), strict=True)]
+
+
+def in_batches(model: keras.Model, x: np.ndarray) -> list:
+    # On TensorFlow, `predict` tends to return after 1.3 s times a power of two, which hides small differences.
+    return [model.predict_on_batch(x[start : start + 32]) for start in range(0, len(x), 32)]
 
 
 def time_prediction(options: Namespace) -> dict[str, float]:
@@ -34,10 +45,6 @@ def time_prediction(options: Namespace) -> dict[str, float]:
     fitted.compile()
     first_fit = seconds(lambda: fitted.fit(images, labels, epochs=0, verbose=0))
     baseline = pooled(adapted)
-
-    def in_batches(model: keras.Model, x: np.ndarray) -> list:
-        # On TensorFlow, `predict` tends to return after 1.3 s times a power of two, which hides small differences.
-        return [model.predict_on_batch(x[start : start + 32]) for start in range(0, len(x), 32)]
 
     functions = {
         "pooled": lambda: in_batches(baseline, images),
@@ -51,11 +58,51 @@ def time_prediction(options: Namespace) -> dict[str, float]:
 
 
 def time_adapt(options: Namespace, count: int, with_pass: bool) -> tuple[float, float]:
+    """A process's first `adapt`, so its compiling counts. A pass is timed before it and after it."""
     model, data = compnet(options), Drawings(count, options.classes, options.size)
-    took = seconds(lambda: model.adapt(data, verbose=0))
-    if not with_pass:
-        return took, 0.0
-    return took, best_seconds({"pass": lambda: pooled(model).predict(data, verbose=0)}, rounds=2)["pass"]
+    baseline = pooled(model)
+
+    def one_pass() -> float:
+        return seconds(lambda: [baseline.predict_on_batch(data[at][0]) for at in range(len(data))]) if with_pass else 0
+
+    for at in (0, len(data) - 1):  # so that no pass includes its tracing
+        baseline.predict_on_batch(data[at][0])
+    before, took, after = one_pass(), seconds(lambda: model.adapt(data, verbose=0)), one_pass()
+    return took, (before + after) / 2
+
+
+def time_warm_adapt(options: Namespace) -> dict[str, float]:
+    """On new models, with the features in memory and with the functions compiled by an earlier `adapt`."""
+    images, labels = arrays(Drawings(options.images // 2, options.classes, options.size))
+    cache, run, inside = FeatureCache(), compiling._run, []
+    baseline = pooled(first := compnet(options))
+    first.adapt(images, labels, cache=cache, verbose=0)
+
+    def timed(program: Callable, tensors: list) -> object:
+        start, outputs = time.perf_counter(), run(program, tensors)
+        wait_for(outputs)
+        inside.append(time.perf_counter() - start)
+        return outputs
+
+    turns = []
+    for _ in range(3):
+        model = compnet(options)
+        inside.clear()
+        with mock.patch.object(compiling, "_run", timed):
+            took = seconds(functools.partial(model.adapt, images, labels, cache=cache, verbose=0))
+        turns.append((took, took - sum(inside), seconds(lambda: in_batches(baseline, images))))
+    return {"adapt": min(turns)[0], "outside": min(turns)[1], "pass": min(turn[2] for turn in turns)}
+
+
+def time_fine_tuning(options: Namespace) -> dict[str, float]:
+    images, labels = arrays(Drawings(max(32, options.classes), options.classes, options.size))
+    model, rival = compnet(options, trainable_backbone=True), pooled(compnet(options, trainable_backbone=True))
+    model.adapt(images, labels, verbose=0)
+    model.compile()
+    rival.compile("adam", "sparse_categorical_crossentropy")
+    steps = {"CompNet": model, "pooled": rival}
+    functions = {name: functools.partial(one.train_on_batch, images[:32], labels[:32]) for name, one in steps.items()}
+    return best_seconds(functions, options.rounds)
 
 
 def time_epochs(options: Namespace) -> dict[str, float]:
@@ -86,17 +133,33 @@ def time_many_classes(options: Namespace) -> dict[str, float]:
 
 def prediction(options: Namespace) -> list[tuple]:
     took, peak = in_new_process(time_prediction, options)
-    return [(f"{name} / pooled head", time / took["pooled"], peak) for name, time in took.items() if name != "pooled"]
+    return [(f"{name} / pooled head", value / took["pooled"], peak) for name, value in took.items() if name != "pooled"]
 
 
 def adapt(options: Namespace) -> list[tuple]:
     (took, one_pass), peak = in_new_process(time_adapt, options, options.images, True)
-    (longer, _), higher = in_new_process(time_adapt, options, 10 * options.images, False)
+    warm, warm_peak = in_new_process(time_warm_adapt, options)
+    title = f"`adapt` with a warm cache, {options.images // 2:,} images"
     return [
         (f"`adapt` / one backbone pass, {options.images:,} images", took / one_pass, peak),
+        (f"{title} / one backbone pass", warm["adapt"] / warm["pass"], warm_peak),
+        (f"{title}: share outside compiled functions", warm["outside"] / warm["adapt"], warm_peak),
+    ]
+
+
+def growth(options: Namespace) -> list[tuple]:
+    ((took, _), peak), ((longer, _), higher) = (
+        in_new_process(time_adapt, options, times * options.images, False) for times in (1, 10)
+    )
+    return [
         ("`adapt` on ten times the images: time", longer / took, higher),
         ("`adapt` on ten times the images: peak memory", higher / peak, higher),
     ]
+
+
+def fine_tuning(options: Namespace) -> list[tuple]:
+    took, peak = in_new_process(time_fine_tuning, options)
+    return [("A step of fine-tuning / one of the pooled model", took["CompNet"] / took["pooled"], peak)]
 
 
 def cache(options: Namespace) -> list[tuple]:
@@ -110,21 +173,17 @@ def classes(options: Namespace) -> list[tuple]:
     return [(title.format(name), took[name] / took["pooled"], peak) for name in ("predict", "fit")]
 
 
-PARTS = {part.__name__: part for part in (prediction, adapt, cache, classes)}
+PARTS = {part.__name__: part for part in (prediction, adapt, growth, fine_tuning, cache, classes)}
 
 
 def main(argv: list[str] | None = None) -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     add = parser.add_argument
     add("--parts", nargs="+", choices=PARTS, default=list(PARTS))
-    add("--backbone", default=RESNET_18, help="as for build_compnet, or a .keras file")
-    add("--no-weights", dest="weights", action="store_const", const=None, default="imagenet", help="download none")
-    add("--size", type=int, default=224)
-    add("--classes", type=int, default=20)
+    add_model_options(parser)
     add("--many-classes", type=int, default=1000)
-    add("--images", type=int, default=2000, help="for adapt")
+    add("--images", type=int, default=2000, help="for adapt; half as many with a warm cache")
     add("--few", type=int, default=256, help="images for prediction and for the epochs")
-    add("--rounds", type=int, default=7)
     options = parser.parse_args(argv)
     rows = (row for name in options.parts for row in PARTS[name](options))
     print_machine()

@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 
 from keras_compnet import build_compnet
+from keras_compnet._core import compiling
 from keras_compnet.scenes import learning
 
 
@@ -71,13 +72,19 @@ def run_python(code, *arguments, **environment):
 # torch.compile needs a C++ toolchain and minutes for each model.
 JIT_MODES = [False] if keras.backend.backend() == "torch" else [False, True]
 
-_RUN_EAGERLY = keras.Model.run_eagerly
+_RUN_EAGERLY, _PROGRAM = keras.Model.run_eagerly, compiling.Compiled._program
+
+
+def _without_tracing(self, key, function, *inputs):
+    """The functions of `adapt` belong to no model, so all tests share their graphs."""
+    return function if self.layers else _PROGRAM(self, key, function, *inputs)
 
 
 def pytest_runtest_setup(item):
     """On TensorFlow, tracing a tiny model takes far longer than running it, so only some tests trace."""
     traced = item.get_closest_marker("traced") or "jit" in item.fixturenames
     eager = keras.backend.backend() == "tensorflow" and not traced
+    compiling.Compiled._program = _without_tracing if eager else _PROGRAM
     keras.Model.run_eagerly = _RUN_EAGERLY.getter(lambda model: True) if eager else _RUN_EAGERLY
 
 

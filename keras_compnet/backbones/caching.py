@@ -11,10 +11,11 @@ from typing import TypeAlias
 
 import keras
 import numpy as np
+from keras import ops
 
-from keras_compnet._core import devices
+from keras_compnet._core.compiling import compiled, program_of, stacked
 from keras_compnet._core.devices import to_numpy
-from keras_compnet._core.types import AnyPath
+from keras_compnet._core.types import AnyPath, Tensor
 from keras_compnet._core.writing import blaming
 from keras_compnet._inputs import framing
 from keras_compnet._inputs.batches import Batch, in_groups, join
@@ -22,9 +23,14 @@ from keras_compnet._inputs.batches import Batch, in_groups, join
 _NAME_KEYS = {"name", "keras_history", "shared_object_id", "input_layers", "output_layers", "trainable"}
 
 
-def run_extractor(extractor: keras.Model, images: np.ndarray) -> list[np.ndarray]:
-    outputs = keras.tree.flatten(devices.predict_once(extractor, images.astype("float32")))
-    return [np.asarray(output, "float32") for output in outputs]
+def run_extractor(extractor: keras.Model, images: np.ndarray) -> list[Tensor]:
+    """float32 features, on the device."""
+    return program_of(extractor, features_of)(images)
+
+
+def features_of(extractor: keras.Model, images: Tensor) -> list[Tensor]:
+    grids = extractor(ops.cast(images, "float32"), training=False)
+    return [ops.cast(grid, "float32") for grid in keras.tree.flatten(grids)]
 
 
 def _without_names(config: object) -> object:
@@ -104,10 +110,10 @@ class FeatureCache:
     def _fetch(self, extractor: keras.Model, fingerprint: bytes, images: np.ndarray) -> tuple[list[str], list]:
         """Each image's key, and its features."""
         prefix = fingerprint + f"{images.dtype}{images.shape[1:]}".encode()
-        keys = [hashlib.sha256(prefix + image.tobytes()).hexdigest() for image in images]
+        keys = [_digest(prefix, image) for image in images]
         entries = list(map(self._read, keys))
         for rows in in_groups((row for row, entry in enumerate(entries) if not entry), 32):
-            for row, *levels in zip(rows, *run_extractor(extractor, images[rows]), strict=True):
+            for row, *levels in zip(rows, *map(to_numpy, run_extractor(extractor, images[rows])), strict=True):
                 self._write(keys[row], levels)
                 entries[row] = levels
         return keys, entries
@@ -117,6 +123,12 @@ class FeatureCache:
         if lost := [key for key, entry in zip(keys, entries, strict=True) if not entry]:
             raise OSError(f"The cache entry {self._path(lost[0])} was damaged or removed during `fit`. Run it again.")
         return _stacked(entries)
+
+
+def _digest(prefix: bytes, image: np.ndarray) -> str:
+    digest = hashlib.sha256(prefix)
+    digest.update(np.ascontiguousarray(image).data)
+    return digest.hexdigest()
 
 
 def _stacked(entries: Sequence) -> list[np.ndarray]:
@@ -132,7 +144,7 @@ def as_cache(cache: Cache) -> FeatureCache | None:
     return cache if isinstance(cache, FeatureCache) else FeatureCache(None if cache is True else cache)
 
 
-def feature_function(extractor: keras.Model, cache: FeatureCache | None) -> Callable[[np.ndarray], list[np.ndarray]]:
+def feature_function(extractor: keras.Model, cache: FeatureCache | None) -> Callable[[np.ndarray], list[Tensor]]:
     """Images to features, for as long as the extractor's weights stay as they are."""
     if cache is None:
         return lambda images: run_extractor(extractor, images)
@@ -140,20 +152,55 @@ def feature_function(extractor: keras.Model, cache: FeatureCache | None) -> Call
     return lambda images: _stacked(cache._fetch(extractor, fingerprint, images)[1])
 
 
-def crop_features(
-    extractor: keras.Model, cache: FeatureCache | None, prepare: Callable[[Batch], Batch]
-) -> Callable[[Sequence], list[np.ndarray]]:
-    """`feature_function` for a list of crops, any of which may be smaller than the extractor's input."""
-    extract, frame = feature_function(extractor, cache), tuple(extractor.inputs[0].shape[1:3])
+class CropFeatures:
+    """`feature_function` for a list of crops, any of which may be smaller than the extractor's input.
 
-    def aligned(crops: Sequence[np.ndarray]) -> list[np.ndarray]:
-        images, sizes = np.stack([framing.pad(x, frame) for x in crops]), np.array([x.shape[:2] for x in crops])
+    The cache also keeps features under the recipe of their images, which then need not be drawn again.
+    """
+
+    def __init__(
+        self,
+        extractor: keras.Model,
+        cache: FeatureCache | None,
+        prepare: Callable[[Batch], Batch],
+        preparer: keras.Layer | None,
+    ) -> None:
+        """`preparer` holds the weights that `prepare` depends on."""
+        self.extractor, self.cache, self.prepare, self.preparer = extractor, cache, prepare, preparer
+        self.fingerprint = _fingerprint(extractor) if cache else b""
+
+    def __call__(self, crops: Sequence[np.ndarray]) -> list[Tensor]:
+        if self.cache is None:
+            return self.anew(crops)
+        return self._aligned(crops, functools.partial(self._stored, self.cache))
+
+    def _stored(self, cache: FeatureCache, images: np.ndarray) -> list[Tensor]:
+        entries = cache._fetch(self.extractor, self.fingerprint, images)[1]
+        return [stacked(level) for level in zip(*entries, strict=True)]
+
+    def anew(self, crops: Sequence[np.ndarray]) -> list[Tensor]:
+        return self._aligned(crops, functools.partial(run_extractor, self.extractor))
+
+    def _aligned(self, crops: Sequence[np.ndarray], extract: Callable) -> list[Tensor]:
+        frame, sizes = tuple(self.extractor.inputs[0].shape[1:3]), np.array([x.shape[:2] for x in crops])
         if (sizes == frame).all():
-            return extract(prepare(Batch(images)).images)
-        grids = extract(prepare(Batch(images, sizes=sizes)).images)
-        return [to_numpy(framing.align(grid, framing.extents_of(sizes, frame))) for grid in grids]
+            return extract(self.prepare(Batch(np.stack(crops))).images)
+        grids = extract(self.prepare(Batch(np.stack([framing.pad(x, frame) for x in crops]), sizes=sizes)).images)
+        return [_align(grid, sizes / frame) for grid in grids]
 
-    return aligned
+    def _key(self, recipe: bytes) -> str:
+        weights = b"".join(one.tobytes() for one in self.preparer.get_weights()) if self.preparer else b""
+        return hashlib.sha256(b"drawn" + self.fingerprint + weights + recipe).hexdigest()
+
+    def recall(self, recipe: bytes) -> list[np.ndarray] | None:
+        return None if self.cache is None else self.cache._read(self._key(recipe))
+
+    def remember(self, recipe: bytes, arrays: list[np.ndarray]) -> None:
+        if self.cache is not None:
+            self.cache._write(self._key(recipe), arrays)
+
+
+_align = compiled("grids", "extents")(framing.align)
 
 
 class CachedBatches(keras.utils.PyDataset):

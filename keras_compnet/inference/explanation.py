@@ -1,7 +1,7 @@
 """What `CompNet.explain` returns, and how it is computed."""
 
 import functools
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -9,13 +9,17 @@ import numpy as np
 from scipy import special
 
 from keras_compnet._core import checks
+from keras_compnet._core.compiling import program_of
+from keras_compnet._core.devices import to_numpy
 from keras_compnet._core.math import interpolation_matrix
 from keras_compnet._core.types import Tensor
 from keras_compnet._inputs import framing
 from keras_compnet._inputs.batches import Batch
 from keras_compnet.backbones.caching import FeatureCache, feature_function
 from keras_compnet.inference.search import Outputs, best_of_views
-from keras_compnet.inference.stages import Compiled, FenceRemover, Stages
+from keras_compnet.inference.stages import Stages, without_fences
+from keras_compnet.layers.compnet_head import CompNetHead
+from keras_compnet.layers.pixel_maps import MapRefiner
 
 
 @dataclass(frozen=True)
@@ -38,56 +42,80 @@ class Seen(NamedTuple):
     """A batch that has passed the backbone, which the head can judge any number of times."""
 
     batch: Batch
-    features: tuple[np.ndarray, ...]
-    fence: np.ndarray | None
+    features: Sequence[Tensor]
+    fence: Tensor
 
-    def row(self, index: int) -> "Seen":
-        rows = slice(index, index + 1)
-        return Seen(
-            self.batch[rows], tuple(x[rows] for x in self.features), None if self.fence is None else self.fence[rows]
-        )
+
+def _details(
+    head: CompNetHead,
+    features: Sequence[Tensor],
+    frame: tuple,
+    hidden: Tensor = None,
+    sizes: Tensor = None,
+    view: Tensor = None,
+    judged: Tensor = None,
+) -> Outputs:
+    extents = None if sizes is None else framing.extents_of(sizes, frame)
+    found = head.details(features, hidden, extents, None if view is None else view[0], True, judged)
+    del found["visible_likelihood"]
+    return found
+
+
+def _at_once(
+    stages: Stages, images: Tensor, hidden: Tensor = None, sizes: Tensor = None, judged: Tensor = None
+) -> tuple[Outputs, Sequence[Tensor]]:
+    found, features = stages.run(images, hidden, sizes, judged)
+    del found["visible_likelihood"]
+    return found, features
+
+
+def _on_host(outputs: Outputs) -> Outputs:
+    found = {name: to_numpy(part) for name, part in outputs.items()}
+    checks.finite_scores(found["logits"])
+    return found
 
 
 class Explainer:
-    """Keeps its compiled functions between calls."""
-
     def __init__(self, stages: Stages) -> None:
         self.stages, self.frame = stages, tuple(stages.extractor.inputs[0].shape[1:3])
-        self.without_fences, self.head = FenceRemover(stages.finder), Compiled(stages.head, self._details)
-        self.refiner = None if stages.refiner is None else Compiled(stages.refiner, stages.refiner.refine)
 
-    def _details(
-        self, features: Tensor, hidden: Tensor = None, sizes: Tensor = None, view: Tensor = None, judged: Tensor = None
-    ) -> Outputs:
-        extents = None if sizes is None else framing.extents_of(sizes, self.frame)
-        return self.stages.head.details(
-            list(features), hidden, extents, None if view is None else view[0], True, judged
-        )
+    def _judged(self, labels: np.ndarray | None) -> np.ndarray | None:
+        return None if labels is None else labels[:, None] == np.arange(self.stages.head.num_classes)
+
+    def at_once(self, batch: Batch, labels: np.ndarray | None = None, refine: bool = True) -> tuple[Outputs, Seen]:
+        """`looker` and `judge` as one compiled function, in which the two pixel maps share most of their work."""
+        stages = (self.stages if refine else self.stages._replace(refiner=None)).learnt()
+        found, features = stages.compiled(_at_once)(batch.images, judged=self._judged(labels), **batch.hints)
+        return _on_host(found), Seen(batch, features, None)
+
+    def without_fences(self, batch: Batch) -> Batch:
+        return without_fences(self.stages.finder, batch)[0]
 
     def looker(self, cache: FeatureCache | None) -> Callable[[Batch], Seen]:
         extract = feature_function(self.stages.extractor, cache)
 
         def look(batch: Batch) -> Seen:
-            cleared, fence = self.without_fences(batch)
-            return Seen(batch, tuple(extract(cleared.images)), fence)
+            cleared, fence = without_fences(self.stages.finder, batch)
+            return Seen(batch, extract(cleared.images), fence)
 
         return look
 
     def judge(self, seen: Seen, labels: np.ndarray | None = None, search: bool = False, refine: bool = True) -> Outputs:
         """For the classes `labels`, unless -1. Without `refine`, the head's map and the finder's are given apart."""
         batch, features, fence = seen
-        judged = None if labels is None else labels[:, None] == np.arange(self.stages.head.num_classes)
-        head = functools.partial(self.head.run, features=features, judged=judged, **batch.hints)
-        found = best_of_views(lambda view: head(view=np.tile(view, (len(batch), 1))), judged) if search else head()
-        checks.finite_scores(found["logits"])
-        if not refine:
-            return found if fence is None else found | {"fence": fence}
-        return found | {"occlusion": self.refined(seen, found["occlusion"])}
+        judged = self._judged(labels)
+        details = functools.partial(program_of(self.stages.head, _details), features, self.frame, judged=judged)
 
-    def refined(self, seen: Seen, coarse: np.ndarray) -> np.ndarray:
-        if self.refiner is None or self.stages.learnt().refiner is None:
-            return coarse
-        return self.refiner.run(images=seen.batch.images, coarse=coarse, fence=seen.fence, **seen.batch.hints)
+        def head(view: np.ndarray | None = None) -> Outputs:
+            return _on_host(details(view=None if view is None else np.tile(view, (len(batch), 1)), **batch.hints))
+
+        found = best_of_views(head, judged) if search else head()
+        if not refine:
+            return found if fence is None else found | {"fence": to_numpy(fence)}
+        if (refiner := self.stages.refiner) is None or not refiner.ready:
+            return found
+        refined = program_of(refiner, MapRefiner.refine)(batch.images, found["occlusion"], fence, **batch.hints)
+        return found | {"occlusion": to_numpy(refined)}
 
     def outputs(
         self,
@@ -102,7 +130,8 @@ class Explainer:
             given, done = None if labels is None else labels[done : done + len(batch)], done + len(batch)
             if given is not None and len(given) < len(batch):
                 break
-            outputs.append(self.judge(look(batch), given, search, refine))
+            plain = refine and not search and cache is None
+            outputs.append(self.at_once(batch, given)[0] if plain else self.judge(look(batch), given, search, refine))
         if labels is not None and done != len(labels):
             raise ValueError(f"`labels` must hold a class for each image. Received: {len(labels)} labels")
         return {name: np.concatenate([output[name] for output in outputs]) for name in outputs[0]}

@@ -24,14 +24,11 @@ class _Serving(Float32Layer):
         """The stages are built already."""
 
     def call(self, images: Tensor) -> Tensor:
-        cleared, fence = (images, None) if self.finder is None else self.finder.clear(images)
-        details = self.head.details(keras.tree.flatten(self.extractor(cleared)), explain=self.occlusion_map)
-        probabilities = keras.ops.softmax(details["logits"])
-        if not self.occlusion_map:
-            return probabilities
-        occlusion = details["occlusion"]
-        occlusion = occlusion if self.refiner is None else self.refiner.refine(images, occlusion, fence)
-        return probabilities, math.resize(occlusion, images.shape[1:3])
+        found, _ = Stages(self.finder, self.extractor, self.head, self.refiner).run(images, explain=self.occlusion_map)
+        probabilities = keras.ops.softmax(found["logits"])
+        return (
+            (probabilities, math.resize(found["occlusion"], images.shape[1:3])) if self.occlusion_map else probabilities
+        )
 
 
 def serving_model(stages: Stages, occlusion_map: bool) -> keras.Model:

@@ -1,14 +1,18 @@
-"""The stages that an image goes through, and the compiled functions that run them one at a time."""
+"""The stages that an image goes through."""
 
+import functools
 from collections.abc import Callable
 from typing import NamedTuple
 
 import keras
 import numpy as np
 
-from keras_compnet._core import devices
+from keras_compnet._core.compiling import kept_program, program_of
+from keras_compnet._core.devices import to_numpy
 from keras_compnet._core.types import Tensor
+from keras_compnet._inputs import framing
 from keras_compnet._inputs.batches import Batch
+from keras_compnet.backbones.caching import features_of
 from keras_compnet.layers.compnet_head import CompNetHead
 from keras_compnet.layers.pixel_maps import FenceFinder, MapRefiner
 
@@ -24,32 +28,33 @@ class Stages(NamedTuple):
         finder, refiner = (one if one is not None and one.ready else None for one in (self.finder, self.refiner))
         return self._replace(finder=finder, refiner=refiner)
 
+    def run(
+        self, images: Tensor, hidden: Tensor = None, sizes: Tensor = None, judged: Tensor = None, explain: bool = True
+    ) -> tuple[dict[str, Tensor], list[Tensor]]:
+        """The head's details and the features, for stages that have `learnt` and pixels as the backbone takes them."""
+        finder, extractor, head, refiner = self
+        fence = None if finder is None else finder.find(images, sizes)
+        features = features_of(extractor, images if finder is None else finder.painted_if_any(images, fence, sizes))
+        extents = None if sizes is None else framing.extents_of(sizes, images.shape[1:3])
+        found = head.details(features, hidden, extents, None, explain, judged)
+        if explain and refiner is not None:
+            found["occlusion"] = refiner.refine(images, found["occlusion"], fence, sizes, hidden)
+        return found, features
 
-class Compiled(keras.Model):
-    """Gives a function of a layer's weights a compiled predict function on any backend."""
-
-    def __init__(self, layer: keras.Layer, function: Callable[..., Tensor]) -> None:
-        super().__init__(dtype="float32", name="explainer")
-        self.layer, self.function, self.built = layer, function, True
-
-    def call(self, inputs: dict[str, Tensor]) -> Tensor:
-        return self.function(**inputs)
-
-    def run(self, **inputs: Tensor) -> Tensor:
-        given = {name: part for name, part in inputs.items() if part is not None}
-        return devices.predict_once(self, keras.tree.map_structure(lambda x: np.asarray(x, "float32"), given))
+    def compiled(self, function: Callable[..., Tensor]) -> Callable[..., Tensor]:
+        """`program_of`, for a function of all the stages."""
+        used = [stage for stage in self if stage is not None]
+        return kept_program(self.head, (function, *map(id, used)), functools.partial(function, self), used)
 
 
-class FenceRemover:
-    """Paints over the fences of a batch, once its finder has learnt to."""
-
-    def __init__(self, finder: FenceFinder | None) -> None:
-        self.finder, self.compiled = finder, None if finder is None else Compiled(finder, finder.clear)
-
-    def __call__(self, batch: Batch) -> tuple[Batch, np.ndarray | None]:
-        """The batch as the backbone must see it, and the map of its fences."""
-        if self.finder is None or self.compiled is None or not self.finder.ready:
-            return batch, None
-        images, fence = self.compiled.run(images=batch.images, sizes=batch.sizes)
-        # In their own type, so that a cache knows the images that have not changed.
-        return batch.replace(images=images.astype(batch.images.dtype)), fence
+def without_fences(finder: FenceFinder | None, batch: Batch) -> tuple[Batch, Tensor]:
+    """The batch as the backbone must see it, and the map of its fences if the finder has learnt to find them."""
+    if finder is None or not finder.ready:
+        return batch, None
+    fence = program_of(finder, FenceFinder.find)(batch.images, batch.sizes)
+    if not (rows := np.flatnonzero(to_numpy(fence).any(axis=(1, 2, 3)))).size:
+        return batch, fence
+    # In their own type, so that a cache knows the images that have not changed.
+    images, fenced = batch.images.copy(), batch[rows]
+    images[rows] = to_numpy(program_of(finder, FenceFinder.painted)(fenced.images, to_numpy(fence)[rows], fenced.sizes))
+    return batch.replace(images=images), fence

@@ -1,34 +1,62 @@
-"""Spherical k-means, and the sampling that feeds it."""
+"""Spherical k-means, and the sampling that feeds it. The host draws the lots, and the device does the rest."""
+
+from typing import NamedTuple
 
 import numpy as np
-from scipy import sparse
-from sklearn.preprocessing import normalize
+from keras import ops
+
+from keras_compnet._core.compiling import compiled, padded_rows
+from keras_compnet._core.devices import to_numpy
+from keras_compnet._core.math import first_maximum, unit
+from keras_compnet._core.types import Tensor
+
+_ROUNDS, _TRIES = 8, 4
 
 
-def draw(grids: np.ndarray, weights: np.ndarray, count: int, rng: np.random.Generator) -> np.ndarray:
-    """`count` vectors from `(..., D)` grids, with replacement, in proportion to `weights`."""
+def draw(weights: np.ndarray, count: int, rng: np.random.Generator) -> np.ndarray:
+    """`count` flat indices, with replacement, in proportion to `weights`."""
     odds = weights.astype("float64").ravel() + 1e-12
-    chosen = rng.choice(odds.size, count, p=odds / odds.sum())
-    return grids.reshape(odds.size, -1)[chosen].astype("float32")
+    return rng.choice(odds.size, count, p=odds / odds.sum())
 
 
-def spherical_kmeans(vectors: np.ndarray, count: int, rng: np.random.Generator, rounds: int = 8) -> np.ndarray:
-    """Exactly `count` unit centres for unit `vectors`, however few or alike those are."""
-    centres = vectors[np.resize(rng.permutation(len(vectors)), count)]
-    # The jitter separates repeated starts, and gives a zero vector a direction.
-    centres = normalize(centres + 1e-4 * rng.standard_normal(centres.shape, dtype="float32"))
-    for _ in range(rounds):
-        members = sparse.csr_array(
-            (np.ones(len(vectors), "float32"), ((vectors @ centres.T).argmax(axis=1), np.arange(len(vectors)))),
-            shape=(count, len(vectors)),
-        )
+class Starts(NamedTuple):
+    rows: np.ndarray  # (centres, tries)
+    jitter: np.ndarray  # (centres, tries, D), which separates repeated starts and gives a zero vector a direction
+
+    @classmethod
+    def among(cls, size: int, count: int, depth: int, rng: np.random.Generator, tries: int = _TRIES) -> "Starts":
+        rows = np.stack([np.resize(rng.permutation(size), count) for _ in range(tries)], axis=1)
+        return cls(rows, 1e-4 * rng.standard_normal((count, tries, depth), dtype="float32"))
+
+
+def spherical_kmeans(vectors: Tensor, starts: Starts, rounds: int = _ROUNDS) -> Tensor:
+    """`(tries, centres, D)` unit centres for unit `vectors`, however few or alike. A zero vector has no say."""
+
+    def step(_: Tensor, centres: Tensor) -> Tensor:
+        cosines = ops.einsum("tkd,nd->tkn", centres, vectors)
+        members = ops.cast(cosines >= ops.max(cosines, axis=1, keepdims=True), "float32")
         # An empty cluster keeps its centre.
-        centres = normalize(members @ vectors + 1e-3 * centres)
-    return centres
+        return unit(ops.einsum("tkn,nd->tkd", members, vectors) + 1e-3 * centres)
+
+    first = unit(ops.take(vectors, starts.rows, axis=0) + starts.jitter)
+    return ops.fori_loop(0, rounds, step, ops.swapaxes(first, 0, 1))
+
+
+def memberships(descriptors: Tensor, present: Tensor, starts: Starts) -> Tensor:
+    """One-hot groups of the rows that are `present`, by how they differ from their mean; the best of a few starts."""
+    present = present[:, None]
+    descriptors = present * unit(descriptors - ops.sum(present * descriptors, axis=0) / ops.sum(present))
+    cosines = ops.einsum("tkd,nd->tnk", spherical_kmeans(descriptors, starts), descriptors)
+    best = first_maximum(ops.sum(ops.max(cosines, axis=2), axis=1))
+    return first_maximum(ops.sum(best[:, None, None] * cosines, axis=0))
+
+
+_memberships = compiled("descriptors", "present")(memberships)
 
 
 def cluster(descriptors: np.ndarray, count: int, rng: np.random.Generator) -> np.ndarray:
-    """Group rows by how they differ from their mean; the best of a few starts."""
-    descriptors = normalize(descriptors - descriptors.mean(axis=0))
-    starts = [descriptors @ spherical_kmeans(descriptors, count, rng).T for _ in range(4)]
-    return max(starts, key=lambda cosines: cosines.max(axis=1).sum()).argmax(axis=1)
+    """`memberships`, as each row's group."""
+    size, depth = descriptors.shape
+    rows = padded_rows(np.arange(size))
+    found = _memberships(descriptors[rows], np.arange(len(rows)) < size, Starts.among(size, count, depth, rng))
+    return to_numpy(found)[:size].argmax(axis=1)

@@ -4,51 +4,65 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
+from keras import ops
 
-from keras_compnet.initialization.features import Level, select
-from keras_compnet.initialization.mixtures import ClassFit, coefficients
+from keras_compnet._core.compiling import compiled, stacked
+from keras_compnet._core.types import Tensor
+from keras_compnet.initialization.features import Level
+from keras_compnet.initialization.mixtures import ClassFit, add_images, coefficients, fit_class
 from keras_compnet.initialization.parts import fit_added_kernels, fit_class_kernels, fit_kernels, fit_occluders
 from keras_compnet.initialization.result import Parts
 from keras_compnet.layers.head_settings import HeadSettings
 
 
+@compiled()
+def _by_position(counts: Tensor, smoothing: Tensor) -> Tensor:
+    return ops.transpose(coefficients(counts, smoothing), (1, 2, 0, 3))
+
+
 @dataclass
 class Counts:
-    kernels: list[np.ndarray]
+    kernels: list[Tensor]
     classes: list[ClassFit]
     occluders: list[np.ndarray]
+    by_norm: bool
 
     @classmethod
     def of(
         cls,
         levels: Sequence[Level],
-        labels: np.ndarray,
-        occluders: Sequence[Level],
+        classes: Sequence[np.ndarray],
+        occluders: np.ndarray,
         settings: HeadSettings,
         rng: np.random.Generator,
         known: Sequence[Parts] = (),
     ) -> "Counts":
-        """The kernels of `known` are kept. Occluders are fitted over all, or they would lose on the new ones."""
+        """From the rows of each class, and of the occluders. The kernels of `known` are kept.
+
+        Occluders are fitted over all kernels, or they would lose on the new ones.
+        """
         count, by_norm = settings.num_kernels or 0, settings.weight_by_norm
         if known:
             pairs = zip(levels, known, strict=True)
-            kernels = [fit_added_kernels(level, labels, old.directions, count, by_norm, rng) for level, old in pairs]
+            found = [fit_added_kernels(level, classes, old.directions, count, by_norm, rng) for level, old in pairs]
         elif settings.class_kernels:
-            groups = zip(levels, occluders, strict=True)
-            kernels = [fit_class_kernels(level, labels, other, count, by_norm, rng) for level, other in groups]
+            found = [fit_class_kernels(level, classes, occluders, count, by_norm, rng) for level in levels]
         else:
-            kernels = [fit_kernels(level, count, by_norm, rng) for level in levels]
-        classes = [ClassFit.of(select(levels, labels == y), kernels, settings, rng) for y in np.unique(labels)]
-        return cls(kernels, classes, fit_occluders(occluders, kernels, settings.num_occluders, 2, rng))
+            found = [fit_kernels(level, np.concatenate(classes), count, by_norm, rng) for level in levels]
+        kernels = list(map(ops.convert_to_tensor, found))
+        fits = [fit_class(levels, rows, kernels, settings, rng) for rows in classes]
+        return cls(kernels, fits, fit_occluders(levels, occluders, kernels, settings.num_occluders, rng), by_norm)
 
     def add(self, levels: Sequence[Level], labels: np.ndarray) -> None:
         for label in np.unique(labels):
-            self.classes[label].add(select(levels, labels == label))
+            rows = np.flatnonzero(labels == label)
+            self.classes[label] = add_images(self.classes[label], levels, rows, self.kernels, self.by_norm)
 
     def parts(self, smoothing: float) -> list[Parts]:
-        found = []
+        """On the device."""
+        found, amount = [], ops.convert_to_tensor(smoothing, "float32")
         for level, (kernels, beta) in enumerate(zip(self.kernels, self.occluders, strict=True)):
-            alphas = [coefficients(fit.counts[level], smoothing).transpose(1, 2, 0, 3) for fit in self.classes]
-            supports = [fit.supports[level] for fit in self.classes]
-            found.append(Parts(kernels, np.stack(alphas, 2), None if supports[0] is None else np.array(supports), beta))
+            alpha = stacked([_by_position(fit.counts[level], amount) for fit in self.classes], 2)
+            supports = [fit.supports[level] for fit in self.classes if fit.supports]
+            found.append(Parts(kernels, alpha, stacked(supports) if supports else None, beta))
         return found

@@ -1,114 +1,152 @@
-"""Backbone features as the closed-form fit holds them."""
+"""Backbone features as the closed-form fit holds them: vectors on the device, and what it samples by on the host."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
 import numpy as np
-from scipy import linalg
+from keras import ops
 
-from keras_compnet._core import checks
-from keras_compnet._core.math import area_matrix
+from keras_compnet._core import checks, math
+from keras_compnet._core.compiling import compiled
+from keras_compnet._core.devices import to_numpy
+from keras_compnet._core.types import Tensor
 from keras_compnet._inputs.batches import Batch
 from keras_compnet.initialization.clustering import draw
-from keras_compnet.layers.head_settings import HeadSettings
 
-Extract = Callable[[Sequence[np.ndarray]], Sequence[np.ndarray]]
-_CHUNK = 32
-
-
-def _split_length(vectors: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    norms = np.maximum(np.sqrt(np.einsum("...d,...d->...", vectors, vectors)), 1e-6)
-    return vectors / norms[..., None], norms
+Extract = Callable[[Sequence[np.ndarray]], Sequence[Tensor]]
+Whitening = tuple[np.ndarray, np.ndarray]  # centre and projection
+CHUNK = 32
+_WHITENING_SAMPLE = 8000
 
 
 @dataclass
 class Level:
     """One feature layer of several images."""
 
-    vectors: np.ndarray  # (N, H, W, D), unit length
-    norms: np.ndarray  # (N, H, W), before scaling
+    vectors: Tensor  # (N, H, W, D); as the backbone gave them in a batch, and unit length once batches are `joined`
     hidden: np.ndarray  # (N, H, W), the share of each cell known to be occluded
     weight: np.ndarray  # (N,), how many images each counts for
-
-    def __getitem__(self, rows: np.ndarray) -> "Level":
-        return Level(self.vectors[rows], self.norms[rows], self.hidden[rows], self.weight[rows])
+    norms: np.ndarray = None  # type: ignore[assignment]  # (N, H, W), before scaling
 
     def __len__(self) -> int:
-        return len(self.norms)
+        return len(self.weight)
 
-    def followed_by(self, other: "Level") -> "Level":
-        return Level(**{name: np.concatenate([own, getattr(other, name)]) for name, own in vars(self).items()})
-
-    def weights(self, by_norm: bool) -> np.ndarray:
+    def weights(self, rows: np.ndarray | slice, by_norm: bool) -> np.ndarray:
         """How much each cell counts in the fit."""
-        visible = (1 - self.hidden) * self.weight[:, None, None]
-        return visible * self.norms / self.norms.mean(axis=(1, 2), keepdims=True) if by_norm else visible
-
-    def whitened(self, centre: np.ndarray, projection: np.ndarray) -> "Level":
-        vectors = np.empty((*self.norms.shape, projection.shape[1]), "float32")
-        for start in range(0, len(self), _CHUNK):
-            centred = (self.vectors[start : start + _CHUNK] - centre).reshape(-1, len(centre))
-            vectors[start : start + _CHUNK] = _split_length(centred @ projection)[0].reshape(-1, *vectors.shape[1:])
-        return Level(vectors, self.norms, self.hidden, self.weight)
+        visible = (1 - self.hidden[rows]) * self.weight[rows, None, None]
+        return visible * self.norms[rows] / self.norms[rows].mean(axis=(1, 2), keepdims=True) if by_norm else visible
 
 
-def as_level(features: np.ndarray, images: Sequence[Batch]) -> Level:
-    vectors, norms = _split_length(features.astype("float32", copy=False))
-    checks.finite_features(norms)
-    hidden = np.zeros_like(norms)
+@compiled("values", "rows")
+def take(values: Tensor, rows: Tensor) -> Tensor:
+    return ops.take(values, rows, axis=0)
+
+
+@compiled("grids", "cells")
+def unit_cells(grids: Tensor, cells: Tensor) -> Tensor:
+    return math.unit(ops.take(ops.reshape(grids, (-1, grids.shape[-1])), cells, axis=0))
+
+
+@compiled("parts")
+def concatenated(parts: Sequence[Tensor]) -> Tensor:
+    return ops.concatenate(parts)
+
+
+def in_chunks(rows: np.ndarray) -> np.ndarray:
+    """The last chunk wraps round, so that all have one shape."""
+    return np.resize(rows, (-(-len(rows) // CHUNK), CHUNK))
+
+
+def hidden_cells(images: Sequence[Batch], grid: Sequence[int]) -> np.ndarray:
+    hidden = np.zeros((len(images), *grid), "float32")
     for row, one in enumerate(images):
         if one.hidden is not None:
-            rows, columns = map(area_matrix, one.hidden.shape[1:], norms.shape[1:])
+            rows, columns = map(math.area_matrix, one.hidden.shape[1:], grid)
             hidden[row] = np.clip(rows @ one.hidden[0].astype("float32") @ columns.T, 0, 1)
-    return Level(vectors, norms, hidden, np.array([one.weight for one in images], "float32"))
+    return hidden
 
 
-def extract_levels(
+def extract_batches(
     extract: Extract, images: Sequence[Batch], batch_size: int, report: Callable[[int], object]
-) -> list[Level]:
+) -> Iterator[list[Level]]:
     """Run the backbone over `images`, and `report` the size of each finished batch."""
-    levels: list[Level] = []
     for start in range(0, len(images), batch_size):
-        rows = slice(start, start + batch_size)
-        found = [as_level(features, images[rows]) for features in extract([one.images[0] for one in images[rows]])]
-        levels = levels or [_allocate(level, len(images)) for level in found]
-        for whole, part in zip(levels, found, strict=True):
-            whole.vectors[rows], whole.norms[rows], whole.hidden[rows] = part.vectors, part.norms, part.hidden
-            whole.weight[rows] = part.weight
-        report(len(found[0]))
+        group = images[start : start + batch_size]
+        weight = np.array([one.weight for one in group], "float32")
+        grids = extract([one.images[0] for one in group])
+        yield [Level(grid, hidden_cells(group, grid.shape[1:3]), weight) for grid in grids]
+        report(len(group))
+
+
+def as_arrays(batches: Sequence[Sequence[Level]]) -> list[np.ndarray]:
+    """For a cache: each layer's vectors, and then its hidden shares."""
+    levels = list(zip(*batches, strict=True))
+    return [
+        np.concatenate([to_numpy(getattr(x, name)) for x in level])
+        for name in ("vectors", "hidden")
+        for level in levels
+    ]
+
+
+def from_arrays(arrays: Sequence[np.ndarray], batch_size: int) -> list[list[Level]]:
+    pairs = list(zip(arrays[: len(arrays) // 2], arrays[len(arrays) // 2 :], strict=True))
+    batches = (slice(start, start + batch_size) for start in range(0, len(arrays[0]), batch_size))
+    return [[Level(x[rows], hidden[rows], np.ones(len(x[rows]), "float32")) for x, hidden in pairs] for rows in batches]
+
+
+@compiled("grids")
+def _whitened(grids: Tensor, whitening: Sequence[Tensor]) -> tuple[Tensor, Tensor]:
+    norms = math.lengths(grids)
+    if not whitening:
+        return grids * (1 / norms), norms[..., 0]
+    centre, projection = whitening
+    # Centring after the projection spares a pass over the wider vectors.
+    projected = ops.matmul(ops.reshape(grids, (-1, grids.shape[-1])), projection)
+    centred = projected - ops.reshape(norms, (-1, 1)) * ops.matmul(centre[None], projection)
+    return ops.reshape(math.unit(centred), (-1, *grids.shape[1:3], projection.shape[1])), norms[..., 0]
+
+
+def joined(batches: list[list[Level]], whitenings: Sequence[Whitening]) -> list[Level]:
+    """One whitened level for each feature layer. It empties `batches`, so that their memory is freed as it goes."""
+    levels = []
+    for whitening in whitenings or [()] * len(batches[0]):  # type: ignore[list-item]
+        parts, on_device = [batch.pop(0) for batch in batches], tuple(map(ops.convert_to_tensor, whitening))
+        for part in parts:
+            part.vectors, part.norms = _whitened(part.vectors, on_device)
+        hidden, weight, norms = (
+            np.concatenate([to_numpy(getattr(part, name)) for part in parts]) for name in ("hidden", "weight", "norms")
+        )
+        levels.append(
+            Level(concatenated([part.vectors for part in parts]), hidden, weight, checks.finite_features(norms))
+        )
     return levels
 
 
-def _allocate(like: Level, count: int) -> Level:
-    shape = (count, *like.vectors.shape[1:])
-    return Level(*(np.empty(shape[:rank], "float32") for rank in (4, 3, 3, 1)))
+@compiled("vectors", "of_objects", "of_all")
+def _principal_axes(vectors: Tensor, of_objects: Tensor, of_all: Tensor) -> tuple[Tensor, Tensor]:
+    centre = ops.matmul(of_objects[None], vectors)[0]
+    spread = (vectors - centre) * ops.sqrt(of_all)[:, None]
+    return centre, ops.einsum("nd,ne->de", spread, spread)
 
 
-def select(levels: Iterable[Level], rows: np.ndarray) -> list[Level]:
-    return [level[rows] for level in levels]
+@compiled()
+def _projection(covariance: Tensor, units: int) -> Tensor:
+    variances, axes = ops.eigh(covariance)
+    scales = ops.power(ops.maximum(variances, 0) + 0.1 * ops.mean(variances) + 1e-12, -0.25)
+    return (axes * scales)[:, -units:]
 
 
-def whiten(levels: list[Level], whitenings: Sequence[tuple[np.ndarray, np.ndarray]]) -> list[Level]:
-    return [level.whitened(*one) for level, one in zip(levels, whitenings, strict=False)] if whitenings else levels
-
-
-def fit_whitenings(
-    clean: Sequence[Level], occluded: Sequence[Level], settings: HeadSettings, rng: np.random.Generator
-) -> list[tuple[np.ndarray, np.ndarray]]:
-    pairs = zip(clean, occluded, strict=True) if settings.whiten else []
-    return [_fit_whitening(*pair, settings.whitened_channels, rng) for pair in pairs]
-
-
-def _fit_whitening(
-    clean: Level, occluded: Level, units: int, rng: np.random.Generator
-) -> tuple[np.ndarray, np.ndarray]:
+def fit_whitening(clean: Sequence[Level], occluded: Sequence[Level], units: int, rng: np.random.Generator) -> Whitening:
     """A centre and projection that damp the directions in which objects and occluders vary most."""
-    count = min(8000, 4 * clean.norms.size)
-    objects = draw(clean.vectors, clean.weights(False), count, rng)
-    centre = objects.mean(axis=0)
-    spread = np.concatenate([objects, draw(occluded.vectors, occluded.hidden**4, count, rng)]) - centre
-    covariance = (spread.T @ spread / len(spread)).astype("float64")
-    size = len(covariance)
-    variances, axes = linalg.eigh(covariance, subset_by_index=(max(size - units, 0), size - 1))
-    scales = (np.maximum(variances, 0) + 0.1 * np.trace(covariance) / size + 1e-12) ** -0.25
-    return centre, (axes * scales).astype("float32")
+    count, vectors, shares = min(_WHITENING_SAMPLE, 4 * sum(one.hidden.size for one in clean)), [], []
+    for batches, odds in (
+        (clean, [one.weights(slice(None), False) for one in clean]),
+        (occluded, [one.hidden**4 for one in occluded]),
+    ):
+        # As many from each batch, so that all have one shape; their weights make up for that.
+        each, totals = -(-count // len(batches)), np.array([part.sum() + 1e-12 for part in odds])
+        vectors += [unit_cells(one.vectors, draw(part, each, rng)) for one, part in zip(batches, odds, strict=True)]
+        shares.append(np.repeat(totals / totals.sum() / each, each))
+    of_objects = np.concatenate([shares[0], 0 * shares[1]])
+    centre, covariance = _principal_axes(concatenated(vectors), of_objects, np.concatenate(shares) / 2)
+    return checks.finite_features(to_numpy(centre)), to_numpy(_projection(covariance, units))

@@ -16,13 +16,15 @@ _MOST_IN_ONE_CUT = 48
 def _colour_shares(image: np.ndarray) -> np.ndarray:
     step = max(1, min(image.shape[:2]) // _SAMPLED_SIDE)
     pixels = with_channels(image[::step, ::step], 3).reshape(-1, 3)
-    bins = np.clip(pixels // (256 // _LEVELS), 0, _LEVELS - 1).astype(int) @ _LEVELS ** np.arange(3)
+    red, green, blue = np.clip(pixels // (256 // _LEVELS), 0, _LEVELS - 1).astype("int16").T
+    bins = red + _LEVELS * (green + _LEVELS * blue)
     return np.bincount(bins, minlength=_LEVELS**3) / len(bins)
 
 
 def _smaller_side(looks: np.ndarray) -> np.ndarray:
     """A quarter to a half of the rows, from one end of the direction in which they vary most."""
-    along = linalg.svd(looks - looks.mean(axis=0), full_matrices=False)[0][:, 0]
+    used = looks[:, looks.any(axis=0)]
+    along = linalg.svd(used - used.mean(axis=0), full_matrices=False)[0][:, 0]
     # The sign of a singular vector is arbitrary, so an even split is settled by the first image.
     along = along * (np.sign(np.sign(along).sum()) or np.sign(along[0]))
     return np.argsort(along, kind="stable")[: np.clip(np.sum(along < 0), len(looks) // 4, len(looks) // 2)]

@@ -3,9 +3,13 @@
 from collections.abc import Sequence
 
 import numpy as np
+from keras import ops
 
-from keras_compnet.initialization.clustering import cluster, draw, spherical_kmeans
-from keras_compnet.initialization.features import Level
+from keras_compnet._core.compiling import compiled
+from keras_compnet._core.devices import to_numpy
+from keras_compnet._core.types import Tensor
+from keras_compnet.initialization.clustering import Starts, cluster, draw, spherical_kmeans
+from keras_compnet.initialization.features import Level, in_chunks, take, unit_cells
 
 # Features are assigned to kernels more sharply than they are later scored, which smooths the model.
 ASSIGNMENT_CONCENTRATION = 40.0
@@ -14,18 +18,21 @@ _VECTORS_PER_KERNEL = 48
 _OCCLUDER_KERNELS = 64
 
 
-def responsibilities(vectors: np.ndarray, kernels: np.ndarray) -> np.ndarray:
-    """`p(k | f)` for `(..., D)` vectors and `(K, D)` kernels."""
-    logits = vectors.reshape(-1, vectors.shape[-1]) @ (ASSIGNMENT_CONCENTRATION * kernels.T)
-    logits -= logits.max(axis=1, keepdims=True)
-    # The floor avoids denormal numbers, which are very slow.
-    np.exp(np.maximum(logits, -30, out=logits), out=logits)
-    logits /= logits.sum(axis=1, keepdims=True)
-    return logits.reshape(*vectors.shape[:-1], -1)
+def responsibilities(vectors: Tensor, kernels: Tensor) -> Tensor:
+    """`p(k | f)` for `(N, H, W, D)` vectors and `(K, D)` kernels."""
+    flat = ops.reshape(vectors, (-1, vectors.shape[-1]))
+    shares = ops.softmax(ops.matmul(flat, ops.transpose(ASSIGNMENT_CONCENTRATION * kernels)))
+    return ops.reshape(shares, (-1, *vectors.shape[1:3], kernels.shape[0]))
 
 
-def fit_kernels(level: Level, count: int, by_norm: bool, rng: np.random.Generator) -> np.ndarray:
-    return spherical_kmeans(draw(level.vectors, level.weights(by_norm), _VECTORS_PER_KERNEL * count, rng), count, rng)
+_centres = compiled("vectors", "starts")(spherical_kmeans)
+
+
+def fit_kernels(level: Level, rows: np.ndarray, count: int, by_norm: bool, rng: np.random.Generator) -> np.ndarray:
+    cells = level.norms[0].size
+    images, places = divmod(draw(level.weights(rows, by_norm), _VECTORS_PER_KERNEL * count, rng), cells)
+    starts = Starts.among(len(images), count, level.vectors.shape[-1], rng, tries=1)
+    return to_numpy(_centres(unit_cells(level.vectors, rows[images] * cells + places), starts))[0]
 
 
 def occluder_kernel_count(num_kernels: int) -> int:
@@ -33,16 +40,19 @@ def occluder_kernel_count(num_kernels: int) -> int:
 
 
 def fit_class_kernels(
-    level: Level, labels: np.ndarray, occluders: Level, count: int, by_norm: bool, rng: np.random.Generator
+    level: Level,
+    classes: Sequence[np.ndarray],
+    occluders: np.ndarray,
+    count: int,
+    by_norm: bool,
+    rng: np.random.Generator,
 ) -> np.ndarray:
-    """Kernels for each class in turn, then for the occluders; shared ones if there are too few to go round."""
-    classes, reserved = labels.max() + 1, occluder_kernel_count(count)
-    if count - reserved < classes:
-        groups = [fit_kernels(level, count - reserved, by_norm, rng)]
-    else:
-        shares = map(len, np.array_split(np.arange(count - reserved), classes))
-        groups = [fit_kernels(level[labels == label], share, by_norm, rng) for label, share in enumerate(shares)]
-    return np.concatenate(groups + ([fit_kernels(occluders, reserved, False, rng)] if reserved else []))
+    """Kernels for the rows of each class in turn, then for the occluders; shared ones if there are too few."""
+    reserved = occluder_kernel_count(count)
+    classes = [np.concatenate(classes)] if count - reserved < len(classes) else classes
+    shares = map(len, np.array_split(np.arange(count - reserved), len(classes)))
+    groups = [fit_kernels(level, rows, share, by_norm, rng) for rows, share in zip(classes, shares, strict=True)]
+    return np.concatenate(groups + ([fit_kernels(level, occluders, reserved, False, rng)] if reserved else []))
 
 
 def kernels_for_each_class(num_kernels: int, num_classes: int) -> int:
@@ -50,25 +60,29 @@ def kernels_for_each_class(num_kernels: int, num_classes: int) -> int:
 
 
 def fit_added_kernels(
-    level: Level, labels: np.ndarray, known: np.ndarray, count: int, by_norm: bool, rng: np.random.Generator
+    level: Level, classes: Sequence[np.ndarray], known: np.ndarray, count: int, by_norm: bool, rng: np.random.Generator
 ) -> np.ndarray:
     """`known`, and an equal share of the rest of `count` for each class."""
-    share = (count - len(known)) // (labels.max() + 1)
-    return np.concatenate([known, *(fit_kernels(level[labels == y], share, by_norm, rng) for y in np.unique(labels))])
+    share = (count - len(known)) // len(classes)
+    return np.concatenate([known, *(fit_kernels(level, rows, share, by_norm, rng) for rows in classes)])
+
+
+@compiled()
+def _histograms(vectors: Tensor, kernels: Tensor) -> Tensor:
+    return ops.mean(responsibilities(vectors, kernels), axis=(1, 2))
 
 
 def fit_occluders(
-    levels: Sequence[Level], kernels: Sequence[np.ndarray], count: int, apart: int, rng: np.random.Generator
+    levels: Sequence[Level], rows: np.ndarray, kernels: Sequence[Tensor], count: int, rng: np.random.Generator
 ) -> list[np.ndarray]:
-    """`β` for each layer. If there is room, each of the first `apart` images is an occluder of its own."""
+    """`β` for each layer. If there is room, the first two images, white and noise, are occluders of their own."""
     histograms = [
-        np.stack([responsibilities(image, centres).mean(axis=(0, 1)) for image in level.vectors])
+        np.concatenate([to_numpy(_histograms(take(level.vectors, x), centres)) for x in in_chunks(rows)])[: len(rows)]
         for level, centres in zip(levels, kernels, strict=True)
     ]
-    apart = apart if min(count, len(levels[0])) > apart else 0
-    groups = np.concatenate(
-        [np.arange(apart), apart + cluster(np.sqrt(np.hstack(histograms)[apart:]), count - apart, rng)]
-    )
+    apart = 2 if min(count, len(rows)) > 2 else 0
+    others = np.sqrt(np.hstack(histograms)[apart:])
+    groups = np.concatenate([np.arange(apart), apart + cluster(others, count - apart, rng)]) if count > 1 else 0 * rows
     # An occluder without images becomes the average of all.
     members = (groups == np.arange(count)[:, None]) + 1e-9
     return [

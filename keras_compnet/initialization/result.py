@@ -28,6 +28,9 @@ class Parts(NamedTuple):
         if self.supports is not None:
             mixtures.support.assign(self.supports.astype("float32"))
 
+    def on_host(self) -> "Parts":
+        return Parts(*map(to_numpy, self))
+
     def keeping(self, labels: list[int]) -> "Parts":
         supports = None if self.supports is None else self.supports[labels]
         return self._replace(mixtures=self.mixtures[:, :, labels], supports=supports)
@@ -97,13 +100,9 @@ class HeadFit(NamedTuple):
         for layer, (centre, projection) in zip(head.whitenings, self.whitenings, strict=True):
             layer.centre.assign(centre)
             layer.projection.assign(projection)
-        assign_parts(head, self.parts)
+        for layer, found in zip(head.parts, self.parts, strict=True):
+            found.assign(layer.kernels, layer.mixtures, layer.occluders)
         self.calibration.assign(head)
         head.images_per_class.assign(self.images_per_class.astype("float32"))
         head.novelty.threshold.assign(NO_THRESHOLD)
         head.adapted.assign(1.0)
-
-
-def assign_parts(head: CompNetHead, parts: Sequence[Parts]) -> None:
-    for layer, found in zip(head.parts, parts, strict=True):
-        found.assign(layer.kernels, layer.mixtures, layer.occluders)

@@ -1,6 +1,7 @@
 """Which images the fit reads: a bounded sample of each class, the rest, held-out copies, and occluders."""
 
 import itertools
+import zlib
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import NamedTuple
@@ -12,11 +13,11 @@ from keras_compnet._inputs import reading
 from keras_compnet._inputs.batches import Batch, reservoirs
 from keras_compnet._inputs.labels import class_indices
 from keras_compnet._inputs.repeats import identity
+from keras_compnet.backbones.caching import CropFeatures
 from keras_compnet.initialization.features import Extract
 from keras_compnet.initialization.likeness import least_like_the_rest
-from keras_compnet.layers.head_settings import HeadSettings
 from keras_compnet.occlusion.pictures import OwnPictures
-from keras_compnet.synthetic.training import occluder_surfaces
+from keras_compnet.synthetic.training import SURFACE_COUNT, occluder_surfaces
 
 SAMPLE_IMAGES = 1024
 _LEAST_PER_CLASS = 4
@@ -38,6 +39,7 @@ class TrainingData(NamedTuple):
     seed: int
     verbose: Verbosity
     own: OwnPictures = OwnPictures()
+    cached: CropFeatures | None = None  # `extract`, if it has a cache
 
     def crops(self) -> Iterator[Batch]:
         """One pass, with labels as indices."""
@@ -97,13 +99,9 @@ def beyond(sample: Sequence[Batch], data: TrainingData) -> Iterator[Batch]:
             yield one
 
 
-def draw_occluders(data: TrainingData, sample: list[Batch], rng: np.random.Generator) -> list[Batch]:
-    """The drawn occluders and some of the user's. Nothing can be drawn for feature maps, so the sample stands in."""
-    shape = data.frame or sample[0].images.shape[1:]
-    drawn = [Batch(image[None]) for image in occluder_surfaces(shape, rng)] if data.are_pixels else []
-    drawn += [Batch(data.own.surface(shape[:2], rng)[None]) for _ in range(_OWN_SURFACES * data.own.given)]
+def given_occluders(data: TrainingData, shape: Shape) -> list[Batch]:
     if data.occluder_images is None:
-        return drawn or [Batch(one.images) for one in sample]
+        return []
     images = itertools.chain.from_iterable(
         reading.read(data.occluder_images, steps=_OWN_OCCLUDERS, pixels=data.are_pixels)
     )
@@ -113,25 +111,41 @@ def draw_occluders(data: TrainingData, sample: list[Batch], rng: np.random.Gener
             reading.check_images(one.images, shape)
     except ValueError as error:
         raise ValueError(f"In `occluder_images`: {error}") from error
-    return drawn + own
+    return own
 
 
-def hold_out(
-    sample: Sequence[Batch], settings: HeadSettings, own: OwnPictures, diffuse_share: float, rng: np.random.Generator
-) -> tuple[np.ndarray, np.ndarray, list[Batch]]:
-    """Up to half of each class; and occluded copies for calibration, after the rows that they are copies of."""
+def hold_out(sample: Sequence[Batch], rng: np.random.Generator) -> tuple[np.ndarray, np.ndarray]:
+    """Up to half of each class, and the rows to make occluded copies of."""
     labels, images = labels_of(sample), [one.images[0] for one in sample]
     groups = [np.flatnonzero(labels == label) for label in np.unique(labels)]
     held = rng.permutation(np.concatenate([rows[least_like_the_rest([images[at] for at in rows])] for rows in groups]))
     # With too few images to hold any out, the scales are set on the training images themselves.
     candidates = held if len(held) else rng.permutation(len(labels))
-    sources = np.resize(candidates, min(_OCCLUDED_COPIES, _COPIES_EACH * len(candidates)) * settings.calibrated)
-    copies = (own.occluded_copy(images[row], images, rng, diffuse_share) for row in sources)
-    return (
-        held,
-        sources,
-        [
-            Batch(image[None], sample_weight=sample[row].sample_weight, hidden=mask[None])
-            for row, (image, mask) in zip(sources, copies, strict=True)
-        ],
-    )
+    return held, np.resize(candidates, min(_OCCLUDED_COPIES, _COPIES_EACH * len(candidates)))
+
+
+class Drawing(NamedTuple):
+    """Occluders, and occluded copies of the rows `sources` of the sample. They depend on these fields alone."""
+
+    sample: Sequence[Batch]
+    sources: np.ndarray
+    shape: Shape
+    own: OwnPictures
+    diffuse_share: float
+    seed: int
+
+    @property
+    def surface_count(self) -> int:
+        return SURFACE_COUNT + _OWN_SURFACES * self.own.given
+
+    def images(self) -> list[Batch]:
+        rng, images = np.random.default_rng([self.seed, 1]), [one.images[0] for one in self.sample]
+        surfaces = occluder_surfaces(self.shape, rng)
+        surfaces += [self.own.surface(self.shape[:2], rng) for _ in range(self.surface_count - len(surfaces))]
+        copies = (self.own.occluded_copy(images[row], images, rng, self.diffuse_share) for row in self.sources)
+        return [*(Batch(image[None]) for image in surfaces), *(Batch(x[None], hidden=mask[None]) for x, mask in copies)]
+
+    def digest(self) -> bytes:
+        pictures = [(one.mode, one.size, zlib.crc32(one.tobytes())) for one in itertools.chain(*self.own)]
+        sample = [(one.images.shape, zlib.crc32(np.ascontiguousarray(one.images).data)) for one in self.sample]
+        return repr((sample, self.sources.tolist(), self.shape, pictures, self.diffuse_share, self.seed)).encode()

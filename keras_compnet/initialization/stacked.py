@@ -84,7 +84,7 @@ def adapt_layers(
                 f"The head takes features of shapes {shapes}. Pass the `backbone` that makes them. "
                 f"Received: shapes={received}"
             )
-        return [devices.to_numpy(grid) for grid in features]
+        return [devices.to_numpy(grid).astype("float32", copy=False) for grid in features]
 
     reading.require_rereadable(x)
     names, group_size = [str(label) for label in range(classes)], batch_size * (1 if len(found) == 3 else 8)
@@ -92,6 +92,6 @@ def adapt_layers(
     read = partial(reading.read, x, y, batch_size, steps, pixels=pixels)
     data = TrainingData(read, extract, names, None, pixels, occluder_images, *options)
     if len(found) == 3:
-        fit_head(data, settings, HeadFit()).parts[0].assign(*found)
+        fit_head(data, settings, given=HeadFit()).parts[0].assign(*found)
     else:
-        fit_head(data, settings).assign(found[0])
+        fit_head(data, settings, found[0]).assign(found[0])

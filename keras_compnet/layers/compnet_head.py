@@ -161,7 +161,7 @@ class CompNetHead(Float32Layer):
             "occlusion": occlusion,
             "evidence": result["evidence"],
             "unknown_score": self.novelty(mismatch, ops.mean(occlusion, axis=(1, 2))),
-            "parts": ops.argmax(self.parts[0].kernels.similarities(vectors[0]), axis=-1),
+            "parts": self.parts[0].closest_kernels(vectors[0]),
             "part_similarity": levels[0].closest,
         }
 

@@ -5,6 +5,7 @@ import keras
 from keras import ops
 
 from keras_compnet._core import checks
+from keras_compnet._core.fusing import fused
 from keras_compnet._core.math import TINY, scaled_densities
 from keras_compnet._core.types import Hook, Shape, Tensor
 from keras_compnet._inputs import framing
@@ -112,7 +113,9 @@ class CompositionalMixture(CoefficientLayer):
             mixed = (1 - SPARSE_REMAINDER) * ops.swapaxes(ops.reshape(mixed, (positions, columns, -1)), 1, 2)
             mixed = mixed + SPARSE_REMAINDER * used * ops.mean(densities, axis=-1, keepdims=True)
         else:
-            mixed = ops.einsum("pbk,pjk->pbj", densities, ops.reshape(alpha, (positions, columns, used)))
+            alpha = ops.reshape(alpha, (positions, columns, used))
+            with fused(alpha):
+                mixed = ops.einsum("pbk,pjk->pbj", densities, alpha)
         likelihoods = ops.log(mixed + TINY) + (shift - math.log(used))
         return ops.reshape(ops.swapaxes(likelihoods, 0, 1), (-1, *self.grid, self.num_classes, self.num_mixtures))
 

@@ -1,6 +1,6 @@
 import math
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import keras
 from keras import ops
@@ -9,6 +9,16 @@ from keras_compnet._core import checks
 from keras_compnet._core.math import first_maximum
 from keras_compnet._core.types import Shape, Tensor
 from keras_compnet.layers.base import Float32Layer
+
+
+class _Contest(NamedTuple):
+    objects: Tensor  # (B, P, C M)
+    rivals: Tensor  # (B, P, N), with the prior
+    share: Tensor  # (B, 1, P), each position's weight in the mean
+    visible: Tensor  # (B, 1, P)
+    by_occluder: Tensor  # (B, N, C M)
+    by_mixture: Tensor  # (B, C, M)
+    scores: Tensor  # (B, C)
 
 
 @keras.saving.register_keras_serializable(package="keras_compnet")
@@ -61,18 +71,7 @@ class OcclusionReasoning(Float32Layer):
         """`(B, H, W, C)` log odds of each class against an occluder, when every cell picks its own `m` and `n`."""
         return ops.max(objects, axis=-1) - ops.max(occluders, axis=-1, keepdims=True) - self.prior_log_odds
 
-    def reason(
-        self,
-        objects: Tensor,
-        occluders: Tensor,
-        importance: Tensor = None,
-        hidden: Tensor = None,
-        judged: Tensor = None,
-    ) -> dict[str, Tensor]:
-        """Everything that the competition yields. A compiled graph drops what goes unused.
-
-        The maps are those of the best class, or of the class that a one-hot row of `judged` names.
-        """
+    def _compete(self, objects: Tensor, occluders: Tensor, importance: Tensor, hidden: Tensor) -> _Contest:
         _, height, width, classes, mixtures = objects.shape
         positions = height * width
         objects = ops.reshape(objects, (-1, positions, classes * mixtures))
@@ -94,7 +93,26 @@ class OcclusionReasoning(Float32Layer):
         by_occluder = evidence + ops.swapaxes(ops.matmul(share, rivals), 1, 2)
         by_mixture = ops.reshape(ops.max(by_occluder, axis=1), (-1, classes, mixtures))
         scores = ops.max(by_mixture, axis=-1) - ops.softplus(self.prior_log_odds)
+        return _Contest(objects, rivals, share, visible, by_occluder, by_mixture, scores)
 
+    def scores(self, objects: Tensor, occluders: Tensor, importance: Tensor = None, hidden: Tensor = None) -> Tensor:
+        return self._compete(objects, occluders, importance, hidden).scores
+
+    def reason(
+        self,
+        objects: Tensor,
+        occluders: Tensor,
+        importance: Tensor = None,
+        hidden: Tensor = None,
+        judged: Tensor = None,
+    ) -> dict[str, Tensor]:
+        """Everything that the competition yields. A compiled graph drops what goes unused.
+
+        The maps are those of the best class, or of the class that a one-hot row of `judged` names.
+        """
+        _, height, width, classes, mixtures = objects.shape
+        contest, positions = self._compete(objects, occluders, importance, hidden), height * width
+        objects, rivals, share, visible, by_occluder, by_mixture, scores = contest
         is_best, is_class = first_maximum(by_mixture), first_maximum(scores)
         if judged is not None:
             is_class = judged + (1 - ops.sum(judged, axis=1, keepdims=True)) * is_class
@@ -118,7 +136,7 @@ class OcclusionReasoning(Float32Layer):
         }
 
     def call(self, inputs: Sequence[Tensor], importance: Tensor = None, hidden: Tensor = None) -> Tensor:
-        result = self.reason(inputs[0], inputs[1], importance, hidden)
         if not self.return_maps:
-            return result["scores"]
+            return self.scores(inputs[0], inputs[1], importance, hidden)
+        result = self.reason(inputs[0], inputs[1], importance, hidden)
         return {name: result[name] for name in ("scores", "occlusion", "mixtures", "visible_likelihood")}

@@ -42,11 +42,18 @@ class PartModel(Float32Layer):
         self.mixtures.build(density_shape)
         self.occluders.build(density_shape)
 
+    def _by_position(self, features: Tensor) -> Tensor:
+        return ops.swapaxes(ops.reshape(features, (-1, math.prod(self.mixtures.grid), features.shape[-1])), 0, 1)
+
+    def closest_kernels(self, features: Tensor) -> Tensor:
+        """From the very cosines of `likelihoods`, which a compiled graph then computes once."""
+        closest = ops.argmax(self.kernels.similarities(self._by_position(features)), axis=-1)
+        return ops.reshape(ops.transpose(closest), (-1, *self.mixtures.grid))
+
     def likelihoods(self, features: Tensor, offset: float = 0.0, view: Tensor = None) -> Likelihoods:
         """`offset` is added to `E` and `O`."""
         grid = self.mixtures.grid
-        by_position = ops.swapaxes(ops.reshape(features, (-1, math.prod(grid), features.shape[-1])), 0, 1)
-        densities, shift, closest = self.kernels.densities(by_position)
+        densities, shift, closest = self.kernels.densities(self._by_position(features))
         occluders = ops.swapaxes(self.occluders.mix(densities, shift + offset), 0, 1)
         return Likelihoods(
             self.mixtures.mix(densities, shift + offset, view),

@@ -44,8 +44,11 @@ class PixelMap(Float32Layer):
 
     def palette(self, images: Tensor, sizes: Tensor = None) -> Palette:
         images = ops.cast(images, "float32") if sizes is None else framing.align(images, self.extents(sizes))
-        channels = [images[..., channel % images.shape[-1]] for channel in range(3)]
-        return Palette(math.resize_planes(ops.stack(channels, axis=1), self.grid, math.area_matrix))
+        factors, remainders = zip(*map(divmod, self.frame, self.grid), strict=True)
+        if not any(remainders):  # The same means, for a fifth of the time.
+            images = ops.average_pool(images, factors, factors, data_format="channels_last")
+        planes = ops.transpose(images, (0, 3, 1, 2))
+        return Palette(math.resize_planes(planes, self.grid, math.area_matrix) if any(remainders) else planes)
 
     def judge(self, step: int, cues: Tensor) -> Tensor:
         """A round reads as many of its kernel's columns as it has cues."""
@@ -80,25 +83,21 @@ class FenceFinder(PixelMap):
         guess = self.guess(images, sizes)
         return guess * ops.cast(fineness(guess) > self.threshold, "float32")
 
-    def _painted(self, images: Tensor, fence: Tensor, sizes: Tensor) -> Tensor:
+    def painted(self, images: Tensor, fence: Tensor, sizes: Tensor) -> Tensor:
         mask = math.resize_planes(fence, self.frame)[:, 0, :, :, None]
         mask = mask if sizes is None else framing.align(mask, 1 / self.extents(sizes))
         return backbone_pixels(images, mask[..., 0] > 0.5, sizes)
 
-    def clear(self, images: Tensor, sizes: Tensor = None) -> tuple[Tensor, Tensor]:
-        """The images with their fences painted over, and the map of those."""
-        fence = self.find(images, sizes)
-        return self._painted(images, fence, sizes), fence
+    def painted_if_any(self, images: Tensor, fence: Tensor, sizes: Tensor) -> Tensor:
+        images = ops.cast(images, "float32")
+        return ops.cond(ops.max(fence) > 0, lambda: self.painted(images, fence, sizes), lambda: images)
 
     def cleared(self, images: Tensor, sizes: Tensor = None) -> Tensor:
-        """The images of `clear`, for a compiled function that serves before the finder has learnt, and after."""
+        """The images with their fences painted over. One compiled function serves before it has learnt, and after."""
         images = ops.cast(images, "float32")
-
-        def once_learnt() -> Tensor:
-            fence = self.find(images, sizes)
-            return ops.cond(ops.max(fence) > 0, lambda: self._painted(images, fence, sizes), lambda: images)
-
-        return ops.cond(self.learnt > 0, once_learnt, lambda: images)
+        return ops.cond(
+            self.learnt > 0, lambda: self.painted_if_any(images, self.find(images, sizes), sizes), lambda: images
+        )
 
 
 class MapRefiner(PixelMap):

@@ -81,11 +81,8 @@ class VMFKernel(Float32Layer):
 
     def similarities(self, features: Tensor) -> Tensor:
         """Cosines between features of any rank and the kernels."""
-        return self._project(features, 1.0)
-
-    def _project(self, features: Tensor, scale: Tensor) -> Tensor:
         # Normalising here keeps gradients tangent to the sphere, so none is wasted on length.
-        return ops.matmul(unit(ops.cast(features, "float32")), unit(self.directions, axis=0) * scale)
+        return ops.matmul(unit(ops.cast(features, "float32")), unit(self.directions, axis=0))
 
     def _regularize(self, closest: Tensor) -> None:
         if self.similarity_regularizer is not None:
@@ -95,15 +92,14 @@ class VMFKernel(Float32Layer):
         """Densities over their largest, the log of that largest, and the largest cosine."""
         concentration = self.concentration
         log_z = log_normalizer(concentration, self.dimension)
-        logits = self._project(features, concentration)
+        cosines = self.similarities(features)
+        closest = ops.max(cosines, axis=-1)
         if self.trainable_concentration:
-            closest = ops.max(logits / concentration, axis=-1)
-            scaled, shift = scaled_densities(logits - log_z)
+            scaled, shift = scaled_densities(cosines * concentration - log_z)
         else:
             # One σ means one log Z, which can join the shift and spare a pass over all kernels.
-            peak = ops.max(logits, axis=-1, keepdims=True)
-            closest, shift = (peak / concentration)[..., 0], ops.stop_gradient(peak)
-            scaled, shift = ops.exp(logits - shift), shift - log_z
+            peak = ops.stop_gradient(closest)[..., None]
+            scaled, shift = ops.exp((cosines - peak) * concentration[0]), peak * concentration - log_z
         self._regularize(closest)
         return scaled, shift, closest
 

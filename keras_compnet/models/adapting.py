@@ -12,7 +12,7 @@ from keras_compnet._core import devices
 from keras_compnet._core.types import DataSource, Labels, Masks, Verbosity
 from keras_compnet._inputs import reading
 from keras_compnet._inputs.batches import Batch
-from keras_compnet.backbones.caching import Cache, as_cache, crop_features
+from keras_compnet.backbones.caching import Cache, CropFeatures, as_cache
 from keras_compnet.initialization.driver import fit_head, recalibrate_head
 from keras_compnet.initialization.parts import kernels_for_each_class
 from keras_compnet.initialization.result import HeadFit
@@ -73,17 +73,17 @@ def later_occluders(model: CompNet, occluders: Occluders | None) -> tuple[OwnPic
 @contextlib.contextmanager
 def _on_one_device(model: CompNet, source: Source, names: Sequence[str]) -> Iterator[TrainingData]:
     with explainer_of(model) as explainer:
-        extractor, size = explainer.stages.extractor, source.batch_size
-        extract = crop_features(extractor, as_cache(source.cache), lambda batch: explainer.without_fences(batch)[0])
+        stages, size, cache = explainer.stages.learnt(), source.batch_size, as_cache(source.cache)
+        extract = CropFeatures(stages.extractor, cache, explainer.without_fences, stages.finder)
         # Larger groups mean fewer updates of each class's counts.
         options = source.occluder_images, size, 8 * size, model.seed, source.verbose, source.own
-        yield TrainingData(source.read, extract, names, model.image_shape, True, *options)
+        yield TrainingData(source.read, extract, names, model.image_shape, True, *options, extract if cache else None)
 
 
 def fit_in_closed_form(model: CompNet, source: Source, given: HeadFit | None = None) -> None:
     """`source` has the classes that `given` lacks, numbered from zero."""
     with _on_one_device(model, source, model.class_names[len(given.images_per_class) if given else 0 :]) as data:
-        found = fit_head(data, model.settings, given)
+        found = fit_head(data, model.settings, model.head, given)
     devices.from_first_process(found).assign(model.head)
     if model.compiled:
         with devices.scope_of(model):
@@ -92,9 +92,8 @@ def fit_in_closed_form(model: CompNet, source: Source, given: HeadFit | None = N
 
 
 def calibrate_again(model: CompNet, source: Source) -> None:
-    given = HeadFit.of(model.head)
     with _on_one_device(model, source, model.class_names) as data:
-        found = recalibrate_head(data, model.settings, given)
+        found = recalibrate_head(data, model.head)
     had_threshold = model.rejection_threshold is not None
     devices.from_first_process(found).assign(model.head)
     learn_pixel_maps(model, source, fences=False)

@@ -68,7 +68,7 @@ class CompNet(keras.Model):
         super().__init__(**kwargs)
         self.extractor, self.settings, self.recipe, self.seed = extractor, settings, recipe, seed
         # Keras would track, and search on every save, anything set directly on the model.
-        self._untracked = SimpleNamespace(class_names=checks.class_names(class_names), explainer=None, validation=None)
+        self._untracked = SimpleNamespace(class_names=checks.class_names(class_names), validation=None)
         vars(self._untracked).update(
             fitting=False, restorer=None, logged=[], occluders=(OwnPictures(), None), scenes=None, trusted=False
         )

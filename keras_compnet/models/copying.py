@@ -40,5 +40,4 @@ def explainer_of(model: CompNet) -> Iterator[Explainer]:
         local = with_new_head(model, model.class_names) if was_distributed else model
         if was_distributed:
             local.head.set_weights(model.head.get_weights())
-        local._untracked.explainer = local._untracked.explainer or Explainer(stages_of(local))
-        yield local._untracked.explainer
+        yield Explainer(stages_of(local))

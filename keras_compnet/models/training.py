@@ -78,7 +78,7 @@ def _without_fences(model: CompNet, batches: Iterable[Batch]) -> Iterator[Batch]
         remove = explainer.without_fences
     for batch in batches:
         with devices.undistributed():
-            batch = remove(batch)[0]
+            batch = remove(batch)
         yield batch
 
 

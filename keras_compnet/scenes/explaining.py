@@ -6,6 +6,7 @@ from typing import NamedTuple
 import numpy as np
 from scipy import special
 
+from keras_compnet._core.devices import to_numpy
 from keras_compnet._inputs import framing
 from keras_compnet._inputs.batches import Batch, join
 from keras_compnet._inputs.image_files import crop_image
@@ -36,10 +37,13 @@ def _on_claim_grid(maps: np.ndarray) -> np.ndarray:
     return np.stack([geometry.moved(one, UNIT_BOX, UNIT_BOX, claims.SIZE) for one in maps])
 
 
+def _row(seen: Seen, index: int) -> Seen:
+    return Seen(seen.batch[index : index + 1], [grid[index : index + 1] for grid in seen.features], None)
+
+
 def _joined(seen: Sequence[Seen]) -> Seen:
-    batches, features, fences = zip(*seen, strict=True)
-    fence = None if fences[0] is None else np.concatenate(fences)
-    return Seen(join(batches), tuple(map(np.concatenate, zip(*features, strict=True))), fence)
+    batches, features, _ = zip(*seen, strict=True)
+    return Seen(join(batches), list(map(np.concatenate, zip(*features, strict=True))), None)
 
 
 class FrameExplainer(NamedTuple):
@@ -62,20 +66,19 @@ class FrameExplainer(NamedTuple):
 
     def _looks(self, frame: np.ndarray, boxes: np.ndarray, given: np.ndarray) -> list[_Look]:
         explainer, plain = self.explainer, self.scenes is None
-        seen = explainer.looker(None)(join([self._crop(frame, box) for box in boxes]))
-        own = found = explainer.judge(seen, refine=plain)
-        labels = np.where(given < 0, own["logits"].argmax(axis=1), given)
-        if (labels != own["logits"].argmax(axis=1)).any():
-            found = explainer.judge(seen, labels, refine=plain)
+        found, seen = explainer.at_once(join([self._crop(frame, box) for box in boxes]), given, refine=plain)
+        labels = np.where(given < 0, found["logits"].argmax(axis=1), given)
         hidden, framed = _on_claim_grid(found["occlusion"]), []
         if self.scenes is not None:
             reading, votes = self.scenes.read(explainer.stages.extractor, [frame] * len(boxes), boxes, labels)
             # What the best class explains and the given one cannot is something else, in front.
-            best = _on_claim_grid(own["occlusion"])
+            agrees = (labels == found["logits"].argmax(axis=1)).all()
+            best = hidden if agrees else _on_claim_grid(explainer.judge(seen, refine=False)["occlusion"])
             hidden = 1 - (1 - claims.hidden_in_box(reading, best)) * (1 - np.maximum(hidden - best, 0))
             framed = [votes, *reading[1:]]
         rows = zip(found["logits"], found["unknown_score"], hidden, *framed, strict=True)
-        return [_Look(seen.row(at), *row) for at, row in enumerate(rows)]
+        seen = seen._replace(features=list(map(to_numpy, seen.features)))
+        return [_Look(_row(seen, at), *row) for at, row in enumerate(rows)]
 
     def _all_looks(self, frame: np.ndarray, boxes: np.ndarray, given: np.ndarray, rows: np.ndarray) -> dict[int, _Look]:
         found = (look for group in self._groups(rows) for look in self._looks(frame, boxes[group], given[group]))

@@ -7,6 +7,7 @@ from collections.abc import Mapping, Sequence
 import keras
 import numpy as np
 
+from keras_compnet._core.devices import to_numpy
 from keras_compnet.backbones.caching import run_extractor
 from keras_compnet.scenes import geometry, outlines, reader, voting
 
@@ -16,7 +17,8 @@ _LEVELS, _PLAIN = ("fine", "coarse"), ("shapes", "aspects", "habits", "vote")
 
 def features_around(extractor: keras.Model, pictures: Sequence[np.ndarray], boxes: np.ndarray) -> list[np.ndarray]:
     size, wide = extractor.inputs[0].shape[1:3], geometry.grown(boxes, reader.MARGIN)
-    return run_extractor(extractor, np.stack([geometry.view(*one, size) for one in zip(pictures, wide, strict=True)]))
+    views = np.stack([geometry.view(*one, size) for one in zip(pictures, wide, strict=True)])
+    return list(map(to_numpy, run_extractor(extractor, views)))
 
 
 @dataclasses.dataclass

@@ -9,6 +9,7 @@ from keras import layers, ops
 from scipy import linalg, special
 
 from keras_compnet._core import devices
+from keras_compnet._core.compiling import program_of
 from keras_compnet._core.math import area_matrix, interpolation_matrix
 from keras_compnet._core.types import Tensor
 
@@ -106,8 +107,12 @@ def rebuilt(weights: Mapping[str, np.ndarray]) -> keras.Model:
     return network
 
 
+def _outputs(network: keras.Model, inputs: list[Tensor]) -> list[Tensor]:
+    return network(inputs, training=False)
+
+
 def read(network: keras.Model, inputs: Sequence[np.ndarray]) -> Reading:
-    hidden, edges = devices.predict_once(network, [one.astype("float32") for one in inputs])
+    hidden, edges = map(devices.to_numpy, program_of(network, _outputs)(list(inputs)))
     reach = np.expm1(np.clip(edges[:, 4:] / 4 + _TYPICAL_CUT, 0, 1.5))
     return Reading(hidden[..., 0], special.expit(edges[:, :4]), reach)
 

@@ -7,6 +7,7 @@ import numpy as np
 from keras_compnet.synthetic import shapes, textures
 
 _SURFACES = [textures.white] + [textures.noise] * 3 + [textures.material] * 16 + [textures.dead_leaves] * 28
+SURFACE_COUNT = len(_SURFACES)
 _PATCHES = [textures.white, textures.noise, textures.material, textures.material, textures.dead_leaves]
 
 

@@ -3,12 +3,22 @@ import numpy as np
 import pytest
 from conftest import draw_stripes, make_backbone, make_model, parameters, values
 from scipy import special
-from sklearn.metrics import roc_auc_score
+from sklearn.linear_model import LogisticRegression
+from sklearn.metrics import log_loss, roc_auc_score
 
-from keras_compnet import CompositionalHead, CompositionalMixture, OccluderModel, OcclusionReasoning, VMFKernel
+from keras_compnet import (
+    CompositionalHead,
+    CompositionalMixture,
+    FeatureCache,
+    OccluderModel,
+    OcclusionReasoning,
+    VMFKernel,
+)
+from keras_compnet._core.math import blur_matrix
+from keras_compnet.backbones import caching
 from keras_compnet.initialization import adapt_layers, mixtures, parts, sampling
-from keras_compnet.initialization.calibration import fit_temperature
-from keras_compnet.initialization.clustering import spherical_kmeans
+from keras_compnet.initialization.clustering import Starts, spherical_kmeans
+from keras_compnet.initialization.regression import fit_logistic, fit_temperatures
 from keras_compnet.synthetic.training import occluder_surfaces
 
 
@@ -26,6 +36,17 @@ class Batches(keras.utils.PyDataset):
 
 def same_weights(first, second):
     return all(np.allclose(a, b, atol=1e-4) for a, b in zip(first.get_weights(), second.get_weights(), strict=True))
+
+
+def reference_coefficients(counts, smoothing):
+    def normalized(x):
+        return (x + 1e-12) / (x + 1e-12).sum(axis=-1, keepdims=True)
+
+    rows, columns = (blur_matrix(size, 0.05 * smoothing).astype(float) for size in counts.shape[1:3])
+    blurred = np.einsum("ih,jw,mhwk->mijk", rows, columns, counts)
+    own = normalized(blurred + (20 * smoothing + 1e-3) * normalized(blurred.sum(axis=0)))
+    mixed = (1 - smoothing / 10) * own + smoothing / 10 * normalized(blurred.sum(axis=(0, 1, 2)))
+    return 0.99 * mixed + 0.01 / counts.shape[-1]
 
 
 def assert_valid(model):
@@ -97,7 +118,7 @@ def test_images_beyond_the_sample_count_in_full_and_pass_the_backbone_once(capsy
     shares = special.softmax(parts.ASSIGNMENT_CONCENTRATION * features / norms @ directions, axis=-1)
     shares *= norms / norms.mean(axis=(1, 2), keepdims=True)
     for label in (0, 1):
-        expected = mixtures.coefficients(shares[labels == label].sum(axis=0)[None], 1.0)[0]
+        expected = reference_coefficients(shares[labels == label].sum(axis=0)[None], 1.0)[0]
         np.testing.assert_allclose(alpha[:, :, label, 0], expected, atol=2e-5)
     assert sum(passed) == count + len(occluder_surfaces((2, 3, 3), rng))
     assert "adapt: 100%" in capsys.readouterr().err
@@ -143,7 +164,8 @@ def test_hand_stacked_layers_adapt_through_a_backbone(drawn):
 def test_kmeans_gives_unit_centres_and_never_gets_worse(seed):
     vectors = np.random.default_rng(seed).normal(size=(200, 6)).astype("float32")
     vectors /= np.linalg.norm(vectors, axis=1, keepdims=True)
-    runs = [spherical_kmeans(vectors, 7, np.random.default_rng(seed), rounds) for rounds in range(6)]
+    starts = Starts.among(200, 7, 6, np.random.default_rng(seed), tries=1)
+    runs = [values(spherical_kmeans(vectors, starts, rounds))[0] for rounds in range(6)]
     assert (np.diff([(vectors @ centres.T).max(axis=1).mean() for centres in runs]) > -1e-5).all()
     np.testing.assert_allclose(np.linalg.norm(runs[-1], axis=1), 1, rtol=1e-5)
 
@@ -152,4 +174,41 @@ def test_the_temperature_that_made_the_labels_is_recovered():
     rng = np.random.default_rng(0)
     scores = rng.normal(size=(5000, 4))
     labels = (3 * scores + rng.gumbel(size=scores.shape)).argmax(axis=1)
-    assert fit_temperature(scores, labels)[1] == pytest.approx(3, rel=0.1)
+    losses, temperatures = map(values, fit_temperatures(np.stack([scores, scores / 2], axis=1), labels, np.ones(5000)))
+    assert temperatures == pytest.approx([3, 6], rel=0.1)
+    assert losses == pytest.approx([log_loss(labels, special.softmax(temperatures[0] * scores, axis=1))] * 2, abs=2e-3)
+
+
+@pytest.mark.every_backend
+@pytest.mark.parametrize("sharpness", [0.3, 300])
+def test_the_map_regression_agrees_with_scikit_learn(sharpness):
+    rng = np.random.default_rng(0)
+    terms = rng.normal(size=(3000, 5)) @ rng.normal(size=(5, 5)) * [1, 10, 0.1, 1, 1] + [0, 0, 30, 0, 5]
+    targets = special.expit(sharpness * (terms[:, 0] + 0.1 * terms[:, 1]) + rng.normal(size=3000))
+    weights = rng.uniform(0, 2, 3000)
+    reference = LogisticRegression(solver="newton-cholesky", tol=1e-10).fit(
+        np.tile(terms, (2, 1)), np.repeat([1, 0], 3000), np.concatenate([weights * targets, weights * (1 - targets)])
+    )
+    kernel, bias, predictions = map(values, fit_logistic(terms, targets, weights))
+    np.testing.assert_allclose(predictions, reference.predict_proba(terms)[:, 1], atol=2e-3)
+    np.testing.assert_allclose(special.expit(terms @ kernel + bias), predictions, atol=1e-3)
+
+
+@pytest.mark.parametrize("smoothing", [0.0, 1.0, 6.0])
+def test_the_m_step_agrees_with_float64(smoothing):
+    counts = np.random.default_rng(0).gamma(0.3, size=(3, 5, 7, 8)) * np.reshape([1, 9, 0], (3, 1, 1, 1))
+    found = mixtures.coefficients(keras.ops.convert_to_tensor(counts, "float32"), smoothing)
+    np.testing.assert_allclose(values(found), reference_coefficients(counts, smoothing), rtol=1e-4)
+
+
+def test_a_warm_cache_spares_the_backbone_and_the_drawing_and_changes_nothing(adapted_model, drawn, monkeypatch):
+    cache, warm = FeatureCache(), make_model()
+    make_model().adapt(*drawn, cache=cache, verbose=0)
+    with monkeypatch.context() as patch:
+        patch.setattr(caching, "run_extractor", None)
+        patch.setattr(sampling.Drawing, "images", None)
+        warm.adapt(*drawn, cache=cache, verbose=0)
+        for model, images in ((make_model(seed=1), drawn[0]), (warm, np.concatenate([drawn[0][3:], drawn[0][:3]]))):
+            with pytest.raises(TypeError, match="not callable"):
+                model.adapt(images, drawn[1], cache=cache, verbose=0)
+    assert same_weights(warm, adapted_model)

@@ -1,0 +1,58 @@
+"""The two small convex fits of the calibration, with fixed numbers of steps so that they compile."""
+
+import numpy as np
+from keras import ops
+
+from keras_compnet._core.compiling import compiled
+from keras_compnet._core.math import first_maximum
+from keras_compnet._core.types import Tensor
+
+_LOG_TEMPERATURES, _HALVINGS = (-3.0, 6.0), 16
+_NEWTON_STEPS, _STEP_LENGTHS = 12, np.array([2, 1, 0.25, 0], "float32")
+
+
+@compiled("scores", "labels", "weights")
+def fit_temperatures(scores: Tensor, labels: Tensor, weights: Tensor) -> tuple[Tensor, Tensor]:
+    """For each candidate of `(N, candidates, C)` scores: the cross-entropy at its best temperature, and that."""
+    scores, shares = scores - ops.max(scores, axis=2, keepdims=True), weights[:, None] / ops.sum(weights)
+    # Platt's correction keeps the temperature finite when every image is classified correctly.
+    doubt = 1 / (ops.sum(weights) + 2)
+    own = ops.sum(scores * ops.one_hot(labels, scores.shape[2], dtype="float32")[:, None], axis=2)
+    wanted = (1 - doubt) * own + doubt * ops.mean(scores, axis=2)
+
+    def halve(_: Tensor, state: tuple[Tensor, Tensor]) -> tuple[Tensor, Tensor]:
+        middle, reach = state
+        expected = ops.sum(ops.softmax(ops.exp(middle)[:, None] * scores) * scores, axis=2)
+        return middle - reach * ops.sign(ops.sum(shares * (expected - wanted), axis=0)), reach / 2
+
+    low, high = _LOG_TEMPERATURES
+    start = tuple(ops.full(scores.shape[1:2], value, "float32") for value in ((low + high) / 2, (high - low) / 4))
+    temperatures = ops.exp(ops.fori_loop(0, _HALVINGS, halve, start)[0])
+    losses = ops.logsumexp(temperatures[:, None] * scores, axis=2) - temperatures * wanted
+    return ops.sum(shares * losses, axis=0), temperatures
+
+
+@compiled("terms", "targets", "weights")
+def fit_logistic(terms: Tensor, targets: Tensor, weights: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """The kernel, bias and predictions, by Newton's method on soft `targets`. Half the squared kernel is a penalty."""
+    size = terms.shape[-1]
+    flat, targets, weights = ops.reshape(terms, (-1, size)), ops.ravel(targets), ops.ravel(weights)
+    # Centred, since float32 would lose the curvature beside the means.
+    mean = ops.mean(flat, axis=0)
+    x = ops.transpose(ops.concatenate([flat - mean, ops.ones_like(flat[:, :1])], axis=1))
+    penalty = ops.convert_to_tensor(np.append(np.ones(size), 1e-6).astype("float32"))
+
+    def step(_: Tensor, known: Tensor) -> Tensor:
+        odds = ops.matmul(known[None], x)
+        likely = ops.sigmoid(odds)
+        slope = ops.matmul(x, ops.transpose(weights * (likely - targets))) + (penalty * known)[:, None]
+        curvature = ops.matmul(x * (weights * likely * (1 - likely)), ops.transpose(x)) + ops.diag(penalty)
+        moves = ops.multiply(_STEP_LENGTHS[:, None], ops.transpose(ops.solve(curvature, slope)))
+        tried, moved = known - moves, odds - ops.matmul(moves, x)
+        losses = ops.sum(weights * (ops.softplus(moved) - targets * moved), axis=1)
+        losses = losses + ops.sum(penalty * ops.square(tried), axis=1) / 2
+        return ops.sum(first_maximum(-losses)[:, None] * tried, axis=0)
+
+    found = ops.fori_loop(0, _NEWTON_STEPS, step, ops.zeros((size + 1,), "float32"))
+    predictions = ops.reshape(ops.sigmoid(ops.matmul(found[None], x)), (-1, *terms.shape[1:-1]))
+    return found[:-1], found[-1] - ops.sum(found[:-1] * mean), predictions

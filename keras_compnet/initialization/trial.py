@@ -1,0 +1,115 @@
+"""Runs a head on the held-out images with weights that it does not have, so that nothing is changed or copied."""
+
+import itertools
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+import keras
+import numpy as np
+from keras import ops
+
+from keras_compnet._core.compiling import compiled
+from keras_compnet._core.types import Tensor
+from keras_compnet.initialization.features import Level, concatenated, in_chunks, take
+from keras_compnet.initialization.result import Parts
+from keras_compnet.layers.compnet_head import CompNetHead
+
+
+class Form:
+    """A head's structure. Heads of one form share their compiled functions."""
+
+    def __init__(self, head: CompNetHead) -> None:
+        self.head, self.signature = head, (type(head), head.settings, head.num_classes, tuple(head.shapes))
+
+    def having(
+        self, parts: Sequence[Parts], log_concentrations: Tensor, prior_log_odds: Tensor
+    ) -> keras.StatelessScope:
+        """`parts` are as `as_stored` gives them."""
+        values = [(self.head.reasoning.prior_log_odds, prior_log_odds)]
+        for at, (layer, found) in enumerate(zip(self.head.parts, parts, strict=True)):
+            scale = layer.kernels.log_concentration
+            values += [
+                (layer.kernels.directions, found.directions),
+                (scale, ops.broadcast_to(log_concentrations[at], scale.shape)),
+                (layer.mixtures.scaled_coefficients, found.mixtures),
+                (layer.occluders.scaled_coefficients, found.occluders),
+            ]
+            values += [] if found.supports is None else [(layer.mixtures.support, found.supports)]
+        return keras.StatelessScope(values)
+
+
+@compiled()
+def as_stored(parts: Sequence[Parts]) -> list[Parts]:
+    return [
+        Parts(
+            ops.transpose(directions),
+            alpha * float(alpha.shape[-1]),
+            None if supports is None else ops.cast(supports, "float32"),
+            beta * float(beta.shape[-1]),
+        )
+        for directions, alpha, supports, beta in parts
+    ]
+
+
+class HeldOut(NamedTuple):
+    """Clean images and occluded copies of them, none of which the fit has seen."""
+
+    levels: Sequence[Level]
+    rows: np.ndarray
+    labels: np.ndarray
+    clean: int  # how many of them are clean; those come first
+
+    def through(self, function: Callable[..., Sequence[Tensor]], *more: Tensor) -> list[Tensor]:
+        """`function(vectors, norms, *more)`, a chunk at a time. `more` have a row for each image."""
+        outputs, places = [], np.arange(len(self.rows))
+        for chunk in in_chunks(places):
+            vectors = [take(level.vectors, self.rows[chunk]) for level in self.levels]
+            norms = [level.norms[self.rows[chunk]] for level in self.levels]
+            outputs.append(function(vectors, norms, *(take(part, chunk) for part in more)))
+        return [take(concatenated(parts), places) for parts in zip(*outputs, strict=True)]
+
+
+@compiled()
+def scores(
+    form: Form,
+    shared: Sequence[Parts],
+    mixtures: Sequence[Sequence[Tensor]],
+    log_concentrations: Tensor,
+    priors: Tensor,
+    vectors: Sequence[Tensor],
+    norms: Sequence[Tensor],
+) -> list[Tensor]:
+    """`(B, candidates, C)`, for each of the `mixtures`, with each row of `log_concentrations`, with each prior.
+
+    They are one function so that the compiler finds what they have in common, the cosines above all.
+    """
+    head, found, zero = form.head, [], ops.zeros((), "float32")
+    for alphas, scales in itertools.product(mixtures, ops.unstack(log_concentrations)):
+        parts = [one._replace(mixtures=alpha) for one, alpha in zip(shared, alphas, strict=True)]
+        with form.having(parts, scales, zero):
+            objects, occluders, importance = head.combine(head.likelihoods(vectors), norms)
+            found += [head.reasoning.scores(objects, occluders + prior, importance) for prior in ops.unstack(priors)]
+    return [ops.stack(found, axis=1)]
+
+
+@compiled()
+def explanations(
+    form: Form,
+    parts: Sequence[Parts],
+    log_concentrations: Tensor,
+    prior_log_odds: Tensor,
+    vectors: Sequence[Tensor],
+    norms: Sequence[Tensor],
+) -> list[Tensor]:
+    """The scores, the posterior map, the cues of the calibrated one, and the mismatch."""
+    head = form.head
+    with form.having(parts, log_concentrations, prior_log_odds):
+        found = head.likelihoods(vectors)
+        result = head.reasoning.reason(*head.combine(found, norms))
+        cues = head.occlusion_map.cues(found, norms, vectors[0], result)
+        return [result["scores"], result["occlusion"], cues, head.novelty.mismatch(head.parts[-1], vectors[-1], result)]
+
+
+@compiled()
+def map_terms(form: Form, vectors: Sequence[Tensor], norms: Sequence[Tensor], cues: Tensor, maps: Tensor) -> list:
+    return [form.head.occlusion_map.terms(cues, vectors[0], maps)]
