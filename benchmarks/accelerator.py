@@ -1,6 +1,8 @@
 """Runs the numerical tests and the speed benchmarks on this backend's accelerator. Downloads nothing.
 
 KERAS_BACKEND=jax python benchmarks/accelerator.py
+
+The whole model is a random ResNet-50 in mixed precision. Other options, such as --size, go to its benchmarks.
 """
 
 import argparse
@@ -11,17 +13,19 @@ from pathlib import Path
 
 ROOT = Path(__file__).resolve().parents[1]
 WHERE = "import keras; x = keras.ops.ones(2) + 1; print(x.device)"
-STEPS = [
-    ["-m", "pytest", "-q", *(f"tests/core/test_{name}.py" for name in ("math", "layers", "training"))],
-    ["benchmarks/head_speed.py"],
-    ["benchmarks/model_speed.py", "--backbone", "ResNet50", "--no-weights", "--parts", "prediction", "cache"],
+TESTS = ["-m", "pytest", "-q", *(f"tests/core/test_{name}.py" for name in ("math", "layers", "adapt", "training"))]
+MODEL = ["--backbone", "ResNet50", "--no-weights", "--policy", "mixed_float16"]
+BENCHMARKS = [
+    ["benchmarks/model_speed.py", "--parts", "prediction", "adapt", "fine_tuning", "cache"],
+    # The loaders and the ONNX export need TensorFlow.
+    ["benchmarks/latency.py", "--no-onnx", "--no-scenes"],
 ]
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--allow-cpu", action="store_true", help="run even without an accelerator")
-    options = parser.parse_args()
+    options, passed_on = parser.parse_known_args()
     # Every step is a process of its own, and none may claim all the device's memory.
     shared = os.environ | {"XLA_PYTHON_CLIENT_PREALLOCATE": "false", "TF_FORCE_GPU_ALLOW_GROWTH": "true"}
     device = subprocess.check_output([sys.executable, "-c", WHERE], env=shared, text=True).strip()
@@ -30,7 +34,7 @@ def main() -> None:
     print(f"Device: {device}", flush=True)
     # The tests' tolerances are for float32, which recent GPUs shorten in matrix products unless told not to.
     exact = shared | {"NVIDIA_TF32_OVERRIDE": "0", "JAX_DEFAULT_MATMUL_PRECISION": "highest"}
-    for step in STEPS:
+    for step in [TESTS, ["benchmarks/head_speed.py"], *([*one, *MODEL, *passed_on] for one in BENCHMARKS)]:
         subprocess.run([sys.executable, *step], cwd=ROOT, env=exact if "pytest" in step else shared, check=True)
 
 

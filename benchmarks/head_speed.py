@@ -60,7 +60,10 @@ def measure(classes: int, shape: list[int], kernels: int, rounds: int, broadcast
             np.testing.assert_allclose(slow.predict_on_batch(tensor), model.predict_on_batch(tensor), rtol=1e-3)
             functions[name] = functools.partial(slow.predict_on_batch, tensor)
     else:
+        whole = keras.Sequential([keras.Input(shape[1:]), CompositionalHead(classes, kernels, MIXTURES)])
+        whole.compile("adam", ClassLoss(temperature=2), jit_compile=keras.backend.backend() != "torch")
         functions["training"] = lambda: model.train_on_batch(tensor, labels)
+        functions["compiled"] = lambda: whole.train_on_batch(tensor, labels)
     return best_seconds(functions, rounds, burst=5)
 
 
@@ -75,10 +78,12 @@ def main(argv: list[str] | None = None) -> None:
     rows = []
     for classes in options.classes:
         took, peak = in_new_process(measure, classes, *common, False)
-        rows.append((classes, took["forward"] / took["products"], took["training"] / took["products"], peak))
+        rows.append((classes, *(took[name] / took["products"] for name in ("forward", "training", "compiled")), peak))
     took, peak = in_new_process(measure, options.classes[0], *common, True)
     print_machine()
-    print_table(["Classes", "Forward / products", "Training step / products", "Peak GiB"], rows)
+    print_table(
+        ["Classes", "Forward / products", "Training step / products", "With `jit_compile=True`", "Peak GiB"], rows
+    )
     print_table(
         [f"Broadcast head, {options.classes[0]} classes", "Broadcast / forward", "Peak GiB of all"],
         [(name, took[name] / took["forward"], peak) for name in BROADCASTS],

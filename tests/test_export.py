@@ -6,21 +6,23 @@ import pytest
 import tensorflow as tf
 from conftest import make_model
 
+from keras_compnet.cli.main import main
 
-def saved_model(path, images):
+
+def saved_model(path, images, **more):
     loaded = tf.saved_model.load(str(path))
-    return loaded.serve(images)
+    return loaded.serve([images, *more.values()] if more else images)
 
 
-def onnx(path, images):
+def onnx(path, images, **more):
     session = pytest.importorskip("onnxruntime").InferenceSession(path)
-    outputs = session.run(None, {session.get_inputs()[0].name: images})
+    outputs = session.run(None, {"images": images, **more})
     return dict(zip([output.name for output in session.get_outputs()], outputs, strict=True))
 
 
-def litert(path, images):
+def litert(path, images, **more):
     runner = pytest.importorskip("ai_edge_litert.interpreter").Interpreter(str(path)).get_signature_runner()
-    return runner(**dict.fromkeys(runner.get_input_details(), images))
+    return runner(images=images, **more)
 
 
 def class_names(path, form):
@@ -62,3 +64,19 @@ def test_an_exported_model_agrees_with_keras_at_two_batch_sizes(models, drawn, t
             found = found["probabilities"]
         [probabilities] = tf.nest.flatten(found)
         np.testing.assert_allclose(np.log(probabilities), np.log(expected.probabilities), atol=5e-3)
+
+
+@pytest.mark.parametrize("form", [pytest.param(form, marks=[pytest.mark.slow] * (form != "onnx")) for form in FORMATS])
+def test_the_command_exports_known_masks_and_the_unknown_score(fresh_model, drawn, tmp_path, form):
+    name, run, needed = FORMATS[form]
+    pytest.importorskip(needed)
+    fresh_model.calibrate_rejection(drawn[0])
+    fresh_model.save(tmp_path / "model.keras")
+    options = "--out", str(tmp_path / name), "--known-masks", "--unknown-score"
+    assert main(["export", str(tmp_path / "model.keras"), *options]) == 0
+    images, hidden = drawn[0][:3].astype("float32"), np.zeros((3, 32, 32), "float32")
+    images[1:, :12], hidden[1, :12], hidden[2, :30] = 255, 1, 1
+    found, expected = run(tmp_path / name, images, hidden=hidden), fresh_model.explain(images, hidden=hidden)
+    assert set(found) == {"probabilities", "unknown_score", "rejected"} and len(set(expected.rejected)) == 2
+    for output, values in found.items():
+        np.testing.assert_allclose(values, getattr(expected, output), atol=1e-3)

@@ -7,7 +7,7 @@ from keras_compnet._core.writing import replacing
 from keras_compnet.evaluation.review import review_boxes, targets_of
 
 from . import inputs
-from .outputs import check_writable, make_folder
+from .preflight import check_writable
 
 
 def run(arguments: Namespace) -> str:
@@ -20,7 +20,6 @@ def run(arguments: Namespace) -> str:
         columns=arguments.columns,
     )
     targets_of(annotations, arguments.out)
-    make_folder("--out", arguments.out.resolve().parent)
     page = arguments.html or arguments.out.resolve().with_name(f"{arguments.out.resolve().stem}-doubtful.html")
     check_writable("--html", page, ".html", ".htm")
     options = {"visible_only": arguments.visible_only, "skip_broken": arguments.skip_broken}

@@ -117,6 +117,15 @@ def _annotate(command: argparse.ArgumentParser) -> None:
     add("--thresholds", type=_fraction, nargs=2, metavar="SHARE", help=borders)
 
 
+def _export(command: argparse.ArgumentParser) -> None:
+    add = command.add_argument
+    add("model", type=Path, metavar="MODEL", help="a .keras file written by train")
+    add("--out", type=Path, required=True, metavar="PATH", help="a .onnx or .tflite file, or a folder for a SavedModel")
+    add("--occlusion-map", action="store_true", help="add the output occlusion")
+    add("--unknown-score", action="store_true", help="add the output unknown_score and, after --reject, rejected")
+    add("--known-masks", action="store_true", help="add the input hidden, a mask of known occlusion")
+
+
 def _demo(command: argparse.ArgumentParser) -> None:
     add = command.add_argument
     add("--out", type=Path, default="demo.png", metavar="FILE", help="the picture to write")
@@ -135,6 +144,7 @@ def parser() -> argparse.ArgumentParser:
         ("predict", _predict, "Classify images and measure how much of each is hidden."),
         ("evaluate", _evaluate, "Measure accuracy on clean and on artificially occluded images."),
         ("annotate", _annotate, "Write each box's occlusion into a copy of its labels, and show the doubtful ones."),
+        ("export", _export, "Write a model for ONNX Runtime, LiteRT or TensorFlow Serving."),
         ("demo", _demo, "Train on drawn objects and compare with a pooled head. Downloads nothing."),
     ]:
         command = commands.add_parser(name, help=summary, description=summary)
@@ -149,9 +159,9 @@ def parser() -> argparse.ArgumentParser:
             add("--split", choices=["train", "test"], default=split, help="of a folder that holds both")
         if name in ("predict", "annotate"):
             add("--visible-only", action="store_true", help="boxes hold only the visible part, as a detector's do")
-        if name not in ("predict", "annotate"):
+        if name in ("train", "evaluate", "demo"):
             add("--seed", type=_integer(0), default=0, metavar="N")
-        if name != "demo":
+        if name not in ("demo", "export"):
             add("--frames", type=Path, metavar="FOLDER", help="the labelled images, if they are not in the usual place")
             add("--columns", action=_Columns, nargs="+", metavar="ROLE=HEADER", help="what a CSV file's columns hold")
             add("--skip-broken", action="store_true", help="name unreadable images and go on without them")

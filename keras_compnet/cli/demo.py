@@ -20,11 +20,9 @@ from keras_compnet.synthetic.frames import DrawnFrame, draw_frame, save_frames
 from keras_compnet.synthetic.objects import CLASS_NAMES, draw_objects
 
 from . import gallery
-from .outputs import check_writable
 
 
 def run(arguments: Namespace) -> str:
-    check_writable("--out", arguments.out, ".png")
     seed, size, verbose = arguments.seed, arguments.image_size, 0 if arguments.quiet else "auto"
     keras.utils.set_random_seed(seed)
 

@@ -8,15 +8,12 @@ from keras_compnet.evaluation import evaluate, review_boxes
 from keras_compnet.occlusion.generator import generator_of
 
 from . import inputs
-from .outputs import check_writable
 
 
 def run(arguments: Namespace) -> str:
     source = inputs.locate_data(arguments.data, arguments.split)
     occluders = arguments.occluders and generator_of(arguments.occluders)
     model = inputs.load_compnet(arguments.model)
-    if arguments.html:
-        check_writable("--html", arguments.html, ".html", ".htm")
     options = {"image_size": model.image_shape[:2], "keep_aspect": model.settings.keep_aspect}
     annotations = inputs.read_frames(source, arguments, arguments.split, model.class_names)
     skip, names = arguments.skip_broken, model.class_names

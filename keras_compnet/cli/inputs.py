@@ -21,10 +21,6 @@ _NOT_A_CLASS = re.compile(
 
 
 def load_keras_file(path: Path) -> keras.Model:
-    if not path.exists():
-        raise FileNotFoundError(f"No such model file: {path}")
-    if path.suffix != ".keras" or not zipfile.is_zipfile(path):
-        raise ValueError(f"{path} is not a .keras model file, or is cut short.")
     try:
         return keras.saving.load_model(path, compile=False)
     except (KeyError, TypeError, ValueError, OSError, zipfile.BadZipFile) as error:
@@ -41,8 +37,6 @@ def load_compnet(path: Path) -> CompNet:
 
 def locate_data(path: Path, split: str) -> Path:
     """`path`, or its subfolder `split` if that holds class folders."""
-    if not path.exists():
-        raise FileNotFoundError(f"No such folder or CSV file: {path}")
     inner = path / split
     if not inner.is_dir() or holds_boxes(path, split):
         return path

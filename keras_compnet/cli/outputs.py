@@ -1,24 +1,9 @@
-"""Output files are checked before the work starts."""
+"""Names for the pictures that `predict` writes."""
 
 import itertools
-import tempfile
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from pathlib import Path
-
-
-def check_writable(option: str, path: Path, *suffixes: str) -> None:
-    if path.suffix not in suffixes or path.is_dir():
-        raise ValueError(f"{option} must name a {' or '.join(suffixes)} file, and not a folder. Received: {path}")
-    make_folder(option, path.resolve().parent)
-
-
-def make_folder(option: str, folder: Path) -> None:
-    try:
-        folder.mkdir(parents=True, exist_ok=True)
-        tempfile.TemporaryFile(dir=folder).close()
-    except OSError as error:
-        raise OSError(f"Cannot write in the folder {folder}: {error.strerror}. Choose another {option}.") from None
 
 
 class PictureNames:

@@ -18,7 +18,7 @@ from keras_compnet._inputs.listing import SUFFIXES
 from keras_compnet.evaluation.framewise import rounded
 
 from . import inputs, predict_boxes
-from .outputs import PictureNames, make_folder
+from .outputs import PictureNames
 
 _BATCH_SIZE = 32
 
@@ -33,9 +33,6 @@ def run(arguments: Namespace) -> str:
         )
     paths = [] if framed else data.find_images(arguments.images)
     model = inputs.load_compnet(arguments.model)
-    for option, folder in (("--overlays", arguments.overlays), ("--masks", arguments.masks)):
-        if folder:
-            make_folder(option, folder)
     rows = list(predict_boxes.rows_of(model, arguments)) if framed else _rows_of_crops(model, paths, arguments)
     if arguments.format == "json":
         return json.dumps(rows, indent=2, allow_nan=False)

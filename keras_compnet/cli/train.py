@@ -14,7 +14,6 @@ from keras_compnet.occlusion.generator import Occluders, generator_of
 
 from . import inputs
 from .checkpoints import Checkpoints, fingerprint
-from .outputs import check_writable
 
 # These do not change the fitted weights (pictures are compared by content). Any other option prevents a resume.
 _INCIDENTAL = {
@@ -34,12 +33,7 @@ _INCIDENTAL = {
 def run(arguments: Namespace) -> str:
     if arguments.validation_split is None:
         arguments.validation_split = 0.2 if arguments.reject else 0.0
-    if arguments.reject and not arguments.validation_split:
-        raise ValueError("--reject is calibrated on held-out images, so --validation-split must be above 0.")
-    if arguments.out.resolve() == Path(arguments.backbone).resolve():
-        raise ValueError(f"--out would replace the backbone. Choose another name. Received: {arguments.out}")
     source = inputs.locate_data(arguments.data, "train")
-    check_writable("--out", arguments.out, ".keras")
     pictures = arguments.occluders or []
     occluders = generator_of(pictures or None)
     keras.utils.set_random_seed(arguments.seed)

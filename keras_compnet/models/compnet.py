@@ -13,7 +13,7 @@ from keras_compnet._core.devices import to_numpy
 from keras_compnet._core.types import AnyPath, Config, DataSource, Inputs, Labels, Masks, Shape, Tensor
 from keras_compnet._inputs.intake import Intake
 from keras_compnet.backbones.caching import Cache
-from keras_compnet.inference.exporting import export_model
+from keras_compnet.inference.exporting import Extras, export_model
 from keras_compnet.layers import migrations
 from keras_compnet.layers.base import Store
 from keras_compnet.layers.compnet_head import head_with
@@ -256,19 +256,30 @@ class CompNet(keras.Model):
         show = inspect.signature(super().summary).bind(*args, **kwargs).arguments.get("print_fn") or print
         show(str(self.adaptation or "Not adapted yet."))
 
-    def export(self, filepath: AnyPath, *args: Any, occlusion_map: bool = False, **kwargs: Any) -> None:
+    def export(
+        self,
+        filepath: AnyPath,
+        *args: Any,
+        occlusion_map: bool = False,
+        unknown_score: bool = False,
+        known_masks: bool = False,
+        **kwargs: Any,
+    ) -> None:
         """As in Keras, for float32 RGB in 0..255. The export carries `class_names`.
 
         Args:
             filepath, *args, **kwargs: Those of Keras, such as `format="onnx"`.
             occlusion_map: Give the outputs `probabilities` and `occlusion`, and not the probabilities alone.
+            unknown_score: Likewise for `unknown_score` and, if there is a `rejection_threshold`, `rejected`.
+            known_masks: Take a second input `hidden`: `(batch, height, width)` float32 masks of known occlusion.
 
         >>> model.export("served", verbose=False)
         """
         adapting.require_adapted(self)
         adapting.warn_if_stale(self)
         options = _named(args, kwargs, "format", "verbose", "input_signature")
-        verbose, parts = options.pop("verbose", None), (stages_of(self), self.class_names, occlusion_map)
+        extras = Extras(occlusion_map, unknown_score, known_masks, self.settings.fill_hidden, self.rejection_threshold)
+        verbose, parts = options.pop("verbose", None), (stages_of(self), self.class_names, extras)
         files.write_whole(lambda path: export_model(*parts, str(path), **options), filepath)
         if verbose or verbose is None:
             print(f"Saved {filepath}")

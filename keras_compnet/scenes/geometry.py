@@ -1,5 +1,6 @@
 """Boxes as `(..., 4)` arrays of left, top, right and bottom, and pictures seen through them."""
 
+import functools
 from collections.abc import Sequence
 
 import numpy as np
@@ -53,6 +54,7 @@ def view(picture: np.ndarray, box: np.ndarray, size: Sequence[int]) -> np.ndarra
     return np.asarray(Image.fromarray(window).resize((size[1], size[0]), Image.Resampling.BILINEAR, exact))
 
 
+@functools.lru_cache(64)
 def _reading(cells: int, start: float, stop: float, first: float, last: float, count: int) -> np.ndarray:
     """`(count, cells)` weights that read a line from `start` to `stop` at `count` places from `first` to `last`."""
     places = (first + (np.arange(count) + 0.5) * (last - first) / count - start) * cells / (stop - start)
