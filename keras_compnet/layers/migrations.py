@@ -35,6 +35,7 @@ MIGRATIONS = {
     ),
     5: Migration({"cell_weight": 0.0}),
     6: Migration(),  # a model may hold what it learnt from frames, as its own variables
+    7: Migration(),  # those may state a smaller size for the reader's view
 }
 
 

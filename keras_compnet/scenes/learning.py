@@ -13,7 +13,7 @@ from keras_compnet.occlusion.pictures import OwnPictures
 from keras_compnet.scenes import geometry, order, outlines, reader, voting
 from keras_compnet.scenes.claims import claim_of, hidden_in_box
 from keras_compnet.scenes.lessons import Lesson, Teacher
-from keras_compnet.scenes.model import SceneModel, features_around
+from keras_compnet.scenes.model import SceneModel, view_size
 from keras_compnet.scenes.sampling import Scenery
 
 _MOST_LESSONS, _LESSONS_EACH, _EPOCHS, _TO_PROJECT = 2560, 12, 24, 128
@@ -73,14 +73,14 @@ def fit_scenes(
 ) -> SceneModel:
     rng = np.random.default_rng(seed)
     shapes, aspects, masks = _shapes(scenery, classes, rng)
-    scenes = SceneModel(shapes, aspects, np.zeros(order.CUES), np.zeros((classes, 0)))
+    scenes = SceneModel(shapes, aspects, np.zeros(order.CUES), np.zeros((classes, 0)), view=view_size(extractor))
     teacher = Teacher(scenery, masks, _habits(scenes, None, scenery), own, rng)
     count, parts = min(_MOST_LESSONS, _LESSONS_EACH * len(masks)), []
     with tqdm(total=count, desc="scenes", unit=" images", disable=not verbose) as bar:
         for lessons in in_groups(_lessons(teacher, count, rng), _TO_PROJECT):
             pictures, boxes, wholes, labels = list(zip(*lessons, strict=True))[:4]
             found = [
-                features_around(extractor, pictures[at : at + batch_size], np.array(boxes[at : at + batch_size]))
+                scenes.features(extractor, pictures[at : at + batch_size], np.array(boxes[at : at + batch_size]))
                 for at in range(0, len(lessons), batch_size)
             ]
             features = [checks.finite_features(np.concatenate(level)) for level in zip(*found, strict=True)]

@@ -5,15 +5,18 @@ import types
 import keras
 import numpy as np
 import pytest
-from conftest import like, make_model
+from conftest import like, make_model, values
 from scipy import ndimage, special
 
 from keras_compnet._inputs.framing import resize
 from keras_compnet._inputs.image_files import crop_image
+from keras_compnet.backbones import build_extractor
+from keras_compnet.backbones.caching import run_extractor
+from keras_compnet.backbones.shrinking import at_size
 from keras_compnet.occlusion.pictures import OwnPictures
 from keras_compnet.scenes import claims, geometry, learning, order, outlines, reader, voting
 from keras_compnet.scenes.lessons import Teacher
-from keras_compnet.scenes.model import SceneModel
+from keras_compnet.scenes.model import SceneModel, view_size
 from keras_compnet.scenes.sampling import SceneSampler, carry, scenery_of
 from keras_compnet.synthetic.frames import draw_frame
 
@@ -47,6 +50,22 @@ class Crops(keras.utils.PyDataset):
 
     def __getitem__(self, index):
         return self.images, self.labels
+
+
+@pytest.mark.parametrize(("top", "size"), [([], (128, 128)), ([keras.layers.Reshape((7, 28, 4))], None)])
+def test_the_reader_looks_through_the_same_backbone_at_a_smaller_size(top, size):
+    layers = [keras.layers.AveragePooling2D(8), keras.layers.Conv2D(4, 2, 2), *top]
+    backbone = keras.Sequential([keras.Input((224, 224, 3)), *layers])
+    extractor = build_extractor(backbone, levels=1)
+    assert view_size(extractor) == size
+    if size:
+        extractor.set_weights([2 * weight for weight in extractor.get_weights()])
+        images = np.random.default_rng(0).integers(0, 256, (1, 224, 224, 3), "uint8")
+        [whole], [corner] = (
+            run_extractor(extractor, images),
+            run_extractor(at_size(extractor, size), images[:, :128, :128]),
+        )
+        np.testing.assert_allclose(values(corner), values(whole)[:, :8, :8], rtol=1e-4, atol=1e-3)
 
 
 @pytest.fixture(scope="module")

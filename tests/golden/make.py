@@ -29,7 +29,8 @@ def backbone(size=32):
         keras.layers.Conv2D(12, 3, 2, "same", name="mixing"),
         keras.layers.BatchNormalization(name="coarse"),
     ]
-    return keras.Sequential([keras.Input((size, size, 3)), *layers])
+    pooling = [keras.layers.AveragePooling2D(8)] * (size > 64)
+    return keras.Sequential([keras.Input((size, size, 3)), *pooling, *layers])
 
 
 def unfitted(size=32, **options):
@@ -51,14 +52,14 @@ def with_pixel_maps():
     return model
 
 
-def with_scenes():
+def with_scenes(size=32):
     from keras_compnet import data
     from keras_compnet.synthetic.frames import draw_frame, save_frames
 
-    model, rng = unfitted(), np.random.default_rng(0)
+    model, rng = unfitted(size), np.random.default_rng(0)
     with tempfile.TemporaryDirectory() as folder:
         path = save_frames((draw_frame(rng, 2, (48, 96), 32, classes=3) for _ in range(60)), Path(folder))
-        model.adapt(data.from_boxes(path, image_size=(32, 32)).train, verbose=0)
+        model.adapt(data.from_boxes(path, image_size=(size, size)).train, verbose=0)
     return model
 
 
@@ -104,6 +105,7 @@ MODELS = {
     "head.keras": head,  # from format 2
     "pixel_maps.keras": with_pixel_maps,  # from format 4
     "scenes.keras": with_scenes,  # from format 6
+    "large_scenes.keras": lambda: with_scenes(224),  # from format 7, with a smaller view for the reader
     "default.weights.h5": fitted,
 }
 
@@ -123,8 +125,9 @@ def answers(model, images, labels):
     x = images.astype("float32")
     if isinstance(model, kc.CompNet) and model.settings.keep_aspect:
         x = {"images": images, "sizes": np.resize([(32, 20), (17, 32), (32, 32)], (len(images), 2))}
-    found = {"predict": model.predict(x, verbose=0)}
-    if isinstance(model, kc.CompNet):
+    # A large model's maps would make a large file, so it only gets boxes.
+    found = {} if getattr(model, "image_shape", (0,))[0] > 64 else {"predict": model.predict(x, verbose=0)}
+    if found and isinstance(model, kc.CompNet):
         found |= {"class_names": model.class_names, **vars(model.explain(x))}
     if isinstance(model, kc.CompNet) and getattr(model._untracked, "scenes", None):
         boxes = [[2, 2, 30, 30], [20, 4, 62, 28], [66, 1, 85, 31], [170, 0, 200, 32]]
