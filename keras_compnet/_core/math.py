@@ -111,15 +111,17 @@ def area_matrix(source: int, target: int) -> np.ndarray:
     return (np.maximum(overlap, 0) * target / source).astype("float32")
 
 
-def resample(maps: Tensor, rows: Tensor, columns: Tensor) -> Tensor:
+def resample(maps: Tensor, rows: np.ndarray, columns: np.ndarray) -> Tensor:
     """Apply one matrix down and another across `(B, H, W)` maps."""
-    across = ops.matmul(maps, ops.transpose(columns))
-    return ops.swapaxes(ops.matmul(ops.swapaxes(across, 1, 2), ops.transpose(rows)), 1, 2)
+    return ops.squeeze(resample_planes(ops.expand_dims(maps, 1), rows, columns), 1)
 
 
 def resample_planes(planes: Tensor, rows: np.ndarray, columns: np.ndarray) -> Tensor:
     """`resample` for `(B, D, H, W)` planes. It transposes nothing, which matters at the size of an image."""
-    return ops.matmul(ops.convert_to_tensor(rows), ops.matmul(planes, ops.convert_to_tensor(columns.T)))
+    _, depth, height, width = planes.shape
+    across = ops.matmul(ops.reshape(planes, (-1, width)), ops.convert_to_tensor(columns.T))
+    down = ops.matmul(ops.convert_to_tensor(rows[None]), ops.reshape(across, (-1, height, len(columns))))
+    return ops.reshape(down, (-1, depth, len(rows), len(columns)))
 
 
 def resize_planes(

@@ -6,12 +6,13 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
+from keras import ops
 from scipy import special
 
 from keras_compnet._core import checks
 from keras_compnet._core.compiling import program_of
 from keras_compnet._core.devices import to_numpy
-from keras_compnet._core.math import interpolation_matrix
+from keras_compnet._core.math import interpolation_matrix, resize
 from keras_compnet._core.types import Tensor
 from keras_compnet._inputs import framing
 from keras_compnet._inputs.batches import Batch
@@ -62,10 +63,12 @@ def _details(
 
 
 def _at_once(
-    stages: Stages, images: Tensor, hidden: Tensor = None, sizes: Tensor = None, judged: Tensor = None
+    stages: Stages, images: Tensor, enlarge: bool, hidden: Tensor = None, sizes: Tensor = None, judged: Tensor = None
 ) -> tuple[Outputs, Sequence[Tensor]]:
     found, features = stages.run(images, hidden, sizes, judged)
     del found["visible_likelihood"]
+    if enlarge:
+        found["occlusion"] = ops.clip(resize(found["occlusion"], images.shape[1:3]), 0, 1)
     return found, features
 
 
@@ -82,10 +85,12 @@ class Explainer:
     def _judged(self, labels: np.ndarray | None) -> np.ndarray | None:
         return None if labels is None else labels[:, None] == np.arange(self.stages.head.num_classes)
 
-    def at_once(self, batch: Batch, labels: np.ndarray | None = None, refine: bool = True) -> tuple[Outputs, Seen]:
+    def at_once(
+        self, batch: Batch, labels: np.ndarray | None = None, refine: bool = True, enlarge: bool = False
+    ) -> tuple[Outputs, Seen]:
         """`looker` and `judge` as one compiled function, in which the two pixel maps share most of their work."""
         stages = (self.stages if refine else self.stages._replace(refiner=None)).learnt()
-        found, features = stages.compiled(_at_once)(batch.images, judged=self._judged(labels), **batch.hints)
+        found, features = stages.compiled(_at_once)(batch.images, enlarge, judged=self._judged(labels), **batch.hints)
         return _on_host(found), Seen(batch, features, None)
 
     def without_fences(self, batch: Batch) -> Batch:
@@ -131,7 +136,9 @@ class Explainer:
             if given is not None and len(given) < len(batch):
                 break
             plain = refine and not search and cache is None
-            outputs.append(self.at_once(batch, given)[0] if plain else self.judge(look(batch), given, search, refine))
+            outputs.append(
+                self.at_once(batch, given, enlarge=True)[0] if plain else self.judge(look(batch), given, search, refine)
+            )
         if labels is not None and done != len(labels):
             raise ValueError(f"`labels` must hold a class for each image. Received: {len(labels)} labels")
         return {name: np.concatenate([output[name] for output in outputs]) for name in outputs[0]}
@@ -161,10 +168,11 @@ def rejection_threshold(scores: np.ndarray, rate: float) -> float:
 def _explanation(
     outputs: Outputs, image_shape: tuple, threshold: float | None, given: np.ndarray | None
 ) -> Explanation:
-    labels, cells = outputs["logits"].argmax(axis=1), outputs["occlusion"]
-    rows, columns = (interpolation_matrix(cells.shape[axis + 1], image_shape[axis]) for axis in (0, 1))
-    occlusion = rows @ cells @ columns.T
-    np.clip(occlusion, 0, 1, out=occlusion)
+    labels, occlusion = outputs["logits"].argmax(axis=1), outputs["occlusion"]
+    if occlusion.shape[1:] != image_shape:
+        rows, columns = map(interpolation_matrix, occlusion.shape[1:], image_shape)
+        occlusion = rows @ occlusion @ columns.T
+        np.clip(occlusion, 0, 1, out=occlusion)
     return Explanation(
         probabilities=special.softmax(outputs["logits"], axis=1),
         labels=labels,

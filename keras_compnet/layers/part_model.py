@@ -47,7 +47,9 @@ class PartModel(Float32Layer):
 
     def closest_kernels(self, features: Tensor) -> Tensor:
         """From the very cosines of `likelihoods`, which a compiled graph then computes once."""
-        closest = ops.argmax(self.kernels.similarities(self._by_position(features)), axis=-1)
+        cosines = self.kernels.similarities(self._by_position(features))
+        # On floats, Keras's `argmax` makes several more passes.
+        closest = ops.argmax(ops.cast(cosines >= ops.max(cosines, axis=-1)[..., None], "int32"), axis=-1)
         return ops.reshape(ops.transpose(closest), (-1, *self.mixtures.grid))
 
     def likelihoods(self, features: Tensor, offset: float = 0.0, view: Tensor = None) -> Likelihoods:
