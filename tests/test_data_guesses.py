@@ -53,6 +53,7 @@ def test_a_box_under_any_names_gives_its_crop(folder, header, cells, columns):
     [
         ("bounding_box", '"[2, 4, 12, 16]"'),
         ("place", "2-4-12-16"),
+        ("Roi.X1,Roi.Y1,Roi.X2", "2,4,12"),
         ("Rahmen", "2 4 12 16"),
         ("outline", '"[(2, 4), (12, 4), (7, 16)]"'),
         ("bbox_left,bbox_top,bbox_width,bbox_height", "2,4,10,12"),

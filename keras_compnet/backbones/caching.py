@@ -5,7 +5,7 @@ import hashlib
 import json
 import tempfile
 import zipfile
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import TypeAlias
 
@@ -18,7 +18,7 @@ from keras_compnet._core.devices import to_numpy
 from keras_compnet._core.types import AnyPath, Tensor
 from keras_compnet._core.writing import blaming
 from keras_compnet._inputs import framing
-from keras_compnet._inputs.batches import Batch, in_groups, join
+from keras_compnet._inputs.batches import Batch, in_groups
 
 _NAME_KEYS = {"name", "keras_history", "shared_object_id", "input_layers", "output_layers", "trainable"}
 
@@ -39,7 +39,7 @@ def _without_names(config: object) -> object:
     return [_without_names(item) for item in config] if isinstance(config, list | tuple) else config
 
 
-def _fingerprint(extractor: keras.Model) -> bytes:
+def fingerprint_of(extractor: keras.Model) -> bytes:
     """Covers layers, options and weights. Names differ between equal models, so they are left out."""
     config = _without_names(keras.saving.serialize_keras_object(extractor))
     shapes = [output.shape for output in extractor.outputs]
@@ -148,7 +148,7 @@ def feature_function(extractor: keras.Model, cache: FeatureCache | None) -> Call
     """Images to features, for as long as the extractor's weights stay as they are."""
     if cache is None:
         return lambda images: run_extractor(extractor, images)
-    fingerprint = _fingerprint(extractor)
+    fingerprint = fingerprint_of(extractor)
     return lambda images: _stacked(cache._fetch(extractor, fingerprint, images)[1])
 
 
@@ -167,7 +167,7 @@ class CropFeatures:
     ) -> None:
         """`preparer` holds the weights that `prepare` depends on."""
         self.extractor, self.cache, self.prepare, self.preparer = extractor, cache, prepare, preparer
-        self.fingerprint = _fingerprint(extractor) if cache else b""
+        self.fingerprint = fingerprint_of(extractor) if cache else b""
 
     def __call__(self, crops: Sequence[np.ndarray]) -> list[Tensor]:
         if self.cache is None:
@@ -201,43 +201,3 @@ class CropFeatures:
 
 
 _align = compiled("grids", "extents")(framing.align)
-
-
-class CachedBatches(keras.utils.PyDataset):
-    """One pass over some data, replayed as features. In `examples`, cache keys stand for the images."""
-
-    def __init__(
-        self,
-        cache: FeatureCache,
-        extractor: keras.Model,
-        source: Iterable[Batch],
-        seed: int | None = None,
-        steps: int | None = None,
-    ) -> None:
-        """Each pass is reshuffled, unless `seed` is `None`. An epoch is one pass, or the next `steps` batches."""
-        super().__init__()
-        fingerprint = _fingerprint(extractor)
-        stored = [
-            batch.replace(images=np.array(cache._fetch(extractor, fingerprint, batch.images)[0])) for batch in source
-        ]
-        self.cache, self.batch_size, self.examples, self.seed = cache, len(stored[0]), join(stored), seed
-        self.per_pass = -(-len(self.examples) // self.batch_size)
-        self.steps, self.epoch = steps or self.per_pass, -1
-
-    def __len__(self) -> int:
-        return self.steps
-
-    def __getitem__(self, index: int) -> tuple:
-        passes, at = divmod(max(self.epoch, 0) * self.steps + index, self.per_pass)
-        rows = _order(len(self.examples), self.seed, passes)[at * self.batch_size : (at + 1) * self.batch_size]
-        batch = self.examples[rows]
-        inputs = {"features": tuple(self.cache._load(batch.images.tolist())), **batch.hints}
-        return keras.utils.pack_x_y_sample_weight(inputs, batch.labels, batch.sample_weight)
-
-    def on_epoch_begin(self) -> None:
-        self.epoch += 1
-
-
-@functools.lru_cache(2)
-def _order(count: int, seed: int | None, passes: int) -> np.ndarray:
-    return np.arange(count) if seed is None else np.random.default_rng([seed, passes]).permutation(count)

@@ -70,7 +70,7 @@ class CompNet(keras.Model):
         # Keras would track, and search on every save, anything set directly on the model.
         self._untracked = SimpleNamespace(class_names=checks.class_names(class_names), validation=None)
         vars(self._untracked).update(
-            fitting=False, restorer=None, logged=[], occluders=(OwnPictures(), None), scenes=None, trusted=False
+            fitting=False, restorer=None, logged=[], occluders=(OwnPictures(), None), scenes=None, trusted=[]
         )
         self.num_classes, self.image_shape = len(class_names), tuple(extractor.inputs[0].shape[1:])
         self._intake = Intake(self.image_shape, self.num_classes, settings.keep_aspect, settings.fill_hidden)

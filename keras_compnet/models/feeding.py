@@ -4,14 +4,15 @@ from __future__ import annotations
 
 import contextlib
 import warnings
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import TYPE_CHECKING
 
 import keras
 import numpy as np
 
 from keras_compnet._core import checks, devices
-from keras_compnet._core.types import DataSource, Labels, Tensor
+from keras_compnet._core.types import Config, DataSource, Labels, Tensor
+from keras_compnet._inputs import reading
 from keras_compnet.models.adapting import NOT_ADAPTED, require_adapted
 
 if TYPE_CHECKING:
@@ -26,11 +27,12 @@ _NESTED = (
 @contextlib.contextmanager
 def trusted(model: CompNet) -> Iterator[None]:
     """The steps that run meanwhile get data that is checked already."""
-    was, model._untracked.trusted = model._untracked.trusted, True
+    # A list, since several threads may be in here at once.
+    model._untracked.trusted.append(None)
     try:
         yield
     finally:
-        model._untracked.trusted = was
+        model._untracked.trusted.pop()
 
 
 @contextlib.contextmanager
@@ -53,6 +55,32 @@ def fed(
                 model._intake.checking(*source, labelled=labelled, replicas=devices.replicas(model))
             )
         yield x
+
+
+def watched_options(model: CompNet, options: Config, read_ahead: int, watches: contextlib.ExitStack) -> Config:
+    """The arguments of `fit`, with datasets that are checked as Keras reads them. Arrays are checked already."""
+
+    def watch(
+        x: DataSource, y: Labels | None, weights: Tensor, steps: int | None, least: Callable[[], int]
+    ) -> DataSource:
+        if reading.is_array(x):
+            return x
+        how: Config = {"labelled": True, "replicas": devices.replicas(model), "least": least}
+        return watches.enter_context(model._intake.checking(x, y, 32, steps, weights, **how))
+
+    training = options["x"], options["y"], options["sample_weight"], options["steps_per_epoch"]
+    epochs = max(options["epochs"] - options["initial_epoch"], 0)
+
+    def least() -> int:
+        planned = epochs * (options["steps_per_epoch"] or 1)
+        return min(planned, 1 if model.stop_training else max(read_ahead, 1))
+
+    watched = options | {"x": watch(*training, least)}
+    if options["validation_data"] is not None:
+        x, y, weights = keras.utils.unpack_x_y_sample_weight(options["validation_data"])
+        x = watch(x, y, weights, options["validation_steps"], lambda: 0)
+        watched["validation_data"] = keras.utils.pack_x_y_sample_weight(x, y, weights)
+    return watched
 
 
 def called_on(model: CompNet, inputs: Tensor) -> Tensor:

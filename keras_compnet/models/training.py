@@ -13,13 +13,14 @@ import keras
 import numpy as np
 
 from keras_compnet._core import checks, devices
-from keras_compnet._core.types import Config, DataSource, Labels, Masks, Tensor
+from keras_compnet._core.types import Config, DataSource, Masks
 from keras_compnet._inputs import reading
 from keras_compnet._inputs.batches import Batch
 from keras_compnet._inputs.repeats import MOST_IMAGES, until_known
-from keras_compnet.backbones.caching import Cache, CachedBatches, FeatureCache, as_cache
+from keras_compnet.backbones.caching import Cache, FeatureCache, as_cache
+from keras_compnet.backbones.replay import CachedBatches
 from keras_compnet.layers.pixel_maps import PixelMap
-from keras_compnet.models import feeding, fine_tuning, objective, restoring
+from keras_compnet.models import feeding, fine_tuning, stock_callbacks
 from keras_compnet.models.adapting import Source, calibrate_again, fit_in_closed_form, later_occluders
 from keras_compnet.models.copying import explainer_of
 from keras_compnet.models.pixel_training import learn_pixel_maps
@@ -29,8 +30,6 @@ from keras_compnet.occlusion.pictures import OwnPictures
 
 if TYPE_CHECKING:
     from keras_compnet.models.compnet import CompNet
-
-_BETTER = dict.fromkeys((*objective.TERMS, *restoring.TERMS), "min") | {"occluded_accuracy": "max"}
 
 
 def fit(
@@ -56,7 +55,7 @@ def fit(
         options, source, read_ahead = _prepared(model, dict(bound.arguments), own, occluders is not None, hidden, cache)
         steps = options["steps_per_epoch"] or reading.batch_count(options["x"], source.batch_size)
         begin(steps * options["initial_epoch"], steps * options["epochs"])
-        watched = options if cache else _watched(model, options, read_ahead, watches)
+        watched = options if cache else feeding.watched_options(model, options, read_ahead, watches)
         if (validation := watched["validation_data"]) is not None:
             model._untracked.validation = tuple(map(id, keras.utils.unpack_x_y_sample_weight(validation)[:2]))
         try:
@@ -102,7 +101,7 @@ def _prepared(
     if options["validation_split"] and validation is None:
         (x, y, weights), validation = _split_off_validation((x, y, weights), options["validation_split"])
     options["class_weight"] = feeding.class_weights(options["class_weight"], model.class_names)
-    options["callbacks"] = _ready_to_monitor(options["callbacks"])
+    options["callbacks"] = stock_callbacks.ready_to_monitor(options["callbacks"])
     replicas, read = devices.replicas(model), functools.partial(model._intake.for_backbone, labelled=True)
     if validation is not None:
         val_x, val_y, val_weights = keras.utils.unpack_x_y_sample_weight(validation)
@@ -130,7 +129,7 @@ def _prepared(
 
     source = Source(as_fit_reads, own, size, options["verbose"], cache)
     if not model.adapted or model.extractor.trainable_weights:
-        _restore_backups(model, options["callbacks"])
+        stock_callbacks.restore_backups(model, options["callbacks"])
     if not model.adapted:
         reading.require_rereadable(x)
         fit_in_closed_form(model, source)
@@ -168,44 +167,6 @@ def _warn_of_cut() -> None:
     )
 
 
-def _watched(model: CompNet, options: Config, read_ahead: int, watches: contextlib.ExitStack) -> Config:
-    """`options`, with datasets that are checked as Keras reads them. `_prepared` has read the arrays."""
-
-    def watch(
-        x: DataSource, y: Labels | None, weights: Tensor, steps: int | None, least: Callable[[], int]
-    ) -> DataSource:
-        if reading.is_array(x):
-            return x
-        how: Config = {"labelled": True, "replicas": devices.replicas(model), "least": least}
-        return watches.enter_context(model._intake.checking(x, y, 32, steps, weights, **how))
-
-    training = options["x"], options["y"], options["sample_weight"], options["steps_per_epoch"]
-    epochs = max(options["epochs"] - options["initial_epoch"], 0)
-
-    def least() -> int:
-        planned = epochs * (options["steps_per_epoch"] or 1)
-        return min(planned, 1 if model.stop_training else max(read_ahead, 1))
-
-    watched = options | {"x": watch(*training, least)}
-    if options["validation_data"] is not None:
-        x, y, weights = keras.utils.unpack_x_y_sample_weight(options["validation_data"])
-        x = watch(x, y, weights, options["validation_steps"], lambda: 0)
-        watched["validation_data"] = keras.utils.pack_x_y_sample_weight(x, y, weights)
-    return watched
-
-
-def _ready_to_monitor(callbacks: list | keras.callbacks.CallbackList | None) -> list | keras.callbacks.CallbackList:
-    """Keras knows which way is better only for compiled metrics, and a callback sees only earlier ones' logs."""
-    listed = [one for one in keras.tree.flatten(getattr(callbacks, "callbacks", callbacks)) if one is not None]
-    for callback in listed:
-        name = str(getattr(callback, "monitor", "")).removeprefix("val_")
-        if getattr(callback, "mode", None) == "auto" and name in _BETTER:
-            callback.mode = _BETTER[name]
-    if isinstance(callbacks, keras.callbacks.CallbackList):
-        return callbacks
-    return sorted(listed, key=lambda callback: not getattr(callback, "_adds_to_logs", False))
-
-
 def _split_off_validation(data: tuple, fraction: float) -> tuple[tuple, tuple]:
     """Keras's `validation_split`, done early so that `adapt` never sees the validation rows."""
     checks.between("validation_split", fraction, 0, 1)
@@ -217,11 +178,3 @@ def _split_off_validation(data: tuple, fraction: float) -> tuple[tuple, tuple]:
         raise ValueError(f"`validation_split={fraction}` leaves one side of {total} images empty. Change it.")
     first = keras.tree.map_structure(lambda part: None if part is None else part[:cut], data)
     return first, keras.tree.map_structure(lambda part: None if part is None else part[cut:], data)
-
-
-def _restore_backups(model: keras.Model, callbacks: list | keras.callbacks.CallbackList | None) -> None:
-    """Restore now what `BackupAndRestore` would restore later, so that a resumed run does not adapt again."""
-    for callback in keras.tree.flatten(getattr(callbacks, "callbacks", callbacks)):
-        if isinstance(callback, keras.callbacks.BackupAndRestore):
-            callback.set_model(model)
-            callback.on_train_begin()

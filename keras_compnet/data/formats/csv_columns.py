@@ -150,7 +150,8 @@ def _report_passed_over(path: Path, titles: Sequence[str], rows: Sequence[Sequen
     numeric = [at for at in unused if held[at] == 1 or (held[at] and held[at] % 2 == 0)]
     # A width and a height may be the box's own if its corner comes just before them.
     in_a_row = any({at - 2, at - 1, at + 1} <= set(numeric) for at in numeric if at == found.get(("width",)))
-    if in_a_row or sum(held[at] for at in numeric if at not in sides) >= 4:
+    edges = {word for word in " ".join(_CORNERS).split() for at in numeric if word in plain(titles[at])}
+    if in_a_row or len(edges) > 2 or sum(held[at] for at in numeric if at not in sides) >= 4:
         names = [titles[at] for at in numeric][:12]
         warnings.warn(
             f"Whole photos are used, but the columns {names} of {path} may hold a box. {REMEDY}", stacklevel=1
