@@ -12,6 +12,9 @@ import numpy as np
 from keras_compnet._core import fusing
 from keras_compnet._core.types import Tensor
 
+# Of one function. On JAX every size of data has its own, and a process may adapt any number of times.
+_MOST_PROGRAMS = 64
+
 
 def _is_data(leaf: object) -> bool:
     return hasattr(leaf, "shape")
@@ -81,10 +84,13 @@ class Compiled:
         return _run(self._program(tuple(key), flat, tensors, shapes), tensors)
 
     def _program(self, key: Hashable, flat: Callable, tensors: Sequence[Tensor], shapes: Sequence[tuple]) -> Callable:
-        if key not in self.programs:
+        if (program := self.programs.pop(key, None)) is None:
             build = _on_jax if keras.backend.backend() == "jax" else _on_tensorflow
-            self.programs[key] = build(flat, tensors, shapes, [one for layer in self.layers for one in layer.variables])
-        return self.programs[key]
+            program = build(flat, tensors, shapes, [one for layer in self.layers for one in layer.variables])
+        self.programs[key] = program
+        for unused in list(self.programs)[:-_MOST_PROGRAMS]:
+            self.programs.pop(unused, None)
+        return program
 
 
 def _as_tensor(value: Tensor) -> Tensor:

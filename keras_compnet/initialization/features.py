@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 from keras import ops
+from scipy import linalg
 
 from keras_compnet._core import checks, math
 from keras_compnet._core.compiling import compiled
@@ -17,6 +18,8 @@ Extract = Callable[[Sequence[np.ndarray]], Sequence[Tensor]]
 Whitening = tuple[np.ndarray, np.ndarray]  # centre and projection
 CHUNK = 32
 _WHITENING_SAMPLE = 8000
+# Of more channels only the leading axes are wanted, which SciPy finds several times sooner than a backend finds all.
+_WIDEST_ON_DEVICE = 512
 
 
 @dataclass
@@ -129,11 +132,16 @@ def _principal_axes(vectors: Tensor, of_objects: Tensor, of_all: Tensor) -> tupl
     return centre, ops.einsum("nd,ne->de", spread, spread)
 
 
-@compiled()
-def _projection(covariance: Tensor, units: int) -> Tensor:
-    variances, axes = ops.eigh(covariance)
-    scales = ops.power(ops.maximum(variances, 0) + 0.1 * ops.mean(variances) + 1e-12, -0.25)
-    return (axes * scales)[:, -units:]
+_eigh = compiled()(lambda matrix: ops.eigh(matrix))
+
+
+def _projection(covariance: Tensor, units: int) -> np.ndarray:
+    matrix = checks.finite_features(to_numpy(covariance))
+    if len(matrix) <= _WIDEST_ON_DEVICE:
+        variances, axes = (to_numpy(part)[..., -units:] for part in _eigh(covariance))
+    else:
+        variances, axes = linalg.eigh(matrix, subset_by_index=(max(len(matrix) - units, 0), len(matrix) - 1))
+    return (axes * (np.maximum(variances, 0) + 0.1 * matrix.diagonal().mean() + 1e-12) ** -0.25).astype("float32")
 
 
 def fit_whitening(clean: Sequence[Level], occluded: Sequence[Level], units: int, rng: np.random.Generator) -> Whitening:
@@ -149,4 +157,4 @@ def fit_whitening(clean: Sequence[Level], occluded: Sequence[Level], units: int,
         shares.append(np.repeat(totals / totals.sum() / each, each))
     of_objects = np.concatenate([shares[0], 0 * shares[1]])
     centre, covariance = _principal_axes(concatenated(vectors), of_objects, np.concatenate(shares) / 2)
-    return checks.finite_features(to_numpy(centre)), to_numpy(_projection(covariance, units))
+    return to_numpy(centre), _projection(covariance, units)

@@ -1,5 +1,6 @@
 """Which images the fit reads: a bounded sample of each class, the rest, held-out copies, and occluders."""
 
+import functools
 import itertools
 import zlib
 from collections import Counter
@@ -17,7 +18,7 @@ from keras_compnet.backbones.caching import CropFeatures
 from keras_compnet.initialization.features import Extract
 from keras_compnet.initialization.likeness import least_like_the_rest
 from keras_compnet.occlusion.pictures import OwnPictures
-from keras_compnet.synthetic.training import SURFACE_COUNT, occluder_surfaces
+from keras_compnet.synthetic.training import SURFACE_COUNT, occluded_copy, occluder_surfaces
 
 SAMPLE_IMAGES = 1024
 _LEAST_PER_CLASS = 4
@@ -148,4 +149,12 @@ class Drawing(NamedTuple):
     def digest(self) -> bytes:
         pictures = [(one.mode, one.size, zlib.crc32(one.tobytes())) for one in itertools.chain(*self.own)]
         sample = [(one.images.shape, zlib.crc32(np.ascontiguousarray(one.images).data)) for one in self.sample]
-        return repr((sample, self.sources.tolist(), self.shape, pictures, self.diffuse_share, self.seed)).encode()
+        fields = sample, self.sources.tolist(), self.shape, pictures, self.diffuse_share, self.seed
+        return repr((fields, self.surface_count, _handwriting())).encode()
+
+
+@functools.cache
+def _handwriting() -> int:
+    """Changes with the code that draws, so that a cache does not outlive it."""
+    rng, image = np.random.default_rng(0), np.arange(768).reshape(16, 16, 3).astype("uint8")
+    return zlib.crc32(np.stack([occluded_copy(image, [image], rng, 0.5)[0] for _ in range(24)]).tobytes())

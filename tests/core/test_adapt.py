@@ -16,7 +16,7 @@ from keras_compnet import (
 )
 from keras_compnet._core.math import blur_matrix
 from keras_compnet.backbones import caching
-from keras_compnet.initialization import adapt_layers, mixtures, parts, sampling
+from keras_compnet.initialization import adapt_layers, features, mixtures, parts, sampling
 from keras_compnet.initialization.clustering import Starts, spherical_kmeans
 from keras_compnet.initialization.regression import fit_logistic, fit_temperatures
 from keras_compnet.synthetic.training import occluder_surfaces
@@ -113,9 +113,9 @@ def test_images_beyond_the_sample_count_in_full_and_pass_the_backbone_once(capsy
     head.build(pixels.shape)
     adapt_layers(head, pixels, labels, backbone=backbone)
     directions, _, alpha, _ = parameters(head)
-    features = pixels - 127.5
-    norms = np.linalg.norm(features, axis=-1, keepdims=True)
-    shares = special.softmax(parts.ASSIGNMENT_CONCENTRATION * features / norms @ directions, axis=-1)
+    grids = pixels - 127.5
+    norms = np.linalg.norm(grids, axis=-1, keepdims=True)
+    shares = special.softmax(parts.ASSIGNMENT_CONCENTRATION * grids / norms @ directions, axis=-1)
     shares *= norms / norms.mean(axis=(1, 2), keepdims=True)
     for label in (0, 1):
         expected = reference_coefficients(shares[labels == label].sum(axis=0)[None], 1.0)[0]
@@ -137,11 +137,11 @@ def test_mixtures_separate_viewpoints():
     rng = np.random.default_rng(0)
     layouts = np.eye(8)[rng.integers(8, size=(2, 2, 4, 4))]  # class, viewpoint, row, column
     labels, views = np.arange(80) % 2, np.arange(80) // 40
-    features = (layouts[labels, views] + rng.normal(0, 0.05, (80, 4, 4, 8))).astype("float32")
+    grids = (layouts[labels, views] + rng.normal(0, 0.05, (80, 4, 4, 8))).astype("float32")
     head = CompositionalHead(2, 16, 2, return_maps=True)
-    head.build(features.shape)
-    adapt_layers(head, features, labels, verbose=0)
-    found = head(features)
+    head.build(grids.shape)
+    adapt_layers(head, grids, labels, verbose=0)
+    found = head(grids)
     assert (values(found["scores"]).argmax(axis=1) == labels).all()
     for label in (0, 1):
         agreement = values(found["mixtures"])[labels == label, label] == views[labels == label]
@@ -212,3 +212,11 @@ def test_a_warm_cache_spares_the_backbone_and_the_drawing_and_changes_nothing(ad
             with pytest.raises(TypeError, match="not callable"):
                 model.adapt(images, drawn[1], cache=cache, verbose=0)
     assert same_weights(warm, adapted_model)
+
+
+@pytest.mark.parametrize("widest", [512, 0], ids=["on the device", "with SciPy"])
+def test_whitening_keeps_the_leading_axes_and_damps_them(widest, monkeypatch):
+    monkeypatch.setattr(features, "_WIDEST_ON_DEVICE", widest)
+    axes, variances = np.linalg.qr(np.random.default_rng(0).normal(size=(6, 6)))[0], np.array([0, 1, 2, 4, 8, 15.0])
+    found = features._projection(keras.ops.convert_to_tensor(axes * variances @ axes.T, "float32"), 2)
+    np.testing.assert_allclose(np.abs(axes.T @ found), np.eye(6)[:, 4:] * (variances[4:] + 0.5) ** -0.25, atol=1e-4)

@@ -63,3 +63,13 @@ def test_a_fused_update_is_the_plain_one(monkeypatch):
     np.testing.assert_allclose(fused_losses, losses, rtol=1e-4)
     for found, expected in zip(fused_weights, weights, strict=True):
         np.testing.assert_allclose(found, expected, rtol=1e-3, atol=1e-5)
+
+
+@pytest.mark.skipif(keras.backend.backend() == "torch", reason="PyTorch keeps none")
+def test_only_the_latest_programs_are_kept(monkeypatch):
+    monkeypatch.setattr(compiling, "_MOST_PROGRAMS", 2)
+    traced = []
+    double = compiling.compiled()(lambda x: traced.append(x.shape[0]) or 2 * x)
+    for size in (1, 2, 1, 3, 1, 2):
+        double(np.ones(size))
+    assert traced == [1, 2, 3, 2]
