@@ -87,7 +87,7 @@ def scores(
     for alphas, scales in itertools.product(mixtures, ops.unstack(log_concentrations)):
         parts = [one._replace(mixtures=alpha) for one, alpha in zip(shared, alphas, strict=True)]
         with form.having(parts, scales, zero):
-            objects, occluders, importance = head.combine(head.likelihoods(vectors), norms)
+            objects, occluders, importance = head.combine(head.likelihoods(vectors, via_cosines=True), norms)
             found += [head.reasoning.scores(objects, occluders + prior, importance) for prior in ops.unstack(priors)]
     return [ops.stack(found, axis=1)]
 

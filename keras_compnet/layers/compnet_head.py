@@ -111,10 +111,12 @@ class CompNetHead(Float32Layer):
             features = [whitening(level) for whitening, level in zip(self.whitenings, features, strict=True)]
         return list(features), norms
 
-    def likelihoods(self, vectors: Sequence[Tensor], view: Tensor = None) -> list[Likelihoods]:
+    def likelihoods(
+        self, vectors: Sequence[Tensor], view: Tensor = None, via_cosines: bool = False
+    ) -> list[Likelihoods]:
         """Relative to the uniform density, which removes a constant in the hundreds from scores and losses."""
         return [
-            part.likelihoods(level, math.log_sphere_area(part.kernels.dimension), view)
+            part.likelihoods(level, math.log_sphere_area(part.kernels.dimension), view, via_cosines)
             for part, level in zip(self.parts, vectors, strict=True)
         ]
 
@@ -143,7 +145,7 @@ class CompNetHead(Float32Layer):
         if extents is not None:
             inputs = [framing.align(level, extents) for level in inputs]
         vectors, norms = self.prepare(inputs)
-        levels, hidden = self.likelihoods(vectors, view), self.cells(hidden, extents)
+        levels, hidden = self.likelihoods(vectors, view, via_cosines=explain), self.cells(hidden, extents)
         joint = self.combine(levels, norms)
         result = self.reasoning.reason(*joint, hidden, judged)
         outputs = {"logits": self.temperature * result["scores"], "visible_likelihood": result["visible_likelihood"]}

@@ -52,10 +52,12 @@ class PartModel(Float32Layer):
         closest = ops.argmax(ops.cast(cosines >= ops.max(cosines, axis=-1)[..., None], "int32"), axis=-1)
         return ops.reshape(ops.transpose(closest), (-1, *self.mixtures.grid))
 
-    def likelihoods(self, features: Tensor, offset: float = 0.0, view: Tensor = None) -> Likelihoods:
+    def likelihoods(
+        self, features: Tensor, offset: float = 0.0, view: Tensor = None, via_cosines: bool = False
+    ) -> Likelihoods:
         """`offset` is added to `E` and `O`."""
         grid = self.mixtures.grid
-        densities, shift, closest = self.kernels.densities(self._by_position(features))
+        densities, shift, closest = self.kernels.densities(self._by_position(features), via_cosines)
         occluders = ops.swapaxes(self.occluders.mix(densities, shift + offset), 0, 1)
         return Likelihoods(
             self.mixtures.mix(densities, shift + offset, view),

@@ -81,25 +81,34 @@ class VMFKernel(Float32Layer):
 
     def similarities(self, features: Tensor) -> Tensor:
         """Cosines between features of any rank and the kernels."""
+        return self._project(features, 1.0)
+
+    def _project(self, features: Tensor, scale: Tensor) -> Tensor:
         # Normalising here keeps gradients tangent to the sphere, so none is wasted on length.
-        return ops.matmul(unit(ops.cast(features, "float32")), unit(self.directions, axis=0))
+        return ops.matmul(unit(ops.cast(features, "float32")), unit(self.directions, axis=0) * scale)
 
     def _regularize(self, closest: Tensor) -> None:
         if self.similarity_regularizer is not None:
             self.add_loss(self.similarity_regularizer(closest))
 
-    def densities(self, features: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        """Densities over their largest, the log of that largest, and the largest cosine."""
+    def densities(self, features: Tensor, via_cosines: bool = False) -> tuple[Tensor, Tensor, Tensor]:
+        """Densities over their largest, the log of that largest, and the largest cosine.
+
+        `via_cosines` costs a pass over all kernels, but spares a product in a graph that has other uses for those.
+        """
         concentration = self.concentration
         log_z = log_normalizer(concentration, self.dimension)
-        cosines = self.similarities(features)
-        closest = ops.max(cosines, axis=-1)
         if self.trainable_concentration:
-            scaled, shift = scaled_densities(cosines * concentration - log_z)
+            cosines = self.similarities(features)
+            closest, (scaled, shift) = ops.max(cosines, axis=-1), scaled_densities(cosines * concentration - log_z)
         else:
             # One σ means one log Z, which can join the shift and spare a pass over all kernels.
+            scale = 1.0 if via_cosines else concentration
+            values = self._project(features, scale)
+            closest = ops.max(values, axis=-1)
             peak = ops.stop_gradient(closest)[..., None]
-            scaled, shift = ops.exp((cosines - peak) * concentration[0]), peak * concentration - log_z
+            scaled = ops.exp((values - peak) * concentration[0] if via_cosines else values - peak)
+            closest, shift = closest / scale, peak * ops.stop_gradient(concentration / scale) - log_z
         self._regularize(closest)
         return scaled, shift, closest
 
