@@ -14,7 +14,7 @@ import keras
 import numpy as np
 
 from keras_compnet import FeatureCache, build_compnet, data
-from keras_compnet.backbones.caching import _fingerprint
+from keras_compnet.backbones.caching import fingerprint_of
 from keras_compnet.evaluation import compare, pooled_baseline
 from keras_compnet.occlusion import KINDS, OcclusionGenerator
 
@@ -45,7 +45,7 @@ class SharedPass(FeatureCache):
         super().__init__(directory)
         self.reference, self.probe = reference, probe.astype("float32")
         self.expected = keras.tree.flatten(reference.predict_on_batch(self.probe))
-        self.fingerprint, self.positions = _fingerprint(reference), {}
+        self.fingerprint, self.positions = fingerprint_of(reference), {}
 
     def _store(self, extractor, fingerprint, images):
         if fingerprint not in self.positions:

@@ -1,5 +1,7 @@
 """Data that comes as a stream is checked, not used up, and read as far as `fit` would read it."""
 
+import warnings
+
 import keras
 import numpy as np
 import pytest
@@ -57,8 +59,8 @@ def test_what_comes_beside_the_images_is_not_for_predict(adapted_model):
         assert len(adapted_model.predict(data, verbose=0)) == 4
 
 
-@pytest.mark.filterwarnings("ignore:Your input ran out")
 def test_a_generator_that_adapt_has_drawn_on_is_named():
+    warnings.filterwarnings("ignore", "Your input ran out")
     model = make_model(recipe="paper")
     model.compile()
     # How many batches are left depends on how far TensorFlow has read ahead.

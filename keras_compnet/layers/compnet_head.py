@@ -145,7 +145,7 @@ class CompNetHead(Float32Layer):
         if extents is not None:
             inputs = [framing.align(level, extents) for level in inputs]
         vectors, norms = self.prepare(inputs)
-        levels, hidden = self.likelihoods(vectors, view, via_cosines=explain), self.cells(hidden, extents)
+        levels, hidden = self.likelihoods(vectors, view, explain), self.cells(hidden, extents)
         joint = self.combine(levels, norms)
         result = self.reasoning.reason(*joint, hidden, judged)
         outputs = {"logits": self.temperature * result["scores"], "visible_likelihood": result["visible_likelihood"]}
