@@ -47,14 +47,15 @@ class SharedPass(FeatureCache):
         self.expected = keras.tree.flatten(reference.predict_on_batch(self.probe))
         self.fingerprint, self.positions = fingerprint_of(reference), {}
 
-    def _store(self, extractor, fingerprint, images):
+    def _fetch(self, extractor, fingerprint, images):
         if fingerprint not in self.positions:
             outputs = keras.tree.flatten(extractor.predict_on_batch(self.probe))
             self.positions[fingerprint] = [self._position(output) for output in outputs]
         if None in self.positions[fingerprint]:
-            return super()._store(extractor, fingerprint, images)
+            return super()._fetch(extractor, fingerprint, images)
         suffix = ":" + ",".join(map(str, self.positions[fingerprint]))
-        return [key + suffix for key in super()._store(self.reference, self.fingerprint, images)]
+        keys, entries = super()._fetch(self.reference, self.fingerprint, images)
+        return [key + suffix for key in keys], [[entry[at] for at in self.positions[fingerprint]] for entry in entries]
 
     def _load(self, keys):
         """A key that ends in `:1` asks for the reference's second output only."""
