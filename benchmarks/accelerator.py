@@ -13,7 +13,7 @@ from pathlib import Path
 
 ROOT = Path(__file__).resolve().parents[1]
 WHERE = "import keras; x = keras.ops.ones(2) + 1; print(x.device)"
-TESTS = ["-m", "pytest", "-q", *(f"tests/core/test_{name}.py" for name in ("math", "layers", "adapt", "training"))]
+TESTS = ["-m", "pytest", "-q", "tests/core", "tests/layers", "tests/initialization", "tests/training/test_training.py"]
 MODEL = ["--backbone", "ResNet50", "--no-weights", "--policy", "mixed_float16"]
 BENCHMARKS = [
     ["benchmarks/model_speed.py", "--parts", "prediction", "adapt", "fine_tuning", "cache"],

@@ -47,20 +47,20 @@ class SharedPass(FeatureCache):
         self.expected = keras.tree.flatten(reference.predict_on_batch(self.probe))
         self.fingerprint, self.positions = fingerprint_of(reference), {}
 
-    def _fetch(self, extractor, fingerprint, images):
+    def fetch(self, extractor, fingerprint, images):
         if fingerprint not in self.positions:
             outputs = keras.tree.flatten(extractor.predict_on_batch(self.probe))
             self.positions[fingerprint] = [self._position(output) for output in outputs]
         if None in self.positions[fingerprint]:
-            return super()._fetch(extractor, fingerprint, images)
+            return super().fetch(extractor, fingerprint, images)
         suffix = ":" + ",".join(map(str, self.positions[fingerprint]))
-        keys, entries = super()._fetch(self.reference, self.fingerprint, images)
+        keys, entries = super().fetch(self.reference, self.fingerprint, images)
         return [key + suffix for key in keys], [[entry[at] for at in self.positions[fingerprint]] for entry in entries]
 
-    def _load(self, keys):
+    def load(self, keys):
         """A key that ends in `:1` asks for the reference's second output only."""
         names, _, suffixes = zip(*(key.partition(":") for key in keys), strict=True)
-        features = super()._load(names)
+        features = super().load(names)
         return [features[int(position)] for position in suffixes[0].split(",")] if suffixes[0] else features
 
     def _position(self, output):
@@ -88,7 +88,7 @@ def train_models(args, train, class_names, seed, directory):
     models = {}
     for name, options in BASELINES.items():
         log(seed, name)
-        models[name] = pooled_baseline(default, *train, generator=generator, cache=cache, seed=seed, **options)
+        models[name] = pooled_baseline(default, *train, occluders=generator, cache=cache, seed=seed, **options)
     variants = {PAPER: {"recipe": "paper"}, ADAPTED: {}, FITTED: {}}
     if args.ablations:
         variants |= {"Last layer only": {"feature_layers": default.extractor.output_names[-1]}} | ABLATIONS
@@ -115,7 +115,7 @@ def measure(args, directory):
         log(seed, "scoring")
         options = {"kinds": args.kinds, "max_images": args.max_images, "copies": args.copies, "seed": seed}
         for name, report in compare(
-            models, *test, generator=generator, occluded=occluded, cache=cache, **options
+            models, *test, occluders=generator, occluded=occluded, cache=cache, **options
         ).items():
             runs[name].append(report)
         del models, cache
@@ -128,8 +128,8 @@ def pooled(reports):
     first = reports[0]
     return dataclasses.replace(
         first,
-        _outcomes={cell: np.concatenate([run._outcomes[cell] for run in reports]) for cell in first._outcomes},
-        _pixels={cell: np.sum([run._pixels[cell] for run in reports], axis=0) for cell in first._pixels},
+        outcomes={cell: np.concatenate([run.outcomes[cell] for run in reports]) for cell in first.outcomes},
+        pixels={cell: np.sum([run.pixels[cell] for run in reports], axis=0) for cell in first.pixels},
     )
 
 

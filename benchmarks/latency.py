@@ -13,9 +13,9 @@ from measuring import add_model_options, best_seconds, compnet, pooled, print_ma
 
 from keras_compnet import CompNet, data
 from keras_compnet._inputs.image_files import crop_image
-from keras_compnet.scenes import learning
 from keras_compnet.synthetic.frames import draw_frame, save_frames
 from keras_compnet.synthetic.objects import draw_objects
+from keras_compnet.training import box_head, mask_head
 
 BOXES = 10
 
@@ -36,7 +36,7 @@ def with_scenes(model: CompNet, options: Namespace) -> CompNet:
     """It learns too little to be of use, which does not change its time. `from_boxes` needs TensorFlow."""
     copy, rng = compnet(options), np.random.default_rng(1)
     copy.set_weights(model.get_weights())
-    learning._MOST_LESSONS, learning._EPOCHS = 64, 1
+    box_head._MOST_SAMPLES, mask_head._EPOCHS = 64, 1
     with tempfile.TemporaryDirectory() as folder:
         frames = save_frames((draw_frame(rng, 3, (192, 384), 96, classes=2) for _ in range(8)), Path(folder))
         copy.learn_scenes(data.from_boxes(frames), verbose=0)

@@ -24,7 +24,7 @@ from measuring import (
 )
 
 from keras_compnet import FeatureCache
-from keras_compnet._core import compiling
+from keras_compnet._backend import compiling
 
 
 def arrays(data: Drawings) -> list[np.ndarray]:

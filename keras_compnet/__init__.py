@@ -21,7 +21,6 @@ from typing import TYPE_CHECKING
 from keras_compnet import initialization, layers, losses, occlusion, regularizers
 from keras_compnet.backbones.caching import FeatureCache
 from keras_compnet.cli.version import __version__
-from keras_compnet.inference import Explanation
 from keras_compnet.layers import (
     CompNetHead,
     CompositionalHead,
@@ -31,7 +30,7 @@ from keras_compnet.layers import (
     VMFKernel,
 )
 from keras_compnet.models import CompNet, build_compnet
-from keras_compnet.scenes import FrameExplanation
+from keras_compnet.structures.explanations import Explanation, FrameExplanation
 
 if TYPE_CHECKING:
     from keras_compnet import callbacks, data, evaluation, plots, tuning  # noqa: F401

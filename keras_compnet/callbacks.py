@@ -12,13 +12,13 @@ from PIL import Image
 from keras_compnet import plots
 from keras_compnet._core import checks
 from keras_compnet._core.types import AnyPath, DataSource, Labels
-from keras_compnet._inputs.batches import join
 from keras_compnet._inputs.class_order import DataClasses
 from keras_compnet.backbones.caching import FeatureCache, as_cache
 from keras_compnet.evaluation import streams
-from keras_compnet.inference.explanation import Explanation
 from keras_compnet.models.compnet import CompNet
-from keras_compnet.occlusion.generator import KINDS, LEVELS, Occluders, OcclusionGenerator, checked_kinds, generator_of
+from keras_compnet.occlusion.generator import KINDS, LEVELS, Occluders, checked_kinds, generator_of
+from keras_compnet.structures.batches import join
+from keras_compnet.structures.explanations import Explanation
 
 __all__ = ["OcclusionMonitor"]
 
@@ -36,7 +36,7 @@ class OcclusionMonitor(keras.callbacks.Callback):
         log_dir: Receives a run named `occlusion`: overlays, accuracy by level, kernel and mixture use,
             and the kernels for the projector.
         kinds: Kinds of occluder, which the images take in turn.
-        occluders, generator: Your own textures and cut-outs, as for `evaluation.evaluate`.
+        occluders: Your own textures and cut-outs, as for `evaluation.evaluate`.
         max_images: Size of the sample. It is held four times: clean, and at each level.
         cache: A `FeatureCache`, so that a frozen backbone sees each image once.
         seed: Fixes the sample, and the occluders unless an `OcclusionGenerator` is given.
@@ -47,7 +47,7 @@ class OcclusionMonitor(keras.callbacks.Callback):
     True
     """
 
-    _adds_to_logs = True  # so `fit` runs it before the callbacks that read them
+    adds_to_logs = True  # so `fit` runs it before the callbacks that read them
 
     def __init__(
         self,
@@ -57,7 +57,6 @@ class OcclusionMonitor(keras.callbacks.Callback):
         log_dir: AnyPath | None = None,
         kinds: Sequence[str] = KINDS,
         occluders: Occluders | None = None,
-        generator: OcclusionGenerator | None = None,
         max_images: int = 256,
         cache: FeatureCache | None = None,
         seed: int = 0,
@@ -68,7 +67,7 @@ class OcclusionMonitor(keras.callbacks.Callback):
             raise ValueError(f"`kinds` must name at least one of {list(KINDS)}. Received: kinds={kinds!r}")
         self.log_dir = log_dir
         self.cache = as_cache(cache)
-        generator = generator_of(occluders, generator, seed)
+        generator = generator_of(occluders, seed)
         kept = streams.subset(streams.read(x, y, 32), checks.count("max_images", max_images), seed)
         # Shuffled, so that the first few, which are drawn, are not all of one class.
         kept = kept[np.random.default_rng(seed).permutation(len(kept))]
@@ -89,7 +88,7 @@ class OcclusionMonitor(keras.callbacks.Callback):
         if not isinstance(self.model, CompNet):
             raise TypeError(f"OcclusionMonitor watches a CompNet. Received: model={type(self.model).__name__}")
         # Here, so that a mistake does not cost an epoch.
-        self.model._intake.check(self._batches["clean"].inputs, self._labels, labelled=True)
+        self.model.adapter.check(self._batches["clean"].inputs, self._labels, labelled=True)
 
     def on_epoch_end(self, epoch: int, logs: dict | None = None) -> None:
         accuracy = {level: self._accuracy(self._explain(level)) for level in LEVELS}

@@ -3,7 +3,6 @@
 import keras
 from keras import ops
 
-from keras_compnet._core.fusing import fuse_update
 from keras_compnet._core.math import unit
 from keras_compnet._core.types import Config, Hook, Tensor
 
@@ -56,6 +55,5 @@ class ScaledSimplex(_Projection):
     """
 
     def project(self, weight: Tensor) -> Tensor:
-        fuse_update(weight)
         weight = ops.maximum(weight, 1e-6)
         return weight * (1 / ops.mean(weight, axis=-1, keepdims=True))

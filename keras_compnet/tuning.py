@@ -8,17 +8,17 @@ import keras
 import keras_tuner
 import numpy as np
 
+from keras_compnet._backend.private import resolved_seed, tuner_checkpoints
 from keras_compnet._core import checks
-from keras_compnet._core.seeds import resolved_seed
 from keras_compnet._core.types import Backbone, Config, DataSource
 from keras_compnet._inputs.reading import has_length, read
 from keras_compnet.backbones import hub
 from keras_compnet.backbones.caching import FeatureCache, as_cache
 from keras_compnet.backbones.extractor import build_extractor, load_backbone
 from keras_compnet.callbacks import OcclusionMonitor
-from keras_compnet.models import recipes
 from keras_compnet.models.builder import build_compnet
 from keras_compnet.models.compnet import CompNet
+from keras_compnet.training import recipes
 
 __all__ = ["OCCLUDED_ACCURACY", "CompNetHyperModel"]
 
@@ -144,7 +144,7 @@ class CompNetHyperModel(keras_tuner.HyperModel):
         monitors = monitors or [self._default_monitor(model, kwargs)]
         for monitor in monitors:
             monitor.cache = cache
-        history = model.fit(*args, callbacks=[*monitors, *others], **kwargs)
+        history = model.fit(*args, **kwargs | {"callbacks": [*monitors, *others]})
         if model.extractor.trainable_weights and model.settings.calibrated:
             _recalibrate_best_epoch(model, others, dict(zip("xy", args, strict=False)) | kwargs)
         return history
@@ -159,13 +159,13 @@ class CompNetHyperModel(keras_tuner.HyperModel):
             )
         if self._monitor is None or self._monitor[0] is not validation_data:
             x, y = validation_data[:2] if isinstance(validation_data, tuple | list) else (validation_data, None)
-            self._monitor = validation_data, OcclusionMonitor(read(model._intake.labelled(x), y, steps=steps))
+            self._monitor = validation_data, OcclusionMonitor(read(model.adapter.labelled(x), y, steps=steps))
         return self._monitor[1]
 
 
 def _recalibrate_best_epoch(model: CompNet, callbacks: Sequence[keras.callbacks.Callback], options: Config) -> None:
     """The tuner keeps the weights of an epoch's end, which come before the recalibration that ends `fit`."""
-    for path in (callback.filepath for callback in callbacks if type(callback).__name__ == "SaveBestEpoch"):
+    for path in tuner_checkpoints(callbacks):
         model.load_weights(path)
         steps = None if has_length(options["x"]) else options.get("steps_per_epoch")
         given = {name: options[name] for name in ("x", "y", "hidden", "verbose") if name in options}

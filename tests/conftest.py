@@ -7,10 +7,11 @@ from pathlib import Path
 import keras
 import numpy as np
 import pytest
+from drawn_frames import Crops, drawn_frames
 
 from keras_compnet import build_compnet
-from keras_compnet._core import compiling
-from keras_compnet.scenes import learning
+from keras_compnet._backend import compiling
+from keras_compnet.training import box_head, mask_head
 
 
 def draw_stripes(count=48, classes=3, seed=0, size=(32, 32)):
@@ -49,6 +50,12 @@ def like(adapted, **options):
     return model
 
 
+def copy_of(model):
+    copy = type(model).from_config(model.get_config())
+    copy.set_weights(model.get_weights())
+    return copy
+
+
 def values(tensor):
     return np.asarray(keras.ops.convert_to_numpy(tensor), float)
 
@@ -78,6 +85,12 @@ _RUN_EAGERLY, _PROGRAM = keras.Model.run_eagerly, compiling.Compiled._program
 def _without_tracing(self, key, function, *inputs):
     """The functions of `adapt` belong to no model, so all tests share their graphs."""
     return function if self.layers else _PROGRAM(self, key, function, *inputs)
+
+
+def pytest_ignore_collect(collection_path):
+    """Modules marked `tensorflow` may import it, and on the other backends it is blocked."""
+    if keras.backend.backend() != "tensorflow" and collection_path.match("test_*.py"):
+        return "pytest.mark.tensorflow" in collection_path.read_text() or None
 
 
 def pytest_runtest_setup(item):
@@ -117,7 +130,19 @@ def fresh_model(adapted_model):
 
 
 @pytest.fixture
-def few_lessons(monkeypatch):
+def few_samples(monkeypatch):
     """For tests of what `learn_scenes` is joined to, and not of what it learns."""
-    monkeypatch.setattr(learning, "_MOST_LESSONS", 32)
-    monkeypatch.setattr(learning, "_EPOCHS", 1)
+    monkeypatch.setattr(box_head, "_MOST_SAMPLES", 32)
+    monkeypatch.setattr(mask_head, "_EPOCHS", 1)
+
+
+@pytest.fixture(scope="session")
+def framed():
+    """A model that has learnt from frames."""
+    model = make_model()
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(keras.Model, "run_eagerly", property(lambda model: False, lambda model, value: None))
+        patch.setattr(box_head, "_MOST_SAMPLES", 384)
+        patch.setattr(mask_head, "_EPOCHS", 8)
+        model.adapt(Crops(drawn_frames(0, 40)), verbose=0)
+    return model

@@ -14,6 +14,8 @@ from tensorboard.util.tensor_util import make_ndarray
 from keras_compnet import FeatureCache, build_compnet
 from keras_compnet.callbacks import OcclusionMonitor
 
+pytestmark = pytest.mark.tensorflow
+
 LOSS_TAGS = {f"epoch_{name}" for name in ("loss", "class_loss", "weight_loss", "vmf_loss", "mixture_loss")}
 
 

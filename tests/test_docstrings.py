@@ -9,13 +9,15 @@ import keras
 import keras_tuner
 import numpy as np
 import pytest
+from conftest import copy_of
 from local_voc import prepare_voc
 from PIL import Image
 from test_public_names import MEMBERS, public_objects
 
 import keras_compnet
-from keras_compnet.models.copying import with_new_head
 from keras_compnet.synthetic.frames import draw_frame, save_frames
+
+pytestmark = pytest.mark.tensorflow
 
 # Users are given these, and do not make them.
 RESULTS = {"Adaptation", "CompNet", "Estimate", "Explanation", "Localisation", "Report", "Splits"}
@@ -56,7 +58,7 @@ def prelude(tmp_path_factory):
 
 
 @pytest.mark.parametrize(("name", "item"), documented())
-def test_the_docstring_is_complete_and_its_example_works(name, item, prelude, monkeypatch, few_lessons):
+def test_the_docstring_is_complete_and_its_example_works(name, item, prelude, monkeypatch, few_samples):
     text, signature = inspect.cleandoc(item.__doc__), inspect.signature(item)
     described = re.findall(r"\w+", " ".join(re.findall(r"^    ([\w*, ]+):", text.partition("Args:")[2], re.MULTILINE)))
     assert set(signature.parameters) - {"self", "kwargs"} <= set(described)
@@ -69,5 +71,5 @@ def test_the_docstring_is_complete_and_its_example_works(name, item, prelude, mo
         monkeypatch.setattr("tensorflow_datasets.download.DownloadManager.download_and_extract", None)
     module = importlib.import_module(".".join(part for part in name.split(".")[:-1] if part not in MEMBERS))
     if name.endswith("learn_scenes"):
-        names = names | {"model": with_new_head(names["model"], names["model"].class_names)}
+        names = names | {"model": copy_of(names["model"])}
     run_example(text, {public: getattr(module, public) for public in module.__all__} | names)

@@ -17,7 +17,7 @@ import keras_compnet
 from keras_compnet.synthetic.frames import draw_frame, save_frames
 
 ROOT = Path(__file__).parents[1]
-pytestmark = pytest.mark.filterwarnings("error::UserWarning")
+pytestmark = [pytest.mark.tensorflow, pytest.mark.filterwarnings("error::UserWarning")]
 SMALL = ["--size", "32", "--drawings", "30", "--epochs", "1"]
 
 
@@ -59,8 +59,8 @@ def small_resnet(monkeypatch):
     small = keras.Sequential([keras.Input((224, 224, 3)), keras.layers.AveragePooling2D(7), make_backbone()])
     build = functools.partial(keras_compnet.build_compnet, small)
     monkeypatch.setattr(keras_compnet, "build_compnet", lambda name, **options: build(**options))
-    for count in ("_FENCE_LESSONS", "_MAP_LESSONS"):
-        monkeypatch.setattr(f"keras_compnet.models.pixel_training.{count}", 16)
+    for count in ("_FENCE_SAMPLES", "_MAP_SAMPLES"):
+        monkeypatch.setattr(f"keras_compnet.training.fences.{count}", 16)
 
 
 def test_guide_code(small_resnet):
@@ -85,7 +85,7 @@ def test_readme_code(small_resnet):
     ("page", "result"),
     [("README.md", "frame.png"), pytest.param("docs/frames.md", "graded.json", marks=pytest.mark.slow)],
 )
-def test_the_code_for_frames(page, result, small_resnet, few_lessons):
+def test_the_code_for_frames(page, result, small_resnet, few_samples):
     rng = np.random.default_rng(0)
     save_frames((draw_frame(rng, 2, (48, 96), 32, classes=2) for _ in range(6)), Path("frames"))
     code = python_blocks(page)[-1]
@@ -116,7 +116,7 @@ def test_the_open_world_benchmark_prints_each_table(capsys, monkeypatch):
 
 
 @pytest.mark.slow
-def test_the_frames_benchmark_prints_both_rows(capsys, few_lessons):
+def test_the_frames_benchmark_prints_both_rows(capsys, few_samples):
     import frames
 
     frames.main(

@@ -8,12 +8,15 @@ from test_public_names import MODULES
 
 import keras_compnet
 
+pytestmark = pytest.mark.tensorflow
+
 PUBLIC = sorted({name.partition(".")[0] for name in MODULES} | {"cli"})
+INNER = ["inference", "saving", "structures", "training"]
 
 
-def test_the_top_holds_only_public_modules_and_private_packages():
+def test_the_top_holds_only_the_packages_of_the_layout():
     found = [one for one in pkgutil.iter_modules(keras_compnet.__path__) if one.name != "__main__"]
-    assert [one.name for one in found if not (one.ispkg and one.name.startswith("_"))] == PUBLIC
+    assert [one.name for one in found if not (one.ispkg and one.name.startswith("_"))] == sorted(PUBLIC + INNER)
 
 
 def test_public_modules_resolve_but_the_heavy_ones_wait_until_they_are_used():

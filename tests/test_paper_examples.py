@@ -11,6 +11,8 @@ import pytest
 from local_voc import prepare_voc
 from PIL import Image
 
+pytestmark = pytest.mark.tensorflow
+
 EXAMPLES = Path(__file__).parents[1] / "examples"
 VEHICLES = ["aeroplane", "bicycle", "bus", "car", "motorbike", "train"]
 CLASSES = [*VEHICLES, "boat", "bottle", "chair", "diningtable", "sofa", "tvmonitor"]

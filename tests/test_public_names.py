@@ -13,10 +13,12 @@ import pytest
 
 from keras_compnet.cli.arguments import parser
 
+pytestmark = pytest.mark.tensorflow
+
 RECORD = Path(__file__).with_name("public_names.json")
 MODULES = (
-    "backbones callbacks constraints data evaluation inference initialization layers losses models occlusion plots "
-    "regularizers scenes synthetic.objects tuning"
+    "backbones callbacks constraints data evaluation initialization layers losses models occlusion plots "
+    "regularizers synthetic.objects tuning"
 ).split()
 # Classes that users are given and do not make, and the documented members of classes that have others too.
 NOT_CONSTRUCTED = {"Adaptation", "Annotations", "BoxReview", "CompNet", "FrameExplanation", "Report"}
@@ -68,7 +70,7 @@ def flag(action):
 
 
 def today():
-    from keras_compnet.models.recipes import RECIPES
+    from keras_compnet.training.recipes import RECIPES
 
     names = {name: arguments(name, item) for name, item in public_objects()}
     [commands] = (action.choices for action in parser()._actions if action.dest == "command")

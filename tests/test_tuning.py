@@ -13,6 +13,8 @@ from keras_compnet.backbones import caching
 from keras_compnet.callbacks import OcclusionMonitor
 from keras_compnet.tuning import OCCLUDED_ACCURACY, CompNetHyperModel
 
+pytestmark = pytest.mark.tensorflow
+
 FIXED = {"num_classes": 3, "num_kernels": 32}
 
 

@@ -1,1 +1,1 @@
-"""Maths, argument checks, types and devices."""
+"""Maths, argument checks and types."""

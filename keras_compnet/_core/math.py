@@ -144,3 +144,31 @@ def resize(maps: Tensor, grid: Shape, matrix: Callable[[int, int], np.ndarray] =
     if tuple(maps.shape[1:]) == tuple(grid):
         return maps
     return resample(maps, matrix(maps.shape[1], grid[0]), matrix(maps.shape[2], grid[1]))
+
+
+def logit(probabilities: Tensor, floor: float = 1e-6) -> Tensor:
+    probabilities = ops.clip(probabilities, floor, 1 - floor)
+    return ops.log(probabilities / (1 - probabilities))
+
+
+def soft_assignment(planes: Tensor, count: int) -> Tensor:
+    """`(B, count, H, W)`: each pixel's share in `count` pixels that are sampled from its own `(B, D, H, W)` image."""
+    _, depth, height, width = planes.shape
+    flat = ops.reshape(planes, (-1, depth, height * width))
+    # A golden-ratio lattice covers the image evenly, and no fence lines up with it.
+    steps = np.arange(count) + 0.5
+    places = (steps * height // count) * width + (steps * 0.618034 % 1 * width) // 1
+    samples = ops.swapaxes(ops.take(flat, places.astype("int32"), axis=2), 1, 2)
+    logits = ops.matmul(samples, flat) - ops.sum(ops.square(samples), axis=2, keepdims=True) / 2
+    # The floor avoids denormal numbers, which are very slow.
+    weights = ops.exp(ops.maximum(logits - ops.max(logits, axis=1, keepdims=True), -20.0))
+    return ops.reshape(weights * (1 / ops.sum(weights, axis=1, keepdims=True)), (-1, count, height, width))
+
+
+def weighted_mean(maps: Tensor, weights: Tensor) -> Tensor:
+    """Over the last two axes. It is zero where nothing has weight."""
+    return ops.sum(maps * weights, axis=(-2, -1)) / ops.maximum(ops.sum(weights, axis=(-2, -1)), 1e-6)
+
+
+def index_of_maximum(x: Tensor) -> Tensor:
+    return ops.cast(ops.sum(first_maximum(x) * ops.arange(x.shape[-1], dtype="float32"), axis=-1), "int32")

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from keras_compnet._backend.private import parents_of
 from keras_compnet._core import checks
 from keras_compnet._core.types import DataSource, Tensor
 
@@ -24,15 +25,12 @@ def _loaders_names(dataset: Any) -> Iterator[list[str]]:
         paths = getattr(dataset, "file_paths", None)
         if paths is None or not set(names).isdisjoint(PurePath(paths[0]).parts):
             yield list(map(str, names))
-    elif hasattr(dataset, "_original_dataset"):
-        yield from _loaders_names(dataset._original_dataset)
-    elif hasattr(dataset, "cardinality"):
-        # TensorFlow has no public way to a dataset's parents, and its options keep only one parent's.
-        for parent in dataset._inputs():
+    else:
+        for parent in parents_of(dataset):
             yield from _loaders_names(parent)
 
 
-def _numbers(theirs: Sequence[str], ours: Sequence[str]) -> list[int]:
+def class_numbers(theirs: Sequence[str], ours: Sequence[str]) -> list[int]:
     """Our number for each of their classes. A numeral that the other side lacks stands for a class without a name."""
     theirs, ours = list(map(composed, theirs)), list(map(composed, ours))
     ours_unnamed, places = all(map(str.isdecimal, ours)), {name: number for number, name in enumerate(ours)}
@@ -68,7 +66,7 @@ class DataClasses(NamedTuple):
 
     @classmethod
     def of(cls, x: DataSource) -> "DataClasses":
-        is_pipeline = hasattr(x, "cardinality") or hasattr(x, "_original_dataset")
+        is_pipeline = hasattr(x, "cardinality") or bool(parents_of(x))
         return cls(list(_loaders_names(x)) if is_pipeline else [], not hasattr(x, "class_names"))
 
     @property
@@ -79,7 +77,7 @@ class DataClasses(NamedTuple):
     def numbers_in(self, class_names: Sequence[str]) -> np.ndarray | None:
         """A model's number for each label, or None if the labels are right as they are."""
         for names in self.orders:
-            numbers = _numbers(names, class_names)
+            numbers = class_numbers(names, class_names)
             if numbers == list(range(len(names))):
                 continue
             if not self.derived:

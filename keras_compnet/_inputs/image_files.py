@@ -10,7 +10,7 @@ from PIL import ExifTags, Image, ImageOps, UnidentifiedImageError
 
 from keras_compnet._core import checks
 from keras_compnet._core.types import AnyPath
-from keras_compnet._inputs import framing
+from keras_compnet.structures import letterbox
 
 Box = tuple[float, float, float, float]  # left, top, right, bottom, in pixels
 
@@ -99,7 +99,7 @@ def resize_image(image: np.ndarray, image_size: Sequence[int]) -> np.ndarray:
         raise ValueError(
             f"`image` must be uint8 of shape (height, width, 3). Received: dtype={image.dtype}, shape={image.shape}"
         )
-    return framing.resize(image, (height, width))
+    return letterbox.resize(image, (height, width))
 
 
 def crop_image(image: np.ndarray, box: Box) -> np.ndarray:

@@ -1,11 +1,11 @@
 """Labels in any of their forms, as one value for each image."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 
+from keras_compnet._backend.devices import to_numpy
 from keras_compnet._core import checks
-from keras_compnet._core.devices import to_numpy
 from keras_compnet._core.types import Labels
 
 
@@ -54,3 +54,22 @@ def judged_classes(labels: Labels | None, names: Sequence[str]) -> np.ndarray | 
     if found.dtype.kind == "U":
         return np.array([names.index(checks.one_of("labels", str(name), names)) for name in found], int)
     return np.where(found == -1, -1, class_indices(np.where(found == -1, 0, found), len(names)))
+
+
+def class_weights(given: Mapping | None, names: list[str]) -> dict[int, float] | None:
+    """By class number. A key is a name or, failing that, a number."""
+    if given is None:
+        return None
+    if not isinstance(given, Mapping):
+        raise ValueError(f"`class_weight` must be a dict from class names or numbers. Received: {given!r}")
+    numbers = {key: label for label in range(len(names)) for key in (label, str(label))}
+    numbers |= {name: label for label, name in enumerate(names)}
+    weights: dict[int, float] = {}
+    for key, weight in given.items():
+        if key not in numbers or numbers[key] in weights:
+            raise ValueError(
+                f"Each key of `class_weight` must be another class: one of {names[:20]}, or a number from 0 to "
+                f"{len(names) - 1}. {checks.suggestion(key, names) * (key not in numbers)}Received: {key!r}"
+            )
+        weights[numbers[key]] = checks.between(f"class_weight[{key!r}]", weight, 0, closed=True)
+    return weights or None

@@ -7,11 +7,11 @@ from collections.abc import Iterator, Mapping, Sized
 import keras
 import numpy as np
 
+from keras_compnet._backend.devices import to_numpy
 from keras_compnet._core import checks
-from keras_compnet._core.devices import to_numpy
 from keras_compnet._core.types import DataSource, Labels, Shape, Tensor
-from keras_compnet._inputs.batches import Batch
 from keras_compnet._inputs.pixel_range import range_fault
+from keras_compnet.structures.batches import Batch
 
 _TF_ENDLESS = -1
 NOTHING_TO_READ = (
@@ -81,10 +81,10 @@ def _as_batch(x: Tensor, y: Tensor = None, sample_weight: Tensor = None) -> Batc
         if not ((batch.hidden >= 0) & (batch.hidden <= 1)).all():
             raise ValueError("`hidden` must be boolean or lie in 0..1. Divide a 0..255 mask by 255.")
     if batch.sizes is not None:
-        sizes, frame = batch.sizes, batch.images.shape[1:3]
-        if sizes.shape != (len(batch.images), 2) or not ((sizes >= 1) & (sizes <= frame) & (sizes % 1 == 0)).all():
+        sizes, size = batch.sizes, batch.images.shape[1:3]
+        if sizes.shape != (len(batch.images), 2) or not ((sizes >= 1) & (sizes <= size) & (sizes % 1 == 0)).all():
             raise ValueError(
-                f"`sizes` must hold each crop's whole height and width, at most {frame}. Received: {sizes.tolist()[:4]}"
+                f"`sizes` must hold each crop's whole height and width, at most {size}. Received: {sizes.tolist()[:4]}"
             )
     return batch
 
@@ -190,3 +190,10 @@ def check_images(images: np.ndarray, shape: Shape) -> None:
             f"This model takes images of shape {tuple(shape)}. Resize them, or pass another `input_shape` to "
             f"`build_compnet`. Received: shape={images.shape}"
         )
+
+
+def is_empty(x: DataSource) -> bool:
+    images: Tensor = x.get("images") if isinstance(x, Mapping) else x
+    if isinstance(images, list | tuple):
+        return not images
+    return is_array(images) and tuple(np.shape(images))[:1] == (0,)

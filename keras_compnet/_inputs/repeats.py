@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator
 
 import numpy as np
 
-from keras_compnet._inputs.batches import Batch
+from keras_compnet.structures.batches import Batch
 
 # Data that is augmented never repeats. Beyond the first epoch, this many different images are enough.
 MOST_IMAGES = 20_000

@@ -4,8 +4,8 @@ import zlib
 
 import numpy as np
 
-from keras_compnet._inputs.batches import Batch
-from keras_compnet._inputs.framing import as_uint8
+from keras_compnet.structures.batches import Batch
+from keras_compnet.structures.letterbox import as_uint8
 
 SIZE = 4096
 # Hashes lie in 0..1. A sketch of negative values is of images that were not recorded.

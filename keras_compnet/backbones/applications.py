@@ -4,8 +4,8 @@ from collections.abc import Callable
 
 import keras
 
+from keras_compnet._backend.devices import to_numpy
 from keras_compnet._core import checks
-from keras_compnet._core.devices import to_numpy
 from keras_compnet.backbones.graph import Step
 
 # Families are told by the names and kernel shapes of their first layers, which survive renaming, nesting, saving and

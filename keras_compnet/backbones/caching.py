@@ -1,6 +1,5 @@
 """Stores a frozen backbone's features, so that each image passes through it once."""
 
-import functools
 import hashlib
 import json
 import tempfile
@@ -13,12 +12,11 @@ import keras
 import numpy as np
 from keras import ops
 
-from keras_compnet._core.compiling import compiled, program_of, stacked
-from keras_compnet._core.devices import to_numpy
+from keras_compnet._backend.compiling import program_of
+from keras_compnet._backend.devices import to_numpy
 from keras_compnet._core.types import AnyPath, Tensor
-from keras_compnet._core.writing import blaming
-from keras_compnet._inputs import framing
-from keras_compnet._inputs.batches import Batch, in_groups
+from keras_compnet.saving.files import blaming
+from keras_compnet.structures.batches import in_groups
 
 _NAME_KEYS = {"name", "keras_history", "shared_object_id", "input_layers", "output_layers", "trainable"}
 
@@ -29,7 +27,7 @@ def run_extractor(extractor: keras.Model, images: np.ndarray) -> list[Tensor]:
 
 
 def features_of(extractor: keras.Model, images: Tensor) -> list[Tensor]:
-    grids = extractor(ops.cast(images, "float32"), training=False)
+    grids = extractor(ops.cast(images, "float32"))
     return [ops.cast(grid, "float32") for grid in keras.tree.flatten(grids)]
 
 
@@ -88,7 +86,7 @@ class FeatureCache:
     def _path(self, key: str) -> Path:
         return Path(self.directory or "", f"{key}.npz")
 
-    def _read(self, key: str) -> list[np.ndarray] | None:
+    def read(self, key: str) -> list[np.ndarray] | None:
         """None if the entry is missing or damaged."""
         if not self.directory:
             return self._entries.get(key)
@@ -98,7 +96,7 @@ class FeatureCache:
         except (FileNotFoundError, EOFError, ValueError, zipfile.BadZipFile):
             return None
 
-    def _write(self, key: str, levels: list[np.ndarray]) -> None:
+    def write(self, key: str, levels: list[np.ndarray]) -> None:
         if not self.directory:
             self._entries[key] = levels
             return
@@ -107,19 +105,19 @@ class FeatureCache:
             np.savez(partial := Path(folder, "entry.npz"), *levels)
             partial.replace(self._path(key))
 
-    def _fetch(self, extractor: keras.Model, fingerprint: bytes, images: np.ndarray) -> tuple[list[str], list]:
+    def fetch(self, extractor: keras.Model, fingerprint: bytes, images: np.ndarray) -> tuple[list[str], list]:
         """Each image's key, and its features."""
         prefix = fingerprint + f"{images.dtype}{images.shape[1:]}".encode()
         keys = [_digest(prefix, image) for image in images]
-        entries = list(map(self._read, keys))
+        entries = list(map(self.read, keys))
         for rows in in_groups((row for row, entry in enumerate(entries) if not entry), 32):
             for row, *levels in zip(rows, *map(to_numpy, run_extractor(extractor, images[rows])), strict=True):
-                self._write(keys[row], levels)
+                self.write(keys[row], levels)
                 entries[row] = levels
         return keys, entries
 
-    def _load(self, keys: Sequence[str]) -> list[np.ndarray]:
-        entries = list(map(self._read, keys))
+    def load(self, keys: Sequence[str]) -> list[np.ndarray]:
+        entries = list(map(self.read, keys))
         if lost := [key for key, entry in zip(keys, entries, strict=True) if not entry]:
             raise OSError(f"The cache entry {self._path(lost[0])} was damaged or removed during `fit`. Run it again.")
         return _stacked(entries)
@@ -149,55 +147,4 @@ def feature_function(extractor: keras.Model, cache: FeatureCache | None) -> Call
     if cache is None:
         return lambda images: run_extractor(extractor, images)
     fingerprint = fingerprint_of(extractor)
-    return lambda images: _stacked(cache._fetch(extractor, fingerprint, images)[1])
-
-
-class CropFeatures:
-    """`feature_function` for a list of crops, any of which may be smaller than the extractor's input.
-
-    The cache also keeps features under the recipe of their images, which then need not be drawn again.
-    """
-
-    def __init__(
-        self,
-        extractor: keras.Model,
-        cache: FeatureCache | None,
-        prepare: Callable[[Batch], Batch],
-        preparer: keras.Layer | None,
-    ) -> None:
-        """`preparer` holds the weights that `prepare` depends on."""
-        self.extractor, self.cache, self.prepare, self.preparer = extractor, cache, prepare, preparer
-        self.fingerprint = fingerprint_of(extractor) if cache else b""
-
-    def __call__(self, crops: Sequence[np.ndarray]) -> list[Tensor]:
-        if self.cache is None:
-            return self.anew(crops)
-        return self._aligned(crops, functools.partial(self._stored, self.cache))
-
-    def _stored(self, cache: FeatureCache, images: np.ndarray) -> list[Tensor]:
-        entries = cache._fetch(self.extractor, self.fingerprint, images)[1]
-        return [stacked(level) for level in zip(*entries, strict=True)]
-
-    def anew(self, crops: Sequence[np.ndarray]) -> list[Tensor]:
-        return self._aligned(crops, functools.partial(run_extractor, self.extractor))
-
-    def _aligned(self, crops: Sequence[np.ndarray], extract: Callable) -> list[Tensor]:
-        frame, sizes = tuple(self.extractor.inputs[0].shape[1:3]), np.array([x.shape[:2] for x in crops])
-        if (sizes == frame).all():
-            return extract(self.prepare(Batch(np.stack(crops))).images)
-        grids = extract(self.prepare(Batch(np.stack([framing.pad(x, frame) for x in crops]), sizes=sizes)).images)
-        return [_align(grid, sizes / frame) for grid in grids]
-
-    def _key(self, recipe: bytes) -> str:
-        weights = b"".join(one.tobytes() for one in self.preparer.get_weights()) if self.preparer else b""
-        return hashlib.sha256(b"drawn" + self.fingerprint + weights + recipe).hexdigest()
-
-    def recall(self, recipe: bytes) -> list[np.ndarray] | None:
-        return None if self.cache is None else self.cache._read(self._key(recipe))
-
-    def remember(self, recipe: bytes, arrays: list[np.ndarray]) -> None:
-        if self.cache is not None:
-            self.cache._write(self._key(recipe), arrays)
-
-
-_align = compiled("grids", "extents")(framing.align)
+    return lambda images: _stacked(cache.fetch(extractor, fingerprint, images)[1])

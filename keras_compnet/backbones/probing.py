@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import keras
 import numpy as np
 
-from keras_compnet._core.devices import to_numpy, undistributed
+from keras_compnet._backend.devices import to_numpy, undistributed
 from keras_compnet._core.types import Tensor
 from keras_compnet.backbones import graph
 from keras_compnet.backbones.scaling import is_learnt

@@ -6,8 +6,8 @@ from collections.abc import Iterable
 import keras
 import numpy as np
 
-from keras_compnet._inputs.batches import Batch, join
 from keras_compnet.backbones.caching import FeatureCache, fingerprint_of
+from keras_compnet.structures.batches import Batch, join
 
 
 class CachedBatches(keras.utils.PyDataset):
@@ -25,7 +25,7 @@ class CachedBatches(keras.utils.PyDataset):
         super().__init__()
         fingerprint = fingerprint_of(extractor)
         stored = [
-            batch.replace(images=np.array(cache._fetch(extractor, fingerprint, batch.images)[0])) for batch in source
+            batch.replace(images=np.array(cache.fetch(extractor, fingerprint, batch.images)[0])) for batch in source
         ]
         self.cache, self.batch_size, self.examples, self.seed = cache, len(stored[0]), join(stored), seed
         self.per_pass = -(-len(self.examples) // self.batch_size)
@@ -38,7 +38,7 @@ class CachedBatches(keras.utils.PyDataset):
         passes, at = divmod(max(self.epoch, 0) * self.steps + index, self.per_pass)
         rows = _order(len(self.examples), self.seed, passes)[at * self.batch_size : (at + 1) * self.batch_size]
         batch = self.examples[rows]
-        inputs = {"features": tuple(self.cache._load(batch.images.tolist())), **batch.hints}
+        inputs = {"features": tuple(self.cache.load(batch.images.tolist())), **batch.hints}
         return keras.utils.pack_x_y_sample_weight(inputs, batch.labels, batch.sample_weight)
 
     def on_epoch_begin(self) -> None:

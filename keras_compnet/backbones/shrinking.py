@@ -5,10 +5,13 @@ from types import SimpleNamespace
 import keras
 import numpy as np
 
+from keras_compnet._backend.devices import shape_errors
 from keras_compnet.backbones.caching import run_extractor
 
+_SHARE, _SMALLEST = 4 / 7, 128
 
-def at_size(extractor: keras.Model, size: tuple[int, int]) -> keras.Model:
+
+def at_size(extractor: keras.Model, size: tuple[int, ...]) -> keras.Model:
     """It shares the weights of `extractor`, and lives as long."""
     if size == tuple(extractor.inputs[0].shape[1:3]):
         return extractor
@@ -19,10 +22,14 @@ def at_size(extractor: keras.Model, size: tuple[int, int]) -> keras.Model:
     return known[size]
 
 
-def shrinks_to(extractor: keras.Model, size: tuple[int, int]) -> bool:
-    """Not if it has position embeddings, say, or resizes its input. Only running it tells."""
+def context_size(extractor: keras.Model) -> tuple[int, ...]:
+    """The mask head does as well on a third of the pixels, if the backbone takes them. Only running it tells."""
+    own = tuple(extractor.inputs[0].shape[1:3])
+    size = tuple(32 * round(side * _SHARE / 32) for side in own)
+    if min(size) < _SMALLEST:
+        return own
     try:
         grids = run_extractor(at_size(extractor, size), np.zeros((1, *size, 3), "uint8"))
-    except Exception:  # Each backend has errors of its own for a wrong shape.
-        return False
-    return 0 < grids[-1].shape[1] < extractor.outputs[-1].shape[1]
+    except shape_errors():  # as from position embeddings
+        return own
+    return size if 0 < grids[-1].shape[1] < extractor.outputs[-1].shape[1] else own

@@ -3,8 +3,8 @@
 from argparse import Namespace
 
 from keras_compnet import data
-from keras_compnet._core.writing import replacing
 from keras_compnet.evaluation.review import review_boxes, targets_of
+from keras_compnet.saving.files import replacing
 
 from . import inputs
 from .preflight import check_writable

@@ -124,6 +124,7 @@ def _export(command: argparse.ArgumentParser) -> None:
     add("--occlusion-map", action="store_true", help="add the output occlusion")
     add("--unknown-score", action="store_true", help="add the output unknown_score and, after --reject, rejected")
     add("--known-masks", action="store_true", help="add the input hidden, a mask of known occlusion")
+    add("--boxes", action="store_true", help="take a frame of any size and its boxes, and explain each box")
 
 
 def _demo(command: argparse.ArgumentParser) -> None:
@@ -157,7 +158,7 @@ def parser() -> argparse.ArgumentParser:
         if name in ("predict", "evaluate", "annotate"):
             split = "train" if name == "annotate" else "test"
             add("--split", choices=["train", "test"], default=split, help="of a folder that holds both")
-        if name in ("predict", "annotate"):
+        if name in ("predict", "annotate", "export"):
             add("--visible-only", action="store_true", help="boxes hold only the visible part, as a detector's do")
         if name in ("train", "evaluate", "demo"):
             add("--seed", type=_integer(0), default=0, metavar="N")

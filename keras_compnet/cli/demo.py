@@ -11,11 +11,11 @@ from matplotlib.figure import Figure
 
 from keras_compnet import CompNet, FeatureCache, build_compnet, data, plots
 from keras_compnet._core.tables import as_text
-from keras_compnet._core.writing import replacing
-from keras_compnet._inputs.batches import Batch
 from keras_compnet.evaluation import compare, pooled_baseline
 from keras_compnet.evaluation.report import level_titles
-from keras_compnet.scenes.geometry import shared_areas
+from keras_compnet.saving.files import replacing
+from keras_compnet.structures.batches import Batch
+from keras_compnet.structures.geometry import shared_area
 from keras_compnet.synthetic.frames import DrawnFrame, draw_frame, save_frames
 from keras_compnet.synthetic.objects import CLASS_NAMES, draw_objects
 
@@ -74,7 +74,8 @@ def _explained_frame(model: CompNet, frames: int, seed: int, verbose: int | str)
 
 
 def _has_two_pairs(frame: DrawnFrame) -> bool:
-    return np.count_nonzero(shared_areas(frame.boxes)) == 4 and ((frame.cover > 0.2) & (frame.cover < 0.55)).sum() == 2
+    meetings = np.count_nonzero(np.triu(shared_area(frame.boxes[:, None], frame.boxes), 1))
+    return meetings == 2 and ((frame.cover > 0.2) & (frame.cover < 0.55)).sum() == 2
 
 
 def _classifier(size: int) -> keras.Model:

@@ -8,11 +8,11 @@ import numpy as np
 from PIL import Image, ImageDraw
 
 from keras_compnet import CompNet
-from keras_compnet._inputs.framing import fitted_size
 from keras_compnet.evaluation.framewise import Explained, explain_frame
 from keras_compnet.evaluation.review import BoxReview
 from keras_compnet.plots.frames import tinted
-from keras_compnet.scenes import geometry
+from keras_compnet.structures import geometry
+from keras_compnet.structures.letterbox import fitted_size
 
 from . import pages
 
@@ -22,11 +22,11 @@ _MARGIN, _SIZE = 0.4, (220, 420)
 def doubts_page(title: str, model: CompNet, review: BoxReview, count: int, visible_only: bool) -> str:
     @functools.lru_cache(4)
     def explained(number: int) -> Explained:
-        return explain_frame(model, number, review._annotations[number], True, visible_only)
+        return explain_frame(model, number, review.annotations[number], True, visible_only)
 
     entries = []
-    for at in review._doubtful(count):
-        row, (number, place) = review.rows[at], review._places[at]
+    for at in review.doubtful_rows(count):
+        row, (number, place) = review.rows[at], review.places[at]
         ours = (
             f"{row['predicted']} ({row['confidence']:.0%})",
             f"{row['model_grade']} ({row['occluded_fraction']:.0%} hidden)",
@@ -48,11 +48,11 @@ def doubts_page(title: str, model: CompNet, review: BoxReview, count: int, visib
 
 def _close_up(one: Explained, place: int) -> bytes:
     row = one.places.tolist().index(place)
-    box = one.found._spans[row]
+    box = one.found.mask_boxes[row]
     window = geometry.grown(box, _MARGIN)
     size = fitted_size(geometry.sides(window)[::-1].tolist(), _SIZE)
     views = [
-        geometry.view(image, window, size) for image in (one.frame.image, tinted(one.frame.image, one.found, [row]))
+        geometry.crop(image, window, size) for image in (one.frame.image, tinted(one.frame.image, one.found, [row]))
     ]
     picture = Image.fromarray(np.hstack([views[0], np.full((size[0], 8, 3), 255, np.uint8), views[1]]))
     edges = (box - np.tile(window[:2], 2)) * np.tile(size[::-1] / geometry.sides(window), 2)

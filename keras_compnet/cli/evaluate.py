@@ -3,9 +3,9 @@
 import json
 from argparse import Namespace
 
-from keras_compnet._core.writing import replacing
 from keras_compnet.evaluation import evaluate, review_boxes
 from keras_compnet.occlusion.generator import generator_of
+from keras_compnet.saving.files import replacing
 
 from . import inputs
 
@@ -24,10 +24,10 @@ def run(arguments: Namespace) -> str:
     seed, verbose = arguments.seed, 0 if arguments.quiet else "auto"
     report = evaluate(model, images, occluders=occluders, max_images=arguments.max_images, seed=seed, verbose=verbose)
     review, grades = None, []
-    if annotations and any(box.grade >= 0 for frame in annotations._listed for box in frame.boxes):
-        frames = annotations._sample(arguments.max_images, seed)
+    if annotations and any(box.grade >= 0 for frame in annotations.listed for box in frame.boxes):
+        frames = annotations.sample(arguments.max_images, seed)
         review = review_boxes(model, frames, use_labels=False, skip_broken=skip, verbose=verbose)
-        review._add_to(report)
+        review.add_to(report)
         grades = review.by_grade()
     if arguments.html:
         from .html_report import page

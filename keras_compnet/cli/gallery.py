@@ -3,8 +3,8 @@
 from matplotlib.figure import Figure
 
 from keras_compnet import CompNet, plots
-from keras_compnet._inputs.batches import Batch, join
 from keras_compnet.occlusion.generator import KINDS, Occluders, generator_of
+from keras_compnet.structures.batches import Batch, join
 
 SIZE = 2 * len(KINDS)
 

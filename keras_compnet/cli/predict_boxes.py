@@ -8,9 +8,9 @@ import numpy as np
 from PIL import Image, PngImagePlugin
 
 from keras_compnet import CompNet, FrameExplanation, data
-from keras_compnet._core.writing import replacing
 from keras_compnet._inputs.listing import RESULT_SOFTWARE
 from keras_compnet.evaluation.framewise import explain_frames, measures_of, place_of, rounded
+from keras_compnet.saving.files import replacing
 
 from .outputs import PictureNames
 
@@ -42,7 +42,7 @@ def rows_of(model: CompNet, arguments: Namespace) -> Iterator[dict]:
 
 
 def _save_mask(found: FrameExplanation, row: int, target: Path) -> None:
-    mask, (window, visible, hidden) = np.zeros(found.frame_size, np.uint8), found._masks_of(row)
+    mask, (window, visible, hidden) = np.zeros(found.frame_size, np.uint8), found.masks_of(row)
     mask[window] = VISIBLE * visible + HIDDEN * hidden
     metadata = PngImagePlugin.PngInfo()
     metadata.add_text("Software", RESULT_SOFTWARE)

@@ -5,8 +5,6 @@ import zipfile
 from argparse import Namespace
 from pathlib import Path
 
-EXPORT_FORMATS = {".onnx": "onnx", ".tflite": "litert", "": "tf_saved_model"}
-
 
 def check(arguments: Namespace) -> None:
     given = {name: value for name, value in vars(arguments).items() if value is not None}
@@ -56,7 +54,7 @@ def _check_model(path: Path) -> None:
 
 
 def _check_export(path: Path) -> None:
-    if path.suffix not in EXPORT_FORMATS or (path.exists() and path.is_dir() == bool(path.suffix)):
+    if path.suffix not in (".onnx", ".tflite", "") or (path.exists() and path.is_dir() == bool(path.suffix)):
         raise ValueError(f"--out must name a .onnx or .tflite file, or a folder for a SavedModel. Received: {path}")
     _make_folder("--out", path if path.is_dir() else path.resolve().parent)
 

@@ -7,10 +7,10 @@ from pathlib import Path
 import keras
 
 from keras_compnet import CompNet, FeatureCache, build_compnet
-from keras_compnet._core.writing import replacing
 from keras_compnet.backbones import applications, hub
 from keras_compnet.data import Splits
 from keras_compnet.occlusion.generator import Occluders, generator_of
+from keras_compnet.saving.files import replacing
 
 from . import inputs
 from .checkpoints import Checkpoints, fingerprint
@@ -71,7 +71,8 @@ def run(arguments: Namespace) -> str:
         checkpoints.start()
     summary = _fit(model, epoch, splits, occluders, checkpoints, arguments)
     with replacing(arguments.out, scratch=checkpoints.folder) as partial:
-        model.save(partial)
+        # `model.save` would stage the file a second time.
+        keras.saving.save_model(model, partial)
     checkpoints.remove()
     return "\n".join([*summary, f"Saved {arguments.out}"])
 

@@ -16,7 +16,8 @@ from keras_compnet.data.formats.layouts import Layout, find_layout
 from keras_compnet.data.formats.listed import ListedFrame
 from keras_compnet.data.formats.pairing import Pairing
 from keras_compnet.data.formats.split_names import other_split
-from keras_compnet.data.frames import Frame, load_frame
+from keras_compnet.data.frames import load_frame
+from keras_compnet.structures.frames import Frame
 
 
 class Annotations:
@@ -26,21 +27,21 @@ class Annotations:
     """
 
     def __init__(self, layout: Layout, listed: Sequence[ListedFrame], images: Path | None) -> None:
-        self.format, self._layout, self._listed, self._image_of = layout.format, layout, listed, Pairing(layout, images)
+        self.format, self.layout, self.listed, self._image_of = layout.format, layout, listed, Pairing(layout, images)
         self.class_names = sorted({box.label for one in listed for box in one.boxes if not box.ignored} - {""})
 
     def __len__(self) -> int:
-        return len(self._listed)
+        return len(self.listed)
 
     def __getitem__(self, index: int) -> Frame:
-        return load_frame(self._listed[index], self._image_of(self._listed[index]))
+        return load_frame(self.listed[index], self._image_of(self.listed[index]))
 
     def __iter__(self) -> Iterator[Frame]:
         return map(self.__getitem__, range(len(self)))
 
-    def _sample(self, count: int | None, seed: int) -> "Annotations":
+    def sample(self, count: int | None, seed: int) -> "Annotations":
         chosen = np.sort(np.random.default_rng(seed).permutation(len(self))[:count])
-        return Annotations(self._layout, [self._listed[index] for index in chosen], self._image_of.images)
+        return Annotations(self.layout, [self.listed[index] for index in chosen], self._image_of.images)
 
 
 def stream(

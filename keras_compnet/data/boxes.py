@@ -1,5 +1,6 @@
 """Datasets from frames with boxes."""
 
+import itertools
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
@@ -8,19 +9,20 @@ import numpy as np
 
 from keras_compnet._core import checks
 from keras_compnet._core.types import AnyPath
-from keras_compnet._inputs.batches import Batch
 from keras_compnet._inputs.class_order import composed
 from keras_compnet._inputs.image_files import crop_image
 from keras_compnet.data.annotations import Annotations, read_boxes, stream
 from keras_compnet.data.formats.listed import UNGRADED, ListedBox
-from keras_compnet.data.frames import Frame
+from keras_compnet.data.instances import InstanceSampler
 from keras_compnet.data.spelling import check_spelling
 from keras_compnet.data.splits import Options, Splits, progress, split_spool
 from keras_compnet.data.spool import Spool
-from keras_compnet.scenes import geometry
-from keras_compnet.scenes.sampling import SceneSampler, carry
+from keras_compnet.structures import geometry
+from keras_compnet.structures.batches import Batch
+from keras_compnet.structures.frames import Frame
 
 REASONS = ("crowd", "ignore", "other class", "occluded", "tiny", "broken")
+_RESIZED_AHEAD = 64
 
 
 @dataclass(frozen=True)
@@ -36,25 +38,27 @@ class _Cutter:
         self.grades = {checks.count("grades", grade, 0) for grade in grades}
         self.names = options.class_names or sorted(set(map(composed, annotations.class_names)))
         self.numbers = {composed(name): number for number, name in enumerate(self.names)}
-        self.left_out, self.sampler = Counter[str](), SceneSampler(max(len(self.names), 1), options.seed)
+        self.left_out, self.sampler = Counter[str](), InstanceSampler(max(len(self.names), 1), options.seed)
 
     def reason(self, box: ListedBox) -> str:
         if box.ignored or composed(box.label) not in self.numbers:
             return box.ignored or "other class"
         return "" if (0 if box.grade == UNGRADED else box.grade) in self.grades else "occluded"
 
-    def cut(self, index: int, frame: Frame) -> tuple[Frame, np.ndarray, list[Batch]]:
+    def cut(self, index: int, frame: Frame) -> tuple[Frame, np.ndarray, Iterator[Batch]]:
         """With each box's class number, or -1 if it is left out."""
         labels, crops = np.full(len(frame.boxes), -1), []
-        for row, listed in enumerate(self.annotations._listed[index].boxes):
+        for row, listed in enumerate(self.annotations.listed[index].boxes):
             crop = crop_image(frame.image, frame.boxes[row].tolist())
             if not self.reason(listed) and min(crop.shape[:2]) >= self.min_size:
                 labels[row] = self.numbers[composed(listed.label)]
-                crops.append(self.options.example(crop, labels[row], index))
-        return frame, labels, crops
+                crops.append((crop, labels[row]))
+        examples = (self.options.example(crop, label, index) for crop, label in crops)
+        # Those of a crowded frame would not fit in memory together.
+        return frame, labels, itertools.chain(list(itertools.islice(examples, _RESIZED_AHEAD)), examples)
 
     def examples(self, skip_broken: bool) -> Iterator[Batch]:
-        reasons = [[self.reason(box) for box in frame.boxes] for frame in self.annotations._listed]
+        reasons = [[self.reason(box) for box in frame.boxes] for frame in self.annotations.listed]
         self.left_out.update(reason for frame in reasons for reason in frame)
         wanted = [index for index, frame in enumerate(reasons) if "" in frame]
         for index, found in progress(stream(self.annotations, wanted, self.cut, skip_broken), len(wanted)):
@@ -62,7 +66,7 @@ class _Cutter:
                 self.left_out["broken"] += reasons[index].count("")
                 continue
             frame, labels, crops = found
-            self.left_out["tiny"] += reasons[index].count("") - len(crops)
+            self.left_out["tiny"] += reasons[index].count("") - int((labels >= 0).sum())
             objects = ~frame.ignored & (geometry.area(frame.boxes) > 0)
             self.sampler.add(index, frame.image, frame.boxes, labels, frame.grades, objects)
             yield from crops
@@ -100,23 +104,24 @@ def from_boxes(
     """
     options = Options(image_size, batch_size, validation_split, class_names, seed, keep_aspect)
     annotations = path if isinstance(path, Annotations) else read_boxes(path, images, class_names=class_names)
-    for frame in annotations._listed:
+    for frame in annotations.listed:
         if unnamed := [box.id for box in frame.boxes if not box.label and not box.ignored]:
             raise ValueError(f"{frame.source}: box {unnamed[0]} of {frame.names[0]} has no label. Fill it in.")
     if class_names is None:
-        check_spelling((box.label, f"{frame.source}: ") for frame in annotations._listed for box in frame.boxes)
+        check_spelling((box.label, f"{frame.source}: ") for frame in annotations.listed for box in frame.boxes)
     cutter = _Cutter(annotations, options, grades, min_size)
     spool = Spool(cutter.examples(skip_broken), options.image_size)
     left_out = {reason: cutter.left_out[reason] for reason in REASONS}
     if not len(spool.labels):
         raise ValueError(
-            f"No box is left to use in {annotations._layout.root}. Left out: {left_out}. The classes there are "
+            f"No box is left to use in {annotations.layout.root}. Left out: {left_out}. The classes there are "
             f"{annotations.class_names[:20]}."
         )
     # A class that is named by the file alone goes if none of its boxes is left, since `fit` could not learn it.
     kept = np.arange(len(cutter.names)) if class_names else np.unique(spool.labels)
     spool.labels = np.searchsorted(kept, spool.labels).astype("int32")
     splits, held_out = split_spool(spool, [cutter.names[label] for label in kept], options, memory=0)
-    carry(splits.train, cutter.sampler.scenery(held_out, kept))
-    carry(splits.all, cutter.sampler.scenery((), kept))
+    # Beside the elements, which stay the images and labels that any Keras model takes.
+    splits.train.instance_bank = cutter.sampler.bank(held_out, kept)
+    splits.all.instance_bank = cutter.sampler.bank((), kept)
     return BoxSplits(**vars(splits), left_out=left_out)

@@ -6,8 +6,8 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from keras_compnet._core import checks
-from keras_compnet.data.frames import Frame
-from keras_compnet.scenes.result import FrameExplanation
+from keras_compnet.structures.explanations import FrameExplanation
+from keras_compnet.structures.frames import Frame
 
 if TYPE_CHECKING:
     import supervision

@@ -5,24 +5,14 @@ import warnings
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
-from pathlib import Path
-from typing import NamedTuple
 
 from keras_compnet._core import checks
-from keras_compnet._inputs.batches import Batch
 from keras_compnet._inputs.class_order import composed
-from keras_compnet._inputs.image_files import Box, crop_image
-from keras_compnet.data.formats.listed import ListedBox, ListedFrame
+from keras_compnet._inputs.image_files import crop_image
+from keras_compnet.data.formats.listed import Entry, ListedBox, ListedFrame
 from keras_compnet.data.frames import load_frame
 from keras_compnet.data.splits import Options, Splits, build_splits, progress
-
-
-class Entry(NamedTuple):
-    path: Path
-    label: str
-    box: Box | None = None
-    origin: str = ""  # where the entry was listed, to begin its error messages
-    size: tuple[float, float] | None = None  # the width and height of the image that the box was drawn on
+from keras_compnet.structures.batches import Batch
 
 
 def from_entries(entries: Sequence[Entry], options: Options, skip_broken: bool) -> Splits:

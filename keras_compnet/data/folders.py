@@ -7,7 +7,8 @@ from pathlib import Path
 from keras_compnet._core.types import AnyPath
 from keras_compnet._inputs.class_order import composed
 from keras_compnet._inputs.listing import images_under, is_image, report_unreadable, visible_children
-from keras_compnet.data.files import Entry, from_entries
+from keras_compnet.data.files import from_entries
+from keras_compnet.data.formats.listed import Entry
 from keras_compnet.data.formats.split_names import split_named_in, split_of
 from keras_compnet.data.spelling import check_spelling
 from keras_compnet.data.splits import Options, Splits

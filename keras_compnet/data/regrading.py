@@ -7,17 +7,17 @@ from pathlib import Path
 import numpy as np
 
 from keras_compnet._core.types import AnyPath
-from keras_compnet._core.writing import replacing
 from keras_compnet.data.annotations import Annotations
 from keras_compnet.data.formats import coco, kitti, voc
 from keras_compnet.data.formats.layouts import LABEL_FOLDERS
+from keras_compnet.saving.files import replacing
 
 WRITERS = {"coco": coco.regraded, "voc": voc.regraded, "kitti": kitti.regraded}
 
 
 def copies_of(annotations: Annotations, path: Path) -> dict[Path, Path]:
     """Where each label file's copy goes. It refuses a `path` that would replace one of them."""
-    layout = annotations._layout
+    layout = annotations.layout
     if len(layout.files) == 1 and path.suffix.lower() == layout.files[0].suffix.lower():
         copies = {layout.files[0]: path}
     elif path.is_file() or path.suffix.lower() in (".json", ".xml", ".txt", ".yaml", ".csv"):
@@ -52,7 +52,7 @@ def write_boxes(annotations: Annotations, path: AnyPath, grades: Sequence[Sequen
     >>> int(read_boxes("graded.json", "frames/images")[0].grades[0])
     1
     """
-    copies, listed = copies_of(annotations, Path(path).expanduser()), annotations._listed
+    copies, listed = copies_of(annotations, Path(path).expanduser()), annotations.listed
     if [len(one) for one in grades] != [len(frame.boxes) for frame in listed]:
         raise ValueError(f"`grades` must hold a grade for every box of each of the {len(listed)} frames.")
     changes: dict[Path, dict[int, int]] = defaultdict(dict)

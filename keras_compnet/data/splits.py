@@ -11,10 +11,10 @@ from tqdm import tqdm
 
 from keras_compnet._core import checks
 from keras_compnet._core.types import T, Tensor
-from keras_compnet._inputs import framing
-from keras_compnet._inputs.batches import Batch
 from keras_compnet._inputs.image_files import check_size
 from keras_compnet.data.spool import Spool
+from keras_compnet.structures import letterbox
+from keras_compnet.structures.batches import Batch
 
 if TYPE_CHECKING:
     import tensorflow as tf
@@ -53,7 +53,7 @@ class Options:
 
     def example(self, image: np.ndarray, label: int, photo: str | int) -> Batch:
         """Crops of one `photo` stay on one side of the split."""
-        size = framing.fitted_size(image.shape, self.image_size) if self.keep_aspect else self.image_size
+        size = letterbox.fitted_size(image.shape, self.image_size) if self.keep_aspect else self.image_size
         one = Batch(image[None], np.array([label], "int32"), sources=np.array([photo]))
         return one.resized(size).padded(self.image_size)
 

@@ -8,7 +8,7 @@ from collections.abc import Iterable
 
 import numpy as np
 
-from keras_compnet._inputs.batches import Batch
+from keras_compnet.structures.batches import Batch
 
 
 class Spool:

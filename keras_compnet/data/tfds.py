@@ -9,9 +9,9 @@ import numpy as np
 
 from keras_compnet._core import checks
 from keras_compnet._core.types import AnyPath
-from keras_compnet._inputs.batches import Batch
 from keras_compnet._inputs.image_files import crop_image, decode_image
 from keras_compnet.data.splits import Options, Splits, build_splits, progress
+from keras_compnet.structures.batches import Batch
 
 Annotation = Mapping[str, Any]
 _CROWD_FIELDS = ("is_crowd", "iscrowd", "is_group_of")

@@ -7,16 +7,17 @@ import keras
 import numpy as np
 from sklearn.linear_model import LogisticRegression
 
-from keras_compnet._core import checks, devices
-from keras_compnet._core.seeds import resolved_seed
+from keras_compnet._backend import devices
+from keras_compnet._backend.private import resolved_seed
+from keras_compnet._core import checks
 from keras_compnet._core.types import DataSource, Labels
-from keras_compnet._inputs.batches import Batch, in_groups, join
+from keras_compnet._inputs.adapter import as_inputs
 from keras_compnet._inputs.class_order import DataClasses, in_order_of
-from keras_compnet._inputs.intake import as_inputs
 from keras_compnet._inputs.reading import require_rereadable
 from keras_compnet.backbones.caching import FeatureCache, as_cache, feature_function
 from keras_compnet.evaluation import streams
-from keras_compnet.occlusion.generator import KINDS, LEVELS, Occluders, OcclusionGenerator, generator_of
+from keras_compnet.occlusion.generator import KINDS, LEVELS, Occluders, generator_of
+from keras_compnet.structures.batches import Batch, in_groups, join
 
 POOLING = {"average": keras.layers.GlobalAveragePooling2D, "max": keras.layers.GlobalMaxPooling2D}
 NAME = "keras_compnet_pooled_baseline"
@@ -45,7 +46,7 @@ def extractor_of(model_or_extractor: keras.Model) -> keras.Model:
 def training_data(model_or_extractor: keras.Model, x: DataSource) -> tuple[DataSource, list[str] | None]:
     """`x` in the class order of a CompNet, so that its baseline has that too, and the names if any are known."""
     names = getattr(model_or_extractor, "class_names", None)
-    x = as_inputs(x if names is None else in_order_of(names, x), None, streams.frame_of(model_or_extractor))
+    x = as_inputs(x if names is None else in_order_of(names, x), None, streams.letterbox_of(model_or_extractor))
     return x, DataClasses.of(x).names or names
 
 
@@ -78,7 +79,6 @@ def pooled_baseline(
     pooling: str = "average",
     occlusion_training: bool = False,
     occluders: Occluders | None = None,
-    generator: OcclusionGenerator | None = None,
     batch_size: int = 32,
     cache: FeatureCache | None = None,
     seed: int | None = None,
@@ -92,7 +92,7 @@ def pooled_baseline(
         pooling: `"average"` or `"max"`.
         occlusion_training: Also train on occluded copies of every kind and level: one for each image, or as many
             as make 800.
-        occluders, generator: For those copies, as for `evaluate`. Give it other pictures than the test uses.
+        occluders: For those copies, as for `evaluate`. Give it other pictures than the test uses.
         batch_size: Images in each call of the backbone.
         cache: Shares backbone passes with other models.
         seed: Picks the occluders. By default as for `build_compnet`.
@@ -107,7 +107,7 @@ def pooled_baseline(
     batch_size, seed = checks.count("batch_size", batch_size), resolved_seed(seed)
     if occlusion_training:
         require_rereadable(x)
-    extractor, generator = extractor_of(model_or_extractor), generator_of(occluders, generator)
+    extractor, generator = extractor_of(model_or_extractor), generator_of(occluders)
     grid = keras.Input(extractor.outputs[-1].shape[1:])
     pooled = POOLING[pooling](data_format="channels_last", dtype="float32")(grid)
     unit = keras.layers.UnitNormalization(dtype="float32")(pooled)

@@ -8,12 +8,12 @@ from tqdm.auto import tqdm
 
 from keras_compnet._core.types import Config, Verbosity
 from keras_compnet._inputs.class_order import composed
+from keras_compnet._inputs.frames import in_frame
 from keras_compnet.data.annotations import Annotations, stream
 from keras_compnet.data.formats.csv_columns import EDGES
-from keras_compnet.data.frames import Frame
 from keras_compnet.models.compnet import CompNet
-from keras_compnet.scenes.checking import in_frame
-from keras_compnet.scenes.result import FrameExplanation
+from keras_compnet.structures.explanations import FrameExplanation
+from keras_compnet.structures.frames import Frame
 
 
 class Explained(NamedTuple):
@@ -44,7 +44,7 @@ def explain_frames(
     skip_broken: bool,
     verbose: Verbosity,
 ) -> Iterator[Explained]:
-    wanted = [number for number, frame in enumerate(annotations._listed) if any(not x.ignored for x in frame.boxes)]
+    wanted = [number for number, frame in enumerate(annotations.listed) if any(not x.ignored for x in frame.boxes)]
     frames, done = stream(annotations, wanted, lambda _, frame: frame, skip_broken), 0
     for number, frame in tqdm(frames, "Explaining", len(wanted), unit=" frames", delay=2, disable=not verbose):
         if frame is not None:
@@ -52,7 +52,7 @@ def explain_frames(
             done += len(one.places)
             yield one
     if not done:
-        raise ValueError(f"Found no box to explain in {annotations._layout.root}.")
+        raise ValueError(f"Found no box to explain in {annotations.layout.root}.")
 
 
 def rounded(value: float) -> float:

@@ -12,7 +12,7 @@ from keras_compnet._core.types import Config
 from keras_compnet.evaluation import metrics
 from keras_compnet.evaluation.metrics import Estimate, Localisation
 from keras_compnet.evaluation.streams import CLEAN, REAL, Cell
-from keras_compnet.occlusion.generator import Cover
+from keras_compnet.occlusion.recipes import Cover
 
 Names = str | Iterable[str] | None
 ALL = "all"
@@ -30,12 +30,12 @@ class Report:
     class_names: list[str]
     kinds: tuple[str, ...]
     levels: dict[str, Cover]
-    _outcomes: dict[Cell, np.ndarray]
-    _pixels: dict[Cell, np.ndarray]
+    outcomes: dict[Cell, np.ndarray]
+    pixels: dict[Cell, np.ndarray]
 
     @property
     def real_levels(self) -> list[str]:
-        return [level for level, kind in self._outcomes if kind == REAL]
+        return [level for level, kind in self.outcomes if kind == REAL]
 
     def accuracy(self, level: Names = None, kind: Names = None) -> Estimate:
         """The share of images classified correctly.
@@ -67,7 +67,7 @@ class Report:
         >>> print(report.gain_over(report))
         0.0 [0.0, 0.0]
         """
-        ours, theirs = self._select(level, kind), other._select(level, kind)
+        ours, theirs = self._select(level, kind), other._select(level, kind)  # noqa: SLF001
         if not np.array_equal(ours[["source", "label"]], theirs[["source", "label"]]):
             raise ValueError("A gain needs two reports on the same images. Take both from one call to `compare`.")
         return metrics.resampled_mean(_correct(ours).astype(int) - _correct(theirs), ours["source"])
@@ -110,7 +110,7 @@ class Report:
     @property
     def localisation(self) -> dict[str, Localisation] | None:
         """For each kind and for `"all"`, over every level. None for a model without an occlusion map."""
-        if not self._pixels or not self.kinds:
+        if not self.pixels or not self.kinds:
             return None
         return {kind: self.localisation_at(kind=kind) for kind in self.kinds} | {ALL: self.localisation_at()}
 
@@ -127,16 +127,16 @@ class Report:
         True
         """
         cells = self._cells(level, kind)
-        if not self._pixels or any(cell[1] not in self.kinds for cell in cells):
+        if not self.pixels or any(cell[1] not in self.kinds for cell in cells):
             raise ValueError(f"Localisation needs a CompNet and generated occlusions. Received: {level=}, {kind=}")
-        return metrics.localisation(np.sum([self._pixels[cell] for cell in cells], axis=0))
+        return metrics.localisation(np.sum([self.pixels[cell] for cell in cells], axis=0))
 
     @property
     def clean_marked(self) -> float | None:
         """The share of clean pixels whose map is above 0.5. None for a model without an occlusion map."""
-        if not self._pixels:
+        if not self.pixels:
             return None
-        counts = self._pixels[CLEAN, CLEAN]
+        counts = self.pixels[CLEAN, CLEAN]
         return float(counts[:, metrics.MAP_BINS // 2 :].sum() / counts.sum())
 
     def _cells(self, level: Names, kind: Names) -> list[Cell]:
@@ -146,7 +146,7 @@ class Report:
         if level == CLEAN:
             return [(CLEAN, CLEAN)]
         kinds = self.kinds if kind is None else chosen("kind", kind, [*self.kinds, *[REAL][: len(self.real_levels)]])
-        cells = [cell for cell in self._outcomes if cell[1] in kinds]
+        cells = [cell for cell in self.outcomes if cell[1] in kinds]
         if not cells:
             raise ValueError(f'No such occlusions were scored; try level="clean". Received: {level=}, {kind=}')
         if level is None:
@@ -155,7 +155,7 @@ class Report:
         return [cell for cell in cells if cell[0] in levels]
 
     def _select(self, level: Names, kind: Names) -> np.ndarray:
-        return np.concatenate([self._outcomes[cell] for cell in self._cells(level, kind)])
+        return np.concatenate([self.outcomes[cell] for cell in self._cells(level, kind)])
 
     def _rows(self) -> list[Config]:
         """One for each cell and margin of the table. None stands for all."""
@@ -167,7 +167,7 @@ class Report:
         rows = []
         for level, kind in groups:
             value, low, high = self.accuracy(level, kind)
-            found = self.localisation_at(level, kind) if self._pixels and kind not in (CLEAN, REAL) else None
+            found = self.localisation_at(level, kind) if self.pixels and kind not in (CLEAN, REAL) else None
             rows.append(
                 {
                     "level": level or ALL,

@@ -9,7 +9,6 @@ from sklearn.metrics import roc_auc_score
 from keras_compnet._core import checks
 from keras_compnet._core.tables import as_csv, as_text
 from keras_compnet._core.types import AnyPath, Config, Verbosity
-from keras_compnet._core.writing import replacing
 from keras_compnet.data.annotations import Annotations, read_boxes
 from keras_compnet.data.formats.listed import UNGRADED
 from keras_compnet.data.regrading import WRITERS, copies_of, write_boxes
@@ -18,6 +17,7 @@ from keras_compnet.evaluation.framewise import explain_frames, measures_of, plac
 from keras_compnet.evaluation.report import OUTCOME, Report
 from keras_compnet.evaluation.streams import REAL
 from keras_compnet.models.compnet import CompNet
+from keras_compnet.saving.files import replacing
 
 _TABLE = "occlusion.csv"
 
@@ -25,7 +25,7 @@ _TABLE = "occlusion.csv"
 def targets_of(annotations: Annotations, path: Path) -> Path | None:
     """Refuses a `path` that `BoxReview.write` cannot use, and returns that of the table, if it will write one."""
     if path.suffix.lower() == ".csv":
-        if path.resolve() in (one.resolve() for one in annotations._layout.files):
+        if path.resolve() in (one.resolve() for one in annotations.layout.files):
             raise ValueError(f"{path} would replace the labels that were read. Choose another name.")
         return path
     if annotations.format not in WRITERS and path.suffix.lower() == ".txt":
@@ -40,8 +40,8 @@ class BoxReview:
 
     rows: list[Config]  # one for each box; docs/frames.md has the keys
     thresholds: tuple[float, float]  # the hidden shares above which the model's grade is 1, and 2
-    _annotations: Annotations
-    _places: list[tuple[int, int]]  # each row's frame, and its box there
+    annotations: Annotations
+    places: list[tuple[int, int]]  # each row's frame, and its box there
     _labels: np.ndarray  # each row's class in the file, as the model numbers it, or -1
 
     def by_grade(self) -> list[Config]:
@@ -66,18 +66,18 @@ class BoxReview:
             table[-1] |= {"occluded_fraction": rounded(np.mean(shares)), "auroc": auroc and rounded(auroc)}
         return table
 
-    def _add_to(self, report: Report) -> None:
+    def add_to(self, report: Report) -> None:
         """Each grade above 0 as a level of real occlusion. The boxes of a frame count as one source."""
         for grade in sorted({row["grade"] for row in self.rows if row["grade"]}):
             outcomes = [
                 (frame, label, report.class_names.index(row["predicted"]), row["confidence"])
-                for row, (frame, _), label in zip(self.rows, self._places, self._labels, strict=True)
+                for row, (frame, _), label in zip(self.rows, self.places, self._labels, strict=True)
                 if row["grade"] == grade and label >= 0
             ]
             if outcomes:
-                report._outcomes[f"grade {grade}", REAL] = np.array(outcomes, OUTCOME)
+                report.outcomes[f"grade {grade}", REAL] = np.array(outcomes, OUTCOME)
 
-    def _doubtful(self, count: int) -> list[int]:
+    def doubtful_rows(self, count: int) -> list[int]:
         doubts = np.array([max(row["grade_doubt"], row["class_doubt"]) for row in self.rows])
         return [int(at) for at in np.argsort(-doubts, kind="stable")[: checks.count("count", count)] if doubts[at] > 0]
 
@@ -93,7 +93,7 @@ class BoxReview:
         >>> len(review_boxes(model, "frames", verbose=0).doubtful(2)) <= 2
         True
         """
-        return [self.rows[at] for at in self._doubtful(count)]
+        return [self.rows[at] for at in self.doubtful_rows(count)]
 
     def write(self, path: AnyPath, *, keep_graded: bool = False) -> None:
         """Save the model's grades in a copy of the label files, or all of `rows` as CSV.
@@ -106,12 +106,12 @@ class BoxReview:
         >>> review_boxes(model, "frames", verbose=0).write("graded/instances.json")
         """
         path = Path(path).expanduser()
-        if (table := targets_of(self._annotations, path)) != path:
-            grades = [np.full(len(frame.boxes), UNGRADED) for frame in self._annotations._listed]
-            for row, (frame, box) in zip(self.rows, self._places, strict=True):
+        if (table := targets_of(self.annotations, path)) != path:
+            grades = [np.full(len(frame.boxes), UNGRADED) for frame in self.annotations.listed]
+            for row, (frame, box) in zip(self.rows, self.places, strict=True):
                 if row["model_grade"] is not None and not (keep_graded and row["grade"] in (0, 1, 2)):
                     grades[frame][box] = row["model_grade"]
-            write_boxes(self._annotations, path, grades)
+            write_boxes(self.annotations, path, grades)
         if table:
             table.parent.mkdir(parents=True, exist_ok=True)
             with replacing(table) as partial:

@@ -8,11 +8,11 @@ import numpy as np
 from scipy.special import softmax
 from tqdm.auto import tqdm
 
-from keras_compnet._core import checks, devices
+from keras_compnet._backend import devices
+from keras_compnet._core import checks
 from keras_compnet._core.types import DataSource, Labels, Masks, Tensor, Verbosity
-from keras_compnet._inputs.batches import Batch, in_groups, join
+from keras_compnet._inputs.adapter import as_inputs
 from keras_compnet._inputs.class_order import DataClasses
-from keras_compnet._inputs.intake import as_inputs
 from keras_compnet._inputs.labels import class_indices
 from keras_compnet.backbones.caching import FeatureCache, as_cache
 from keras_compnet.evaluation import baselines, metrics, streams
@@ -23,11 +23,11 @@ from keras_compnet.occlusion.generator import (
     LEVELS,
     Levels,
     Occluders,
-    OcclusionGenerator,
     checked_kinds,
     checked_levels,
     generator_of,
 )
+from keras_compnet.structures.batches import Batch, in_groups, join
 
 # With a cache, each call of `explain` hashes the backbone's weights, so it is given several batches at once.
 CACHED_BATCHES = 8
@@ -72,7 +72,7 @@ class _Tally:
     def add(self, cells: Sequence[Cell], batch: Batch, plain: Batch, batch_size: int, classes: DataClasses) -> None:
         """`plain` is `batch` with any padded crops stretched."""
         if hasattr(self.model, "explain"):
-            inputs = (batch if streams.frame_of(self.model) else plain).inputs
+            inputs = (batch if streams.letterbox_of(self.model) else plain).inputs
             explanation = self.model.explain(inputs, batch_size=batch_size, cache=self.cache)
             probabilities = _probabilities(explanation.probabilities, one_class=True)
             for cell, one, occlusion in zip(cells, plain, explanation.occlusion, strict=True):
@@ -107,7 +107,6 @@ def compare(
     kinds: Iterable[str] = KINDS,
     levels: Levels = LEVELS,
     occluders: Occluders | None = None,
-    generator: OcclusionGenerator | None = None,
     hidden: Masks | None = None,
     object_masks: Masks | None = None,
     occluded: Mapping[str, DataSource | tuple[DataSource, Labels]] | None = None,
@@ -123,7 +122,7 @@ def compare(
 
     Args:
         models: Keras classifiers, by name.
-        x, y, kinds, levels, occluders, generator, hidden, object_masks, occluded: As for `evaluate`.
+        x, y, kinds, levels, occluders, hidden, object_masks, occluded: As for `evaluate`.
         class_names, max_images, copies, batch_size, cache, seed, verbose: Likewise.
 
     Returns:
@@ -152,8 +151,8 @@ def compare(
     cache = as_cache(cache)
     tallies = {name: _Tally(model, cells, class_names, cache) for name, model in models.items()}
 
-    frame, occluder = streams.frame_of(*models.values()), generator_of(occluders, generator)
-    sources: Iterable[Batch] = streams.read(as_inputs(x, hidden, frame), y, batch_size, object_masks)
+    image_size, occluder = streams.letterbox_of(*models.values()), generator_of(occluders)
+    sources: Iterable[Batch] = streams.read(as_inputs(x, hidden, image_size), y, batch_size, object_masks)
     count = len(x) if isinstance(x, np.ndarray) else None
     if max_images is not None:
         sources = streams.subset(sources, checks.count("max_images", max_images), seed)
@@ -162,7 +161,7 @@ def compare(
 
     def really_occluded(level: str, data: Tensor) -> Iterator[tuple[Cell, Batch]]:
         images, labels = data if isinstance(data, tuple | list) and len(data) == 2 else (data, None)
-        for one in streams.read(as_inputs(images, None, frame), labels, batch_size):
+        for one in streams.read(as_inputs(images, None, image_size), labels, batch_size):
             yield (level, REAL), one.replace(sources=np.array([next(numbers)]))
 
     def generated_copies() -> Iterator[tuple[Cell, Batch]]:
@@ -200,7 +199,6 @@ def evaluate(
     kinds: Iterable[str] = KINDS,
     levels: Levels = LEVELS,
     occluders: Occluders | None = None,
-    generator: OcclusionGenerator | None = None,
     hidden: Masks | None = None,
     object_masks: Masks | None = None,
     occluded: Mapping[str, DataSource | tuple[DataSource, Labels]] | None = None,
@@ -220,7 +218,6 @@ def evaluate(
         kinds: Names from `KINDS`; `()` generates nothing.
         levels: Names from `LEVELS`, or a dict of name to `(low, high)`.
         occluders: Your own textures and cut-outs, as for `CompNet.adapt`. They replace the drawn ones of their kind.
-        generator: An `OcclusionGenerator`, in place of `occluders`.
         hidden: Masks of known occlusion, for an array `x`. A CompNet is told of them, and its map is not scored there.
         object_masks: One `(height, width)` mask for each image, in order. Cover and localisation are then
             measured on the object.

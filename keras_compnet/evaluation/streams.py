@@ -8,17 +8,19 @@ import keras
 import numpy as np
 
 from keras_compnet._core.types import DataSource, Labels, Masks, Shape
-from keras_compnet._inputs import batches, reading
-from keras_compnet._inputs.batches import Batch
+from keras_compnet._inputs import reading
 from keras_compnet._inputs.labels import class_indices
 from keras_compnet._inputs.pixel_range import range_fault
-from keras_compnet.occlusion.generator import KINDS, Cover, OcclusionGenerator, checked_image
+from keras_compnet.occlusion.generator import KINDS, OcclusionGenerator, checked_image
+from keras_compnet.occlusion.recipes import Cover
+from keras_compnet.structures import batches
+from keras_compnet.structures.batches import Batch
 
 CLEAN, REAL = "clean", "real"
 Cell = tuple[str, str]  # level, kind
 
 
-def frame_of(*models: keras.Model) -> Shape | None:
+def letterbox_of(*models: keras.Model) -> Shape | None:
     """The shape that crops are padded to, if one of the models keeps their aspect ratio."""
     return next((one.image_shape for one in models if getattr(getattr(one, "settings", 0), "keep_aspect", 0)), None)
 

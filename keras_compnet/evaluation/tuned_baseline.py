@@ -5,14 +5,14 @@ from collections.abc import Iterator
 import keras
 import numpy as np
 
+from keras_compnet._backend.private import resolved_seed
 from keras_compnet._core import checks
-from keras_compnet._core.seeds import resolved_seed
 from keras_compnet._core.types import DataSource, Labels, Verbosity
-from keras_compnet._inputs.batches import Batch
 from keras_compnet.backbones import hub
 from keras_compnet.backbones.extractor import Extractor, copy_extractor, set_trainable
 from keras_compnet.evaluation import baselines, streams
 from keras_compnet.occlusion.generator import KINDS, LEVELS, Occluders, OcclusionGenerator, generator_of
+from keras_compnet.structures.batches import Batch
 
 _OCCLUDED_SHARE = 0.75
 

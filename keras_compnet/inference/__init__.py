@@ -1,5 +1,1 @@
-"""From a fitted head to explanations, rejections and a serving graph."""
-
-from keras_compnet.inference.explanation import Explanation
-
-__all__ = ["Explanation"]
+"""The forward pass, for crops and for the boxes of a frame, and its export."""

@@ -1,96 +1,151 @@
-"""A `CompNet` as a plain Functional model, which Keras's exporters can take."""
+"""A network as a plain Functional model, which Keras's exporters can take."""
 
+import contextlib
 import json
 import warnings
 import zipfile
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import keras
+import numpy as np
+from keras import ops
 
-from keras_compnet._core import fusing, math
-from keras_compnet._core.types import Shape, Tensor
-from keras_compnet._inputs.filling import backbone_pixels
-from keras_compnet.inference.stages import Stages
+from keras_compnet._backend import fusing
+from keras_compnet._core import math
+from keras_compnet._core.types import Tensor
+from keras_compnet.backbones.extractor import copy_extractor
+from keras_compnet.inference.frames import FramePass, context_size_of
+from keras_compnet.inference.network import Network, Outputs
 from keras_compnet.layers.base import Float32Layer
+from keras_compnet.structures import geometry
+
+FORMATS = {".onnx": "onnx", ".tflite": "litert"}
+# The first with `Einsum`, `Round` and broadcasting `Where`.
+OLDEST_OPSET = 12
 
 
-@dataclass(frozen=True)
-class Extras:
-    """What an export has beside images and probabilities."""
+class Signature(NamedTuple):
+    """What an export takes and gives, beside images and probabilities."""
 
     occlusion_map: bool
     unknown_score: bool
     known_masks: bool
-    fill_hidden: bool
-    threshold: float | None
+    boxes: bool
+    visible_only: bool
+    rejects: bool
+
+    def check(self, format: str) -> None:
+        if self.visible_only and not self.boxes:
+            raise ValueError("`visible_only` says what kind of boxes come, so it needs `boxes=True`.")
+        if self.boxes and (self.occlusion_map or self.known_masks):
+            raise ValueError(
+                "With `boxes=True` there are masks for each box. Leave out `occlusion_map` and `known_masks`."
+            )
+        if self.boxes and (keras.backend.backend() != "tensorflow" or format not in ("onnx", "tf_saved_model")):
+            raise ValueError(
+                "`boxes=True` writes ONNX or a SavedModel, from the TensorFlow backend, which opens a model of any "
+                f"other. Received: format={format!r} on {keras.backend.backend()}"
+            )
 
 
 class _Serving(Float32Layer):
-    def __init__(self, stages: Stages, extras: Extras) -> None:
+    def __init__(self, network: Network, function: Callable[..., Outputs]) -> None:
         super().__init__(name="outputs")
-        self.finder, self.extractor, self.head, refiner = stages.learnt()
-        self.refiner, self.extras = refiner if extras.occlusion_map else None, extras
-
-    def build(self, input_shape: Shape) -> None:
-        """The stages are built already."""
+        self.stages, self.function, self.built = network.layers, function, True
 
     @fusing.suspended()
-    def call(self, images: Tensor, hidden: Tensor = None) -> dict[str, Tensor]:
-        stages, extras = Stages(self.finder, self.extractor, self.head, self.refiner), self.extras
-        pixels = backbone_pixels(images, hidden if extras.fill_hidden else None)
-        found, _ = stages.run(pixels, hidden, explain=extras.occlusion_map or extras.unknown_score)
+    def call(self, inputs: Sequence[Tensor]) -> Outputs:
+        return self.function(*inputs)
+
+
+def _crop_model(network: Network, signature: Signature) -> tuple[list[Tensor], Outputs]:
+    def serve(images: Tensor, hidden: Tensor = None) -> Outputs:
+        found = network.forward(images, hidden, explain=signature.occlusion_map or signature.unknown_score)
         outputs = {"probabilities": math.class_probabilities(found["logits"])}
-        if extras.occlusion_map:
-            outputs["occlusion"] = math.resize(found["occlusion"], images.shape[1:3])
-        if extras.unknown_score:
+        if signature.occlusion_map:
+            outputs["occlusion"] = math.resize(found["occlusion"], network.image_shape[:2])
+        if signature.unknown_score:
             outputs["unknown_score"] = found["unknown_score"]
-        if extras.unknown_score and extras.threshold is not None:
-            outputs["rejected"] = found["unknown_score"] > extras.threshold
+        if signature.unknown_score and signature.rejects:
+            outputs["rejected"] = found["unknown_score"] > network.head.novelty.threshold
         return outputs
 
+    inputs = [keras.Input(network.image_shape, dtype="float32", name="images")]
+    if signature.known_masks:
+        inputs.append(keras.Input(network.image_shape[:2], dtype="float32", name="hidden"))
+    return inputs, _Serving(network, serve)(inputs)
 
-def serving_model(stages: Stages, extras: Extras) -> keras.Model:
-    images = keras.Input(stages.extractor.inputs[0].shape[1:], dtype="float32", name="images")
-    hidden = keras.Input(images.shape[1:3], dtype="float32", name="hidden") if extras.known_masks else None
-    inputs, outputs = images if hidden is None else [images, hidden], _Serving(stages, extras)(images, hidden)
-    model = keras.Model(inputs, outputs if len(outputs) > 1 else outputs["probabilities"], name="compnet")
-    # The ONNX exporter refuses a model that was never called.
-    model(keras.tree.map_structure(lambda one: keras.Input(one.shape[1:]), inputs))
-    return model
+
+def _frame_model(network: Network, signature: Signature) -> tuple[list[Tensor], Outputs]:
+    context_size = context_size_of(network)
+
+    def serve(frame: Tensor, boxes: Tensor) -> Outputs:
+        count, (height, width) = ops.shape(boxes)[0], ops.shape(frame)[:2]
+        bounds = ops.cast(ops.stack([0, 0, width, height]), "float32")
+        # The stages cannot take an empty batch, and a graph cannot refuse a box. A speck, which hides nothing, stands in.
+        boxes = ops.concatenate([boxes, bounds[None]])[: ops.maximum(count, 1)]
+        valid = ops.logical_and(ops.sum(ops.abs(boxes), axis=1) < 1e9, geometry.shared_area(boxes, bounds) > 0)
+        boxes = ops.where(valid[:, None], boxes, np.array([0, 0, 1e-3, 1e-3], "float32"))
+        found = FramePass(network, context_size, frame, bounds)(boxes, None, signature.visible_only)
+        amodal, hidden = found.pop("amodal_maps"), found.pop("hidden_maps")
+        found |= {"visible_masks": ops.minimum(amodal, 1 - hidden), "hidden_masks": ops.minimum(amodal, hidden)}
+        found |= {"amodal_masks": amodal, "occluded_by": ops.cast(found["occluded_by"], "int32")}
+        rejected = ops.logical_or(found.pop("rejected"), ops.logical_not(valid))
+        for name, part in found.items():
+            blank = ops.cast(-1 if name in ("labels", "occluded_by") else 0, part.dtype)
+            found[name] = ops.where(ops.reshape(valid, (-1, *[1] * (len(part.shape) - 1))), part, blank)
+        return {name: part[:count] for name, part in (found | {"rejected": rejected}).items()}
+
+    inputs = [keras.Input(batch_shape=(None, None, 3), dtype="float32", name="frame")]
+    inputs.append(keras.Input((4,), dtype="float32", name="boxes"))
+    return inputs, _Serving(network, serve)(inputs)
 
 
 def export_model(
-    stages: Stages,
-    class_names: Sequence[str],
-    extras: Extras,
-    path: str,
-    format: str = "tf_saved_model",
-    **options: Any,
+    network: Network, class_names: Sequence[str], signature: Signature, path: str, format: str, **options: Any
 ) -> None:
-    with warnings.catch_warnings():
+    signature.check(format)
+    if format == "onnx" and (options.get("opset_version") or OLDEST_OPSET) < OLDEST_OPSET:
+        raise ValueError(f"`opset_version` must be at least {OLDEST_OPSET}. Received: {options['opset_version']}")
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(warnings.catch_warnings())
         # Keras's ONNX exporter probes NumPy for a name that it no longer has.
         warnings.filterwarnings("ignore", ".*np.object", FutureWarning)
-        serving_model(stages, extras).export(path, format, verbose=False, **options)
+        stack.callback(keras.config.set_dtype_policy, keras.config.dtype_policy())
+        keras.config.set_dtype_policy("float32")
+        # These runtimes lack 16-bit kernels for some operations.
+        if format in FORMATS.values() and any(one.compute_dtype != "float32" for one in network.extractor.layers):
+            network = network.replace(extractor=copy_extractor(network.extractor, "float32"))
+        inputs, named = (_frame_model if signature.boxes else _crop_model)(network, signature)
+        names = sorted(named, key=lambda name: name != "probabilities")
+        outputs: Tensor = named["probabilities"] if len(names) == 1 else named
+        outputs = [named[name] for name in names] if format == "onnx" else outputs
+        model = keras.Model(inputs if len(inputs) > 1 else inputs[0], outputs, name="compnet")
+        # The ONNX exporter refuses a model that was never called.
+        model(model.input)
+        model.export(path, format, verbose=False, **options)
     if "://" not in path:
-        _add_class_names(Path(path), format, json.dumps(list(class_names)))
+        _label(Path(path), format, json.dumps(list(class_names)), names)
 
 
-def _add_class_names(path: Path, format: str, names: str) -> None:
-    """Where each format keeps such things."""
+def _label(path: Path, format: str, class_names: str, outputs: Sequence[str]) -> None:
+    """Adds the class names where each format keeps such things. ONNX has its outputs in order, and gets their names."""
     if format == "onnx":
         import onnx
 
         model = onnx.load(path, load_external_data=False)
-        model.metadata_props.add(key="class_names", value=names)
+        for output, name in zip(model.graph.output, outputs, strict=True):
+            model.graph.node.append(onnx.helper.make_node("Identity", [output.name], [name]))
+            output.name = name
+        model.metadata_props.add(key="class_names", value=class_names)
         onnx.save(model, path)
     elif format == "litert":
         with zipfile.ZipFile(path, "a") as archive:
-            archive.writestr("class_names.json", names)
+            archive.writestr("class_names.json", class_names)
     elif path.is_dir():
         (path / "assets.extra").mkdir(exist_ok=True)
-        (path / "assets.extra" / "class_names.json").write_text(names)
+        (path / "assets.extra" / "class_names.json").write_text(class_names)
     else:
-        path.with_suffix(".class_names.json").write_text(names)
+        path.with_suffix(".class_names.json").write_text(class_names)

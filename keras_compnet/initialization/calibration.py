@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 from scipy import special
 
-from keras_compnet._core.devices import to_numpy
+from keras_compnet._backend.devices import to_numpy
 from keras_compnet._core.types import Tensor
 from keras_compnet.initialization import trial
 from keras_compnet.initialization.counts import Counts
@@ -88,13 +88,15 @@ def _choose(
     return min(found, key=lambda one: one[0].loss)
 
 
-def _fit_map(form: Form, held: HeldOut, cues: Tensor, maps: Tensor) -> tuple[np.ndarray, np.ndarray, Tensor]:
+def _fit_map(form: Form, held: HeldOut, features: Tensor, maps: Tensor) -> tuple[np.ndarray, np.ndarray, Tensor]:
     """Fit each round on the maps of the round before. Returns the kernel, the bias and the last maps."""
     hidden, sizes = held.levels[0].hidden[held.rows], [held.clean, len(held.rows) - held.clean]
     weights = np.repeat([_CLEAN_WEIGHT * sizes[1] / sizes[0], 1], sizes)[:, None, None] * np.ones_like(hidden)
     kernels, biases = [], []
     for _ in range(ROUNDS):
-        [terms] = held._replace(levels=held.levels[:1]).through(functools.partial(trial.map_terms, form), cues, maps)
+        [terms] = held._replace(levels=held.levels[:1]).through(
+            functools.partial(trial.map_terms, form), features, maps
+        )
         kernel, bias, maps = fit_logistic(terms, hidden, weights)
         kernels.append(to_numpy(kernel))
         biases.append(to_numpy(bias))
@@ -104,9 +106,9 @@ def _fit_map(form: Form, held: HeldOut, cues: Tensor, maps: Tensor) -> tuple[np.
 def _with_explanations(scales: Calibration, form: Form, parts: Sequence[Parts], held: HeldOut) -> Calibration:
     """`scales`, with the map, the unknown score's allowance and the accuracy that they give."""
     weights = parts, np.array(scales.log_concentrations), np.array(scales.prior_log_odds)
-    scores, maps, cues, mismatches = held.through(functools.partial(trial.explanations, form, *weights))
+    scores, maps, features, mismatches = held.through(functools.partial(trial.explanations, form, *weights))
     if form.head.settings.calibrate_map:
-        kernel, bias, maps = _fit_map(form, held, cues, maps)
+        kernel, bias, maps = _fit_map(form, held, features, maps)
         scales = scales._replace(map_kernel=kernel, map_bias=bias)
     correct = to_numpy(scores).argmax(axis=1) == held.labels
     if correct.any():

@@ -5,8 +5,8 @@ from typing import NamedTuple
 import numpy as np
 from keras import ops
 
-from keras_compnet._core.compiling import compiled, padded_rows
-from keras_compnet._core.devices import to_numpy
+from keras_compnet._backend.compiling import compiled, padded_rows
+from keras_compnet._backend.devices import to_numpy
 from keras_compnet._core.math import first_maximum, unit
 from keras_compnet._core.types import Tensor
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 from keras import ops
 
-from keras_compnet._core.compiling import compiled, stacked
+from keras_compnet._backend.compiling import compiled, stacked
 from keras_compnet._core.types import Tensor
 from keras_compnet.initialization.features import Level
 from keras_compnet.initialization.mixtures import ClassFit, add_images, coefficients, fit_class

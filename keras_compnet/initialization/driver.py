@@ -1,5 +1,6 @@
 """The closed-form fit, as stages. It changes no layer: the caller assigns the result."""
 
+import functools
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 
@@ -7,10 +8,11 @@ import numpy as np
 from tqdm.auto import tqdm
 
 from keras_compnet._inputs import sketch
-from keras_compnet._inputs.batches import Batch, in_groups
+from keras_compnet.inference.crop_features import CropFeatures
 from keras_compnet.initialization import sampling, updating
 from keras_compnet.initialization.calibration import Rows, as_set, calibrate
 from keras_compnet.initialization.counts import Counts
+from keras_compnet.initialization.drawing import Drawing
 from keras_compnet.initialization.features import (
     Level,
     Whitening,
@@ -22,15 +24,14 @@ from keras_compnet.initialization.features import (
 )
 from keras_compnet.initialization.parts import fit_occluders
 from keras_compnet.initialization.result import HeadFit
-from keras_compnet.initialization.sampling import Drawing, TrainingData
+from keras_compnet.initialization.sampling import TrainingData
 from keras_compnet.initialization.trial import Form
 from keras_compnet.layers.compnet_head import CompNetHead
 from keras_compnet.layers.head_settings import HeadSettings
-from keras_compnet.layers.migrations import UNKNOWN
+from keras_compnet.occlusion import recipes
 from keras_compnet.occlusion.layer import occlusion_suspended
-
-# A fine-tuned backbone has learnt to see through diffuse occluders, so its calibration covers them too.
-_DIFFUSE_SHARE = 1 / 3
+from keras_compnet.saving.migrations import UNKNOWN
+from keras_compnet.structures.batches import Batch, in_groups
 
 
 class _Stock:
@@ -42,15 +43,15 @@ class _Stock:
         settings: HeadSettings,
         rng: np.random.Generator,
         calibrates: bool = False,
-        diffuse_share: float = 0.0,
+        recipe: recipes.Recipe = recipes.SOLID,
         every_class: bool = True,
     ) -> None:
         self.data, self.drawn = data, sampling.draw_sample(data, rng, every_class)
         self.sample = self.drawn.scaled(self.drawn.images)
-        labels, shape = sampling.labels_of(self.sample), data.frame or self.sample[0].images.shape[1:]
+        labels, shape = sampling.labels_of(self.sample), data.image_shape or self.sample[0].images.shape[1:]
         held, sources = sampling.hold_out(self.sample, rng) if calibrates else (labels[:0], labels[:0])
         self.given = sampling.given_occluders(data.occluder_images, shape, data.are_pixels)
-        self.drawing = Drawing(self.sample, sources, shape, data.own, diffuse_share, data.seed, settings.occluder_edges)
+        self.drawing = Drawing(self.sample, sources, shape, data.own, recipe, data.seed, settings.occluder_edges)
         sizes = len(labels), len(self.given), self.drawing.surface_count * data.are_pixels, len(sources)
         own, given, surfaces, copies = np.split(np.arange(sum(sizes)), np.cumsum(sizes)[:-1])
         # Nothing can be drawn for feature maps, so the sample may have to stand in.
@@ -84,17 +85,18 @@ class _Stock:
         """Of the sample and of the drawn images. The host draws while the device runs the backbone."""
         if not self.data.are_pixels:
             return self.batches(self.sample, report), []
-        cache = self.data.cached
-        if cache and (arrays := cache.recall(recipe := self.drawing.digest())):
-            report(len(arrays[0]))
-            return self.batches(self.sample, report), from_arrays(arrays, self.data.batch_size)
+        extract, cache = self.data.extract, None
+        if isinstance(extract, CropFeatures) and (cache := extract.cache):
+            key, extract = extract.key_of(self.drawing.digest()), functools.partial(extract, cached=False)
+            if arrays := cache.read(key):
+                report(len(arrays[0]))
+                return self.batches(self.sample, report), from_arrays(arrays, self.data.batch_size)
         with ThreadPoolExecutor(1) as pool:
             images = pool.submit(self.drawing.images)
             sample = self.batches(self.sample, report)
-        extract = cache.anew if cache else self.data.extract
         drawn = list(extract_batches(extract, images.result(), self.data.batch_size, report))
         if cache:
-            cache.remember(recipe, as_arrays(drawn))
+            cache.write(key, as_arrays(drawn))
         return sample, drawn
 
 
@@ -125,6 +127,10 @@ def fit_head(
     totals = np.concatenate([given.images_per_class, drawn.totals])
     hashes = sketch.with_hashes(given.image_hashes, drawn.hashes)
     return given._replace(parts=parts, images_per_class=totals, image_hashes=hashes)
+
+
+def adapt_head(data: TrainingData, head: CompNetHead, given: HeadFit | None = None) -> HeadFit:
+    return fit_head(data, head.settings, head, given)
 
 
 @occlusion_suspended()
@@ -164,7 +170,7 @@ def update_head(data: TrainingData, head: CompNetHead, added: np.ndarray | None 
 def recalibrate_head(data: TrainingData, head: CompNetHead) -> HeadFit:
     """What `head` holds, with its occluders, prior, temperature, map and unknown score fitted to moved features."""
     rng, given = np.random.default_rng(data.seed), HeadFit.of(head)
-    stock = _Stock(data, head.settings, rng, calibrates=True, diffuse_share=_DIFFUSE_SHARE)
+    stock = _Stock(data, head.settings, rng, calibrates=True, recipe=recipes.SOLID_OR_DIFFUSE)
     total = len(stock.sample) + stock.extra
     with tqdm(total=total, desc="recalibrate", unit=" images", disable=not data.verbose) as bar:
         levels, _ = stock.levels(given.whitenings, 0, rng, bar)

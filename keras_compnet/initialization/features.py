@@ -7,12 +7,12 @@ import numpy as np
 from keras import ops
 from scipy import linalg
 
+from keras_compnet._backend.compiling import compiled
+from keras_compnet._backend.devices import to_numpy
 from keras_compnet._core import checks, math
-from keras_compnet._core.compiling import compiled
-from keras_compnet._core.devices import to_numpy
 from keras_compnet._core.types import Tensor
-from keras_compnet._inputs.batches import Batch
 from keras_compnet.initialization.clustering import draw
+from keras_compnet.structures.batches import Batch
 
 Extract = Callable[[Sequence[np.ndarray]], Sequence[Tensor]]
 Whitening = tuple[np.ndarray, np.ndarray]  # centre and projection

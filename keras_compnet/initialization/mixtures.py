@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 from keras import ops
 
-from keras_compnet._core.compiling import compiled, padded_rows
+from keras_compnet._backend.compiling import compiled, padded_rows
 from keras_compnet._core.math import area_matrix, first_maximum
 from keras_compnet._core.types import Tensor
 from keras_compnet.initialization.clustering import Starts, memberships

@@ -3,7 +3,7 @@
 import numpy as np
 from keras import ops
 
-from keras_compnet._core.compiling import compiled
+from keras_compnet._backend.compiling import compiled
 from keras_compnet._core.math import first_maximum
 from keras_compnet._core.types import Tensor
 

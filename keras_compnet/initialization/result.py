@@ -5,11 +5,11 @@ from typing import NamedTuple
 
 import numpy as np
 
-from keras_compnet._core.devices import to_numpy
+from keras_compnet._backend.devices import to_numpy
 from keras_compnet._inputs import sketch
 from keras_compnet.layers import CompNetHead, CompositionalMixture, OccluderModel, VMFKernel
-from keras_compnet.layers.migrations import UNKNOWN
 from keras_compnet.layers.novelty import NO_THRESHOLD
+from keras_compnet.saving.migrations import UNKNOWN
 
 NOT_MEASURED = np.full(2, UNKNOWN)
 

@@ -1,8 +1,7 @@
 """Which images the fit reads: a bounded sample of each class, the rest, held-out copies, and occluders."""
 
-import functools
 import itertools
-import zlib
+import os
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import NamedTuple
@@ -11,20 +10,18 @@ import numpy as np
 
 from keras_compnet._core.types import DataSource, Shape, Verbosity
 from keras_compnet._inputs import reading, sketch
-from keras_compnet._inputs.batches import Batch, reservoirs
 from keras_compnet._inputs.labels import class_indices
 from keras_compnet._inputs.repeats import identity
-from keras_compnet.backbones.caching import CropFeatures
 from keras_compnet.initialization.features import Extract
-from keras_compnet.initialization.likeness import least_like_the_rest
+from keras_compnet.initialization.grouped_hold_out import held_out_rows
 from keras_compnet.occlusion.pictures import OwnPictures
-from keras_compnet.synthetic.training import SURFACE_COUNT, occluded_copy, occluder_patches, occluder_surfaces
+from keras_compnet.structures.batches import Batch, reservoirs
 
 SAMPLE_IMAGES = 1024
 _LEAST_PER_CLASS = 4
 # An image that weighs less than this share of its class's usual weight is kept out of the sample.
 _NEGLIGIBLE = 0.02
-_OWN_OCCLUDERS, _OWN_SURFACES = 256, 48
+_OWN_OCCLUDERS = 256
 _OCCLUDED_COPIES, _COPIES_EACH = 288, 6
 
 
@@ -32,7 +29,7 @@ class TrainingData(NamedTuple):
     read: Callable[[], Iterable[Batch]]  # called once for each pass
     extract: Extract
     class_names: Sequence[str]
-    frame: Shape | None  # the shape that crops are padded to, where they may differ
+    image_shape: Shape | None  # the shape that crops are padded to, where they may differ
     are_pixels: bool  # or else `read` gives feature maps
     occluder_images: DataSource | None
     batch_size: int
@@ -40,7 +37,6 @@ class TrainingData(NamedTuple):
     seed: int
     verbose: Verbosity
     own: OwnPictures = OwnPictures()
-    cached: CropFeatures | None = None  # `extract`, if it has a cache
 
     def crops(self) -> Iterator[Batch]:
         """One pass, with labels as indices."""
@@ -108,6 +104,8 @@ def beyond(sample: Sequence[Batch], data: TrainingData) -> Iterator[Batch]:
 def given_occluders(source: DataSource | None, shape: Shape, are_pixels: bool = True) -> list[Batch]:
     if source is None:
         return []
+    if any(isinstance(item, str | os.PathLike) for item in (source if isinstance(source, list | tuple) else [source])):
+        raise ValueError("`occluder_images` are arrays or a dataset. Pass files and folders as `occluders`.")
     images = itertools.chain.from_iterable(reading.read(source, steps=_OWN_OCCLUDERS, pixels=are_pixels))
     try:
         own = [Batch(one.images) for one in itertools.islice(images, _OWN_OCCLUDERS)]
@@ -122,48 +120,7 @@ def hold_out(sample: Sequence[Batch], rng: np.random.Generator) -> tuple[np.ndar
     """Up to half of each class, and the rows to make occluded copies of."""
     labels, images = labels_of(sample), [one.images[0] for one in sample]
     groups = [np.flatnonzero(labels == label) for label in np.unique(labels)]
-    held = rng.permutation(np.concatenate([rows[least_like_the_rest([images[at] for at in rows])] for rows in groups]))
+    held = rng.permutation(np.concatenate([rows[held_out_rows([images[at] for at in rows])] for rows in groups]))
     # With too few images to hold any out, the scales are set on the training images themselves.
     candidates = held if len(held) else rng.permutation(len(labels))
     return held, np.resize(candidates, min(_OCCLUDED_COPIES, _COPIES_EACH * len(candidates)))
-
-
-class Drawing(NamedTuple):
-    """Occluders, and occluded copies of the rows `sources` of the sample. They depend on these fields alone."""
-
-    sample: Sequence[Batch]
-    sources: np.ndarray
-    shape: Shape
-    own: OwnPictures
-    diffuse_share: float
-    seed: int
-    edges: bool  # whether the occluders are patches with an outline, or fill their images
-
-    @property
-    def surface_count(self) -> int:
-        return SURFACE_COUNT * (1 + self.edges) + _OWN_SURFACES * self.own.given
-
-    def images(self) -> list[Batch]:
-        rng, images = np.random.default_rng([self.seed, 1]), [one.images[0] for one in self.sample]
-        if self.edges:
-            surfaces = [Batch(x[None], hidden=ground[None]) for x, ground in occluder_patches(self.shape, rng)]
-        else:
-            surfaces = [Batch(image[None]) for image in occluder_surfaces(self.shape, rng)]
-        own = range(self.surface_count - len(surfaces))
-        surfaces += [Batch(self.own.surface(self.shape[:2], rng)[None]) for _ in own]
-        copies = (self.own.occluded_copy(images[row], images, rng, self.diffuse_share) for row in self.sources)
-        return [*surfaces, *(Batch(x[None], hidden=mask[None]) for x, mask in copies)]
-
-    def digest(self) -> bytes:
-        pictures = [(one.mode, one.size, zlib.crc32(one.tobytes())) for one in itertools.chain(*self.own)]
-        sample = [(one.images.shape, zlib.crc32(np.ascontiguousarray(one.images).data)) for one in self.sample]
-        fields = sample, self.sources.tolist(), self.shape, pictures, self.diffuse_share, self.seed, self.edges
-        return repr((fields, self.surface_count, _handwriting())).encode()
-
-
-@functools.cache
-def _handwriting() -> int:
-    """Changes with the code that draws, so that a cache does not outlive it."""
-    rng, image = np.random.default_rng(0), np.arange(768).reshape(16, 16, 3).astype("uint8")
-    drawn = [occluded_copy(image, [image], rng, 0.5) for _ in range(24)] + occluder_patches(image.shape, rng)
-    return zlib.crc32(b"".join(part.tobytes() for pair in drawn for part in pair))

@@ -5,18 +5,18 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 import keras
 import numpy as np
 
-from keras_compnet._core import devices
-from keras_compnet._core.optimizer_state import reset_optimizer
-from keras_compnet._core.seeds import resolved_seed
+from keras_compnet._backend import devices
+from keras_compnet._backend.optimizer_state import reset_optimizer
+from keras_compnet._backend.private import resolved_seed
 from keras_compnet._core.types import DataSource, Labels, Tensor, Verbosity
 from keras_compnet._inputs import reading
-from keras_compnet._inputs.batches import Batch
 from keras_compnet._inputs.labels import decoded
 from keras_compnet.initialization.driver import fit_head
 from keras_compnet.initialization.result import HeadFit
 from keras_compnet.initialization.sampling import TrainingData
 from keras_compnet.layers import CompNetHead, CompositionalMixture, OccluderModel, VMFKernel
 from keras_compnet.layers.head_settings import HeadSettings
+from keras_compnet.structures.batches import Batch
 
 
 def _find_layers(layers: keras.Layer | Sequence[keras.Layer]) -> list[keras.Layer]:

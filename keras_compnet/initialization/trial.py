@@ -9,7 +9,7 @@ import keras
 import numpy as np
 from keras import ops
 
-from keras_compnet._core.compiling import compiled
+from keras_compnet._backend.compiling import compiled
 from keras_compnet._core.types import Tensor
 from keras_compnet.initialization.features import Level, concatenated, in_chunks, take
 from keras_compnet.initialization.result import Parts
@@ -105,15 +105,20 @@ def explanations(
     vectors: Sequence[Tensor],
     norms: Sequence[Tensor],
 ) -> list[Tensor]:
-    """The scores, the posterior map, the cues of the calibrated one, and the mismatch."""
+    """The scores, the posterior map, the features of the calibrated one, and the mismatch."""
     head = form.head
     with form.having(parts, log_concentrations, prior_log_odds):
         found = head.likelihoods(vectors)
         result = head.reason(head.combine(found, norms))
-        cues = head.occlusion_map.cues(found, norms, vectors[0], result)
-        return [result["scores"], result["occlusion"], cues, head.novelty.mismatch(head.parts[-1], vectors[-1], result)]
+        features = head.occlusion_map.features(found, norms, vectors[0], result)
+        return [
+            result["scores"],
+            result["occlusion"],
+            features,
+            head.novelty.mismatch(head.parts[-1], vectors[-1], result),
+        ]
 
 
 @compiled()
-def map_terms(form: Form, vectors: Sequence[Tensor], norms: Sequence[Tensor], cues: Tensor, maps: Tensor) -> list:
-    return [form.head.occlusion_map.terms(cues, vectors[0], maps)]
+def map_terms(form: Form, vectors: Sequence[Tensor], norms: Sequence[Tensor], features: Tensor, maps: Tensor) -> list:
+    return [form.head.occlusion_map.terms(features, vectors[0], maps)]

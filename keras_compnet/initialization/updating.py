@@ -6,8 +6,8 @@ from collections.abc import Sequence
 import numpy as np
 from keras import ops
 
-from keras_compnet._core.compiling import compiled
-from keras_compnet._core.devices import to_numpy
+from keras_compnet._backend.compiling import compiled
+from keras_compnet._backend.devices import to_numpy
 from keras_compnet._core.math import unit
 from keras_compnet._core.types import Tensor
 from keras_compnet.initialization.clustering import draw

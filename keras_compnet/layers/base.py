@@ -10,7 +10,7 @@ from keras import ops
 
 from keras_compnet._core.types import Config, Hook, Shape, Tensor
 from keras_compnet.constraints import ScaledSimplex
-from keras_compnet.layers import migrations
+from keras_compnet.saving import migrations
 
 Store = MutableMapping[str, Tensor]  # one layer's part of a file
 
@@ -22,7 +22,8 @@ class Float32Layer(keras.layers.Layer):
     """
 
     saved_as = ""  # what migrations call this layer
-    _configured: tuple[str, ...] = ()  # the constructor's arguments, which `get_config` saves
+    saved_by_model = False  # for weights that older files hold among those of the model itself
+    configured: tuple[str, ...] = ()  # the constructor's arguments, which `get_config` saves
 
     def __init__(self, **kwargs: Any) -> None:
         kwargs["dtype"] = "float32"
@@ -50,13 +51,13 @@ class Float32Layer(keras.layers.Layer):
 
         return self.add_state(name, shape, initialize, constraint=constraint, **kwargs)
 
-    def _arguments(self) -> Config:
+    def arguments(self) -> Config:
         # Where a weight takes an argument's name, the argument is kept as `initial_NAME`.
-        kept = {name: getattr(self, f"initial_{name}", None) or getattr(self, name) for name in self._configured}
+        kept = {name: getattr(self, f"initial_{name}", None) or getattr(self, name) for name in self.configured}
         return keras.saving.serialize_keras_object(kept)
 
     def get_config(self) -> Config:
-        return super().get_config() | self._arguments()
+        return super().get_config() | self.arguments()
 
     def _weights_by_name(self) -> dict[str, keras.Variable]:
         own: dict[str, keras.Variable] = {}
@@ -66,11 +67,15 @@ class Float32Layer(keras.layers.Layer):
         return {w.name if id(getattr(self, w.name, None)) == id(w) else next(order): w for w in own.values()}
 
     def save_own_variables(self, store: Store) -> None:
+        if self.saved_by_model:
+            return
         store["format_version"] = np.array(migrations.current_format())
         for name, weight in self._weights_by_name().items():
             store[name] = weight
 
     def load_own_variables(self, store: Store) -> None:
+        if self.saved_by_model:
+            return
         weights, saved = self._weights_by_name(), {key: store[key] for key in list(store.keys())}
         version = int(saved.pop("format_version", 1))
         added = migrations.since(version).weights
@@ -107,7 +112,7 @@ class LayerList(Float32Layer):
 class CoefficientLayer(Float32Layer):
     """Holds mixing coefficients over the kernels."""
 
-    _configured: tuple[str, ...] = ("coefficient_initializer", "coefficient_regularizer", "coefficient_constraint")
+    configured: tuple[str, ...] = ("coefficient_initializer", "coefficient_regularizer", "coefficient_constraint")
 
     def __init__(self, initializer: Hook, regularizer: Hook, constraint: Hook, **kwargs: Any) -> None:
         super().__init__(**kwargs)

@@ -4,11 +4,10 @@ from typing import Any, NamedTuple
 import keras
 from keras import ops
 
+from keras_compnet._backend.private import resolved_seed
 from keras_compnet._core import checks, math
-from keras_compnet._core.seeds import resolved_seed
 from keras_compnet._core.types import Config, Shape, Tensor
-from keras_compnet._inputs import framing, sketch
-from keras_compnet.layers import migrations
+from keras_compnet._inputs import sketch
 from keras_compnet.layers.base import Float32Layer, LayerList
 from keras_compnet.layers.head_settings import HOOKS, HeadSettings
 from keras_compnet.layers.novelty import Novelty
@@ -16,6 +15,8 @@ from keras_compnet.layers.occlusion_map import OcclusionMap
 from keras_compnet.layers.occlusion_reasoning import OcclusionReasoning
 from keras_compnet.layers.part_model import Likelihoods, PartModel
 from keras_compnet.layers.whitening import Whitening
+from keras_compnet.saving import migrations
+from keras_compnet.structures import letterbox
 
 
 class Group(NamedTuple):
@@ -37,7 +38,7 @@ def _mean_distance(closest: Tensor, hidden: Tensor) -> Tensor:
     if hidden is None:
         return 1 - ops.mean(closest, (1, 2))
     seen = 1 - math.resize(hidden, closest.shape[1:], math.area_matrix)
-    return ops.sum(seen * (1 - closest), (1, 2)) / ops.maximum(ops.sum(seen, (1, 2)), 1e-6)
+    return math.weighted_mean(1 - closest, seen)
 
 
 @keras.saving.register_keras_serializable(package="keras_compnet")
@@ -61,7 +62,7 @@ class CompNetHead(Float32Layer):
     """
 
     saved_as = "head"
-    _configured = ("num_classes", "return_maps")
+    configured = ("num_classes", "return_maps")
 
     def __init__(self, num_classes: int, *, return_maps: bool = False, **kwargs: Any) -> None:
         given = {name: kwargs.pop(name) for name in HeadSettings.names() if name in kwargs}
@@ -159,7 +160,7 @@ class CompNetHead(Float32Layer):
         """The hidden share of each cell, from a mask of pixels."""
         if hidden is None:
             return None
-        hidden = hidden if extents is None else framing.align(hidden[..., None], extents)[..., 0]
+        hidden = hidden if extents is None else letterbox.align(hidden[..., None], extents)[..., 0]
         return math.resize(ops.cast(hidden, "float32"), self.grid, math.area_matrix)
 
     def details(
@@ -174,7 +175,7 @@ class CompNetHead(Float32Layer):
     ) -> dict[str, Tensor]:
         """The logits, with what the loss needs or, if `explain`, with what an `Explanation` needs."""
         if extents is not None:
-            inputs = [framing.align(level, extents) for level in inputs]
+            inputs = [letterbox.align(level, extents) for level in inputs]
         vectors, norms = self.prepare(inputs)
         levels, hidden = self.likelihoods(vectors, view, explain), self.cells(hidden, extents)
         groups = self.combine(levels, norms)
@@ -186,8 +187,8 @@ class CompNetHead(Float32Layer):
             return outputs | {"kernel_distance": distance, "groups": groups}
         occlusion = result["occlusion"]
         if self.settings.calibrate_map:
-            cues = self.occlusion_map.cues(levels, norms, vectors[0], result)
-            occlusion = self.occlusion_map(cues, vectors[0], occlusion)
+            features = self.occlusion_map.features(levels, norms, vectors[0], result)
+            occlusion = self.occlusion_map(features, vectors[0], occlusion)
             occlusion = occlusion if hidden is None else 1 - (1 - hidden) * (1 - occlusion)
         mismatch = self.novelty.mismatch(self.parts[-1], vectors[-1], result, view)
         return outputs | {

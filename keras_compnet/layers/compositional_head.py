@@ -63,5 +63,5 @@ class CompositionalHead(PartModel):
         objects, occluders, _ = super().call(inputs)
         return self.reasoning([objects, occluders], importance=importance, hidden=hidden)
 
-    def _arguments(self) -> Config:
-        return super()._arguments() | self.reasoning._arguments()
+    def arguments(self) -> Config:
+        return super().arguments() | self.reasoning.arguments()

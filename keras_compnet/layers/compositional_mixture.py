@@ -5,12 +5,12 @@ import keras
 import numpy as np
 from keras import ops
 
+from keras_compnet._backend.fusing import fused
 from keras_compnet._core import checks
-from keras_compnet._core.fusing import fused
 from keras_compnet._core.math import TINY, scaled_densities
 from keras_compnet._core.types import Config, Hook, Shape, Tensor
-from keras_compnet._inputs import framing
 from keras_compnet.layers.base import CoefficientLayer
+from keras_compnet.structures import letterbox
 
 # Sparse coefficients leave this share to all kernels evenly, so that no part is impossible.
 SPARSE_REMAINDER = 0.1
@@ -89,8 +89,8 @@ class CompositionalMixture(CoefficientLayer):
     """
 
     saved_as = "mixtures"
-    _configured = (
-        *CoefficientLayer._configured,
+    configured = (
+        *CoefficientLayer.configured,
         "num_classes",
         "num_mixtures",
         "kernels_per_class",
@@ -137,7 +137,7 @@ class CompositionalMixture(CoefficientLayer):
             self.support = self.add_state("support", (self.num_classes, used), consecutive)
 
     def _seen_through(self, view: Tensor) -> Tensor:
-        return self.scaled_coefficients if view is None else framing.moved(self.scaled_coefficients, view)
+        return self.scaled_coefficients if view is None else letterbox.moved(self.scaled_coefficients, view)
 
     def kernel_use(self, weights: Tensor, chosen: Tensor, view: Tensor = None) -> Tensor:
         """`(B, K)`: the `α` of each image's `chosen` mixture (one-hot, `(B, C M, 1)`), under `(B, P)` weights."""

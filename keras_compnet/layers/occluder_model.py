@@ -26,7 +26,7 @@ class OccluderModel(CoefficientLayer):
     """
 
     saved_as = "occluders"
-    _configured = (*CoefficientLayer._configured, "num_occluders")
+    configured = (*CoefficientLayer.configured, "num_occluders")
 
     def __init__(
         self,

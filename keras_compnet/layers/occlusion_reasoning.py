@@ -13,7 +13,7 @@ from keras_compnet.layers.base import Float32Layer
 
 class _Contest(NamedTuple):
     objects: Tensor  # (B, P, C M)
-    rivals: Tensor  # (B, P, N), with the prior
+    baselines: Tensor  # (B, P, N), with the prior
     share: Tensor  # (B, 1, P), each position's weight in the mean
     visible: Tensor  # (B, 1, P)
     by_occluder: Tensor  # (B, N, C M)
@@ -50,7 +50,7 @@ class OcclusionReasoning(Float32Layer):
     """
 
     saved_as = "reasoning"
-    _configured = ("prior", "occluder_choice", "return_maps")
+    configured = ("prior", "occluder_choice", "return_maps")
 
     def __init__(
         self, *, prior: float = 0.6, occluder_choice: str = "position", return_maps: bool = False, **kwargs: Any
@@ -89,8 +89,8 @@ class OcclusionReasoning(Float32Layer):
         occluders = ops.reshape(occluders, (-1, positions, occluders.shape[-1]))
         if self.occluder_choice == "position":
             occluders = ops.max(occluders, axis=-1, keepdims=True)
-        rivals = occluders + self.prior_log_odds
-        share = ops.ones_like(ops.swapaxes(rivals[..., :1], 1, 2))
+        baselines = occluders + self.prior_log_odds
+        share = ops.ones_like(ops.swapaxes(baselines[..., :1], 1, 2))
         visible = share if hidden is None else 1 - ops.reshape(hidden, (-1, 1, positions))
         if importance is not None:
             share = ops.reshape(importance, (-1, 1, positions)) + 1e-12
@@ -99,16 +99,17 @@ class OcclusionReasoning(Float32Layer):
         # max(E, R) = R + relu(E - R), and the second term is the evidence for the object.
         weights = share * visible
         evidence = ops.concatenate(
-            [ops.matmul(weights, ops.relu(objects - rivals[..., n, None])) for n in range(rivals.shape[-1])], axis=1
+            [ops.matmul(weights, ops.relu(objects - baselines[..., n, None])) for n in range(baselines.shape[-1])],
+            axis=1,
         )
         if revive:
             evidence = _revivable(
-                evidence, ops.matmul(weights, objects) - ops.swapaxes(ops.matmul(weights, rivals), 1, 2)
+                evidence, ops.matmul(weights, objects) - ops.swapaxes(ops.matmul(weights, baselines), 1, 2)
             )
-        by_occluder = evidence + ops.swapaxes(ops.matmul(share, rivals), 1, 2)
+        by_occluder = evidence + ops.swapaxes(ops.matmul(share, baselines), 1, 2)
         by_mixture = ops.reshape(ops.max(by_occluder, axis=1), (-1, classes, mixtures))
         scores = ops.max(by_mixture, axis=-1) - ops.softplus(self.prior_log_odds)
-        return _Contest(objects, rivals, share, visible, by_occluder, by_mixture, scores)
+        return _Contest(objects, baselines, share, visible, by_occluder, by_mixture, scores)
 
     def scores(
         self, objects: Tensor, occluders: Tensor, importance: Tensor = None, hidden: Tensor = None, revive: bool = False
@@ -131,18 +132,18 @@ class OcclusionReasoning(Float32Layer):
         """
         _, height, width, classes, mixtures = objects.shape
         contest, positions = self._compete(objects, occluders, importance, hidden, revive), height * width
-        objects, rivals, share, visible, by_occluder, by_mixture, scores = contest
+        objects, baselines, share, visible, by_occluder, by_mixture, scores = contest
         is_best, is_class = first_maximum(by_mixture), first_maximum(scores)
         if judged is not None:
             is_class = judged + (1 - ops.sum(judged, axis=1, keepdims=True)) * is_class
         is_winner = ops.reshape(is_class[..., None] * is_best, (-1, classes * mixtures, 1))
-        if rivals.shape[-1] > 1:
+        if baselines.shape[-1] > 1:
             chosen = ops.swapaxes(first_maximum(ops.swapaxes(by_occluder, 1, 2)), 1, 2)
-            rival, winning_occluder = ops.matmul(rivals, chosen), ops.matmul(chosen, is_winner)
+            baseline, winning_occluder = ops.matmul(baselines, chosen), ops.matmul(chosen, is_winner)
         else:
-            rival, winning_occluder = rivals, ops.ones_like(is_winner[:, :1])
-        seen = ops.matmul(visible, objects * ops.cast(objects >= rival, "float32")) / positions
-        margin = ops.matmul(objects, is_winner) - ops.matmul(rivals, winning_occluder)
+            baseline, winning_occluder = baselines, ops.ones_like(is_winner[:, :1])
+        seen = ops.matmul(visible, objects * ops.cast(objects >= baseline, "float32")) / positions
+        margin = ops.matmul(objects, is_winner) - ops.matmul(baselines, winning_occluder)
         margin, share, visible = (ops.reshape(x, (-1, height, width)) for x in (margin, share, visible))
         return {
             "scores": scores,

@@ -4,8 +4,8 @@ from typing import Any, NamedTuple
 import keras
 from keras import ops
 
+from keras_compnet._backend.private import resolved_seed
 from keras_compnet._core import checks
-from keras_compnet._core.seeds import resolved_seed
 from keras_compnet._core.types import Config, Shape, Tensor
 from keras_compnet.layers.base import Float32Layer
 from keras_compnet.layers.compositional_mixture import CompositionalMixture
@@ -25,8 +25,8 @@ class PartModel(Float32Layer):
     def __init__(
         self, num_classes: int, num_kernels: int, num_mixtures: int, num_occluders: int, **kwargs: Any
     ) -> None:
-        kernel_options = {name: kwargs.pop(name) for name in VMFKernel._configured if name in kwargs}
-        mixture_options = {name: kwargs.pop(name) for name in CompositionalMixture._configured if name in kwargs}
+        kernel_options = {name: kwargs.pop(name) for name in VMFKernel.configured if name in kwargs}
+        mixture_options = {name: kwargs.pop(name) for name in CompositionalMixture.configured if name in kwargs}
         super().__init__(**kwargs)
         self.num_classes, self.num_kernels = num_classes, num_kernels
         self.num_mixtures, self.num_occluders = num_mixtures, num_occluders
@@ -71,5 +71,5 @@ class PartModel(Float32Layer):
         self.kernels.regularize(found.closest)
         return found
 
-    def _arguments(self) -> Config:
-        return self.kernels._arguments() | self.mixtures._arguments() | {"num_occluders": self.num_occluders}
+    def arguments(self) -> Config:
+        return self.kernels.arguments() | self.mixtures.arguments() | {"num_occluders": self.num_occluders}

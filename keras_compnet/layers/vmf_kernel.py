@@ -32,7 +32,7 @@ class VMFKernel(Float32Layer):
     """
 
     saved_as = "kernels"
-    _configured = ("num_kernels", "concentration", "trainable_concentration", *_HOOKS)
+    configured = ("num_kernels", "concentration", "trainable_concentration", *_HOOKS)
 
     def __init__(
         self,

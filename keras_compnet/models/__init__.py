@@ -1,4 +1,4 @@
-"""`CompNet`, and how it is built, trained, edited and saved."""
+"""`CompNet` and `build_compnet`."""
 
 from keras_compnet.models.adaptation import Adaptation
 from keras_compnet.models.builder import build_compnet

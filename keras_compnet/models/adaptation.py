@@ -5,10 +5,10 @@ from dataclasses import dataclass
 
 import keras
 
-from keras_compnet._core.devices import to_numpy
+from keras_compnet._backend.devices import to_numpy
 from keras_compnet.backbones.scaling import describe_scaling
 from keras_compnet.layers import CompNetHead
-from keras_compnet.layers.migrations import UNKNOWN
+from keras_compnet.saving.migrations import UNKNOWN
 
 _LISTED_CLASSES = 20
 

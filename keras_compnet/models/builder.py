@@ -3,11 +3,7 @@ from typing import Any
 
 import keras
 
-from keras_compnet._core import checks
-from keras_compnet._core.seeds import resolved_seed
 from keras_compnet._core.types import Backbone
-from keras_compnet.backbones import build_extractor
-from keras_compnet.models import recipes
 from keras_compnet.models.compnet import CompNet
 
 
@@ -23,6 +19,7 @@ def build_compnet(
     trainable_backbone: bool = False,
     recipe: str = "default",
     seed: int | None = None,
+    name: str = "compnet",
     **settings: Any,
 ) -> CompNet:
     """Put a compositional head on a backbone.
@@ -37,6 +34,7 @@ def build_compnet(
         trainable_backbone: Let `fit` teach it to see through occluders.
         recipe: `"default"` or `"paper"`.
         seed: Seeds `adapt`, and the occluders that `fit` draws. By default that of `keras.utils.set_random_seed`, or 0.
+        name: As for any Keras model.
         **settings: Changes to the recipe, such as `num_kernels` or `prior`, and the layers' regularizers and
             constraints, such as `kernel_regularizer`; see docs/api.md.
 
@@ -46,22 +44,17 @@ def build_compnet(
     >>> build_compnet(backbone, class_names=["cat", "dog"], num_mixtures=3).class_names
     ['cat', 'dog']
     """
-    if class_names is not None:
-        names = checks.class_names(class_names)
-    elif num_classes is not None:
-        names = [str(label) for label in range(checks.count("num_classes", num_classes))]
-    else:
-        raise ValueError("Pass `num_classes` or `class_names`.")
-    if num_classes not in (None, checks.count("num_classes", len(names))):
-        raise ValueError(f"`num_classes` must match the {len(names)} class names. Received: num_classes={num_classes}")
-    resolved = recipes.resolve(recipe, len(names), settings)
-    extractor = build_extractor(
+    return CompNet(
         backbone,
+        num_classes=num_classes,
+        class_names=class_names,
         input_shape=input_shape,
         weights=weights,
         feature_layers=feature_layers,
         preprocessing=preprocessing,
-        levels=1 if recipe == "paper" else 2,
-        trainable=trainable_backbone,
+        trainable_backbone=trainable_backbone,
+        recipe=recipe,
+        seed=seed,
+        name=name,
+        **settings,
     )
-    return CompNet(extractor, names, resolved, recipe, resolved_seed(seed), name="compnet")

@@ -5,9 +5,9 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 import numpy as np
 
 from keras_compnet._core import checks
-from keras_compnet._inputs.batches import Batch
 from keras_compnet._inputs.class_order import DataClasses
 from keras_compnet._inputs.labels import decoded
+from keras_compnet.structures.batches import Batch
 
 
 def new_classes(

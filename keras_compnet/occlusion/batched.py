@@ -8,12 +8,12 @@ from keras import ops
 from scipy import stats
 
 from keras_compnet._core.types import Shape, Tensor
-from keras_compnet._inputs import framing
+from keras_compnet.occlusion import recipes
 from keras_compnet.occlusion.pictures import OwnPictures
-from keras_compnet.synthetic import shapes, textures
+from keras_compnet.occlusion.sampler import OccluderSampler, listed
+from keras_compnet.structures import letterbox
 
-_OUTLINES = [shapes.box] * 32 + [shapes.blobs] * 48 + [shapes.bars] * 40 + [shapes.speckle] * 40
-_FILLS = [textures.noise] * 8 + [textures.material] * 56 + [textures.dead_leaves] * 32
+_OUTLINES, _FILLS = listed(recipes.BANK.outlines), listed(recipes.BANK.fills)
 _OWN_ENTRIES = 64
 # A prime, so that stepping through the plans visits them all.
 _PLANS, _STRIDE = 32749, 7919
@@ -65,7 +65,7 @@ def _through(pictures: Tensor, windows: Tensor, size: Shape) -> Tensor:
     for axis in (0, 1):
         steps, cells = (ops.arange(size[axis], dtype="float32") + 0.5) / size[axis] - 0.5, pictures.shape[axis + 1]
         centres = (windows[:, axis, :1] + windows[:, axis, 1:] * steps) * cells - 0.5
-        matrices.append(framing.interpolation(centres, cells - 1.0, cells))
+        matrices.append(letterbox.interpolation(centres, cells - 1.0, cells))
     down = ops.einsum("bih,bhwd->biwd", matrices[0], ops.cast(pictures, "float32"))
     return ops.einsum("bjw,biwd->bijd", matrices[1], down)
 
@@ -79,13 +79,16 @@ class BatchOccluder:
 
     def __init__(self, size: Shape, share: float, own: OwnPictures, seed: int) -> None:
         rng, self.size = np.random.default_rng(seed), (size[0], size[1])
+        sampler = OccluderSampler(rng, own)
         # As ranks, so that the pixels below any value cover that share of the image.
-        outlines = [stats.rankdata(draw(self.size, rng)).reshape(self.size) / np.prod(self.size) for draw in _OUTLINES]
-        fills = [draw(self.size, rng) for draw in _FILLS]
-        for fill, mask in (own.pile(self.size, rng) for _ in range(_OWN_ENTRIES if own.cutouts else 0)):
-            fills.append(fill)
+        ranks = (stats.rankdata(sampler.outline(name, self.size)) for name in _OUTLINES)
+        outlines = [one.reshape(self.size) / one.size for one in ranks]
+        fills = [sampler.fill(name, self.size) for name in _FILLS]
+        for _ in range(_OWN_ENTRIES if own.cutouts else 0):
+            mask, paint = sampler.draw(recipes.BY_KIND["object"], self.size)
+            fills.append(paint())
             outlines.append(1.0 - mask)
-        fills += [own.texture(self.size, rng) for _ in range(_OWN_ENTRIES if own.textures else 0)]
+        fills += [sampler.fill("textures", self.size) for _ in range(_OWN_ENTRIES if own.textures else 0)]
         plans = _draw_plans(share, len(fills) - len(_FILLS), len(outlines) - len(_OUTLINES), rng)
         self.outlines, self.fills = (_constant(np.stack(bank), "float16") for bank in (outlines, fills))
         self.plans = _Plans(*(_constant(column, "float32") for column in plans))

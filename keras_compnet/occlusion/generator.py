@@ -8,20 +8,12 @@ import numpy as np
 
 from keras_compnet._core import checks
 from keras_compnet.occlusion import pictures
-from keras_compnet.synthetic import shapes, textures
+from keras_compnet.occlusion.recipes import BY_KIND, Cover
+from keras_compnet.occlusion.sampler import OccluderSampler
 
-Cover = tuple[float, float]
 Levels = Mapping[str, Cover] | Iterable[str]
 
-_OUTLINE_AND_FILL = {
-    "white": (shapes.box, textures.white),
-    "noise": (shapes.box, textures.noise),
-    "texture": (shapes.box, textures.material),
-    "object": (shapes.blobs, textures.dead_leaves),
-    "fence": (shapes.fence, textures.material),
-    "foliage": (shapes.foliage, textures.leaves),
-}
-KINDS = tuple(_OUTLINE_AND_FILL)
+KINDS = tuple(BY_KIND)
 LEVELS: dict[str, Cover] = {"L1": (0.2, 0.4), "L2": (0.4, 0.6), "L3": (0.6, 0.8)}
 _ATTEMPTS = 50
 
@@ -82,7 +74,7 @@ class OcclusionGenerator:
     ) -> None:
         self.seed = checks.count("seed", seed, 0)
         self._rng = np.random.default_rng(self.seed)
-        self._own = pictures.OwnPictures(
+        self.pictures = pictures.OwnPictures(
             () if textures is None else pictures.load_textures(textures),
             () if objects is None else pictures.load_cutouts(objects),
         )
@@ -122,47 +114,25 @@ class OcclusionGenerator:
                 f"Received: shape={region.shape}, marked={region.sum()}"
             )
         rng = self._rng if key is None else np.random.default_rng(np.random.SeedSequence(self.seed, spawn_key=key))
+        sampler, recipe = OccluderSampler(rng, self.pictures), BY_KIND[kind]._replace(cover=(low, high))
         # Whole pixels and whole cut-outs can miss the range, so a draw may have to be repeated.
         for _ in range(_ATTEMPTS):
-            fill, mask = self._draw(kind, region, low, high, rng)
+            occluded, mask = sampler.occlude(image, recipe, region)
             if low <= mask[region].mean() < high:
-                return np.where(mask[..., None], fill, image).astype(image.dtype, copy=False), mask
+                return occluded.astype(image.dtype, copy=False), mask
         raise ValueError(
             f"No {kind} occluder hid {low:.0%} to {high:.0%} of the region in {_ATTEMPTS} draws. Use a wider level, "
             f"a larger object or more solid cut-outs. Received: region of {region.sum()} pixels"
         )
 
-    def _draw(
-        self, kind: str, region: np.ndarray, low: float, high: float, rng: np.random.Generator
-    ) -> tuple[np.ndarray, np.ndarray]:
-        size, cover = (region.shape[0], region.shape[1]), rng.uniform(low, high)
-        if kind == "object" and self._own.cutouts:
-            # The last piece overshoots, so stopping early keeps the covers spread over the range.
-            return pictures.pile_cutouts(self._own.cutouts, region, (low + cover) / 2, high, rng)
-        outline, fill = _OUTLINE_AND_FILL[kind]
-        mask = shapes.cut(outline(size, rng), cover, region)
-        if kind == "texture" and self._own.textures:
-            return self._own.texture(size, rng), mask
-        return fill(size, rng), mask
-
 
 Occluders: TypeAlias = pictures.Pictures | OcclusionGenerator
 
 
-def own_pictures(occluders: Occluders | None) -> pictures.OwnPictures:
+def generator_of(occluders: Occluders | None, seed: int = 0) -> OcclusionGenerator:
     if isinstance(occluders, OcclusionGenerator):
-        return occluders._own
-    return pictures.OwnPictures() if occluders is None else pictures.load_occluders(occluders)
-
-
-def generator_of(
-    occluders: Occluders | None, generator: OcclusionGenerator | None = None, seed: int = 0
-) -> OcclusionGenerator:
-    """For functions that take either argument."""
-    if occluders is not None and generator is not None:
-        raise ValueError("Pass `occluders` or `generator`, not both. `occluders` takes an OcclusionGenerator too.")
-    if isinstance(given := generator or occluders, OcclusionGenerator):
-        return given
-    made = OcclusionGenerator(seed=seed)
-    made._own = own_pictures(occluders)
-    return made
+        return occluders
+    generator = OcclusionGenerator(seed=seed)
+    if occluders is not None:
+        generator.pictures = pictures.load_occluders(occluders)
+    return generator

@@ -10,8 +10,8 @@ from typing import Any
 import keras
 import numpy as np
 
+from keras_compnet._backend.private import resolved_seed
 from keras_compnet._core import checks
-from keras_compnet._core.seeds import resolved_seed
 from keras_compnet._core.types import AnyPath, Config, Tensor
 from keras_compnet.occlusion.generator import KINDS, LEVELS, Levels, OcclusionGenerator, checked_kinds, checked_levels
 

@@ -10,9 +10,7 @@ from PIL import Image, ImageOps
 
 from keras_compnet._inputs.image_files import read_image
 from keras_compnet._inputs.listing import find_images
-from keras_compnet.synthetic import shapes
-from keras_compnet.synthetic.textures import Size, material
-from keras_compnet.synthetic.training import occluded_copy
+from keras_compnet.synthetic.textures import Size
 
 Pictures = str | os.PathLike | Iterable[str | os.PathLike | np.ndarray]
 
@@ -39,11 +37,6 @@ def _listed(name: str, pictures: Pictures, *channels: int) -> Iterator[os.PathLi
                 f"Received: shape={array.shape}, dtype={array.dtype}"
             )
         yield array
-
-
-def names_files(value: object) -> bool:
-    items = value if isinstance(value, list | tuple) else [value]
-    return any(isinstance(item, str | os.PathLike) for item in items)
 
 
 def _shrunk(picture: Image.Image) -> Image.Image:
@@ -116,41 +109,6 @@ def pile_cutouts(
 class OwnPictures(NamedTuple):
     textures: Sequence[Image.Image] = ()
     cutouts: Sequence[Image.Image] = ()
-
-    @property
-    def given(self) -> bool:
-        return bool(self.textures or self.cutouts)
-
-    def texture(self, size: Size, rng: np.random.Generator) -> np.ndarray:
-        return texture_fill(self.textures, size, rng)
-
-    def pile(self, size: Size, rng: np.random.Generator) -> tuple[np.ndarray, np.ndarray]:
-        """Cut-outs that hide 20 to 80% of an image, and their mask."""
-        return pile_cutouts(self.cutouts, np.ones(size, bool), rng.uniform(0.2, 0.7), 0.8, rng)
-
-    def _takes_cutouts(self, rng: np.random.Generator) -> bool:
-        return bool(self.cutouts) and (not self.textures or rng.random() < 0.5)
-
-    def surface(self, size: Size, rng: np.random.Generator) -> np.ndarray:
-        """An image that is all occluder."""
-        if not self._takes_cutouts(rng):
-            return self.texture(size, rng)
-        fill, mask = pile_cutouts(self.cutouts, np.ones(size, bool), 0.9, 1.5, rng)
-        return np.where(mask[..., None], fill, material(size, rng))
-
-    def occluded_copy(
-        self, image: np.ndarray, donors: Sequence[np.ndarray], rng: np.random.Generator, diffuse_share: float = 0.0
-    ) -> tuple[np.ndarray, np.ndarray]:
-        """Behind one of these pictures half of the time, if there are any, and otherwise behind a drawn occluder."""
-        if not self.given or rng.random() >= 0.5:
-            return occluded_copy(image, donors, rng, diffuse_share)
-        size = image.shape[0], image.shape[1]
-        if self._takes_cutouts(rng):
-            fill, mask = self.pile(size, rng)
-        else:
-            outline = shapes.box if rng.random() < 0.5 else shapes.blobs
-            fill, mask = self.texture(size, rng), shapes.cut(outline(size, rng), rng.uniform(0.2, 0.8))
-        return np.where(mask[..., None], fill, image), mask
 
 
 def _texture_or_cutout(item: os.PathLike | np.ndarray) -> Image.Image:

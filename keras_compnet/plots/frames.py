@@ -1,5 +1,6 @@
 """A frame with its boxes explained."""
 
+import dataclasses
 from collections.abc import Iterable
 
 import numpy as np
@@ -7,13 +8,16 @@ from matplotlib import colormaps
 from matplotlib.figure import Figure
 from matplotlib.patches import Patch, Rectangle
 
+from keras_compnet._inputs.frames import checked_frame
 from keras_compnet.models.compnet import CompNet
 from keras_compnet.plots.common import PLAIN, short
-from keras_compnet.scenes import geometry
-from keras_compnet.scenes.checking import checked_frame
-from keras_compnet.scenes.result import FrameExplanation
+from keras_compnet.structures import geometry, letterbox
+from keras_compnet.structures.explanations import FrameExplanation
 
 _INCHES, _POINTS = 11, 8
+# Enough for 200 dots an inch. Matplotlib takes some fifty bytes for each pixel.
+_LONGEST_SIDE = 2200
+_CAPTIONS_AVOIDED = 100
 _HIDDEN = np.array([255, 0, 153])
 # Without the pink, which is the colour of what is hidden, and the grey.
 _COLOURS = np.delete(colormaps["tab10"](np.arange(10)), [6, 7], axis=0)
@@ -23,7 +27,7 @@ def tinted(image: np.ndarray, found: FrameExplanation, rows: Iterable[int]) -> n
     """With the hidden parts in stripes, so that the occluder still shows."""
     canvas = image.copy()
     for row in rows:
-        window, _, hidden = found._masks_of(row)
+        window, _, hidden = found.masks_of(row)
         period = max(4, min(hidden.shape) // 12)
         stripes = hidden & (np.add(*np.indices(hidden.shape)) % period < period / 2)
         canvas[window][stripes] = 0.25 * canvas[window][stripes] + 0.75 * _HIDDEN
@@ -44,7 +48,7 @@ def _free_place(box: np.ndarray, size: np.ndarray, taken: list[np.ndarray], fram
     corners = np.clip([(box[0], top) for top in tops], 0, np.maximum(frame - size, 0))
     places = np.hstack([corners, corners + size])
     return places[
-        geometry.area(geometry.intersection(places[:, None], np.reshape(taken, (-1, 4)))).sum(axis=1).argmin()
+        geometry.shared_area(places[:, None], np.reshape(taken[-_CAPTIONS_AVOIDED:], (-1, 4))).sum(axis=1).argmin()
     ]
 
 
@@ -68,19 +72,24 @@ def frame(model: CompNet, image: np.ndarray, found: FrameExplanation, *, caption
     height, width = found.frame_size
     figure = Figure(figsize=(_INCHES, np.clip(_INCHES * height / width, 2, _INCHES) + 0.4), layout="constrained")
     panel = figure.add_subplot()
-    panel.imshow(tinted(image, found, range(len(found))), extent=(0, width, height, 0))
+    size = letterbox.fitted_size(found.frame_size, (min(_LONGEST_SIDE, max(height, width)),) * 2)
+    scale = np.tile(np.divide(size, found.frame_size)[::-1], 2)
+    small = dataclasses.replace(found, frame_size=size, mask_boxes=np.minimum(scale * found.mask_boxes, size[::-1] * 2))
+    panel.imshow(tinted(letterbox.resize(image, size), small, range(len(found))), extent=(0, width, height, 0))
     taken: list[np.ndarray] = []
     for row, (box, whole) in enumerate(zip(found.boxes, found.amodal_boxes, strict=True)):
-        colour, ((down, across), visible, hidden) = tuple(_COLOURS[row % len(_COLOURS)]), found._masks_of(row)
-        if (outline := np.pad(visible | hidden, 1)).any():
-            x, y = (np.arange(side.start - 1, side.stop + 1) + 0.5 for side in (across, down))
-            panel.contour(x, y, outline, [0.5], colors=[colour], linewidths=1.6)
+        colour, amodal = tuple(_COLOURS[row % len(_COLOURS)]), np.pad(found.amodal_maps[row], 1)
+        if amodal.max() > 0.5:
+            left, top, right, bottom = found.mask_boxes[row]
+            steps = np.clip((np.arange(len(amodal)) - 0.5) / (len(amodal) - 2), 0, 1)
+            x, y = left + steps * (right - left), top + steps * (bottom - top)
+            panel.contour(x, y, amodal, [0.5], colors=[colour], linewidths=1.6)
         for edges, style in ((whole, "--"), (box, "-")):
             panel.add_patch(Rectangle(edges[:2], *(edges[2:] - edges[:2]), fill=False, color=colour, ls=style, lw=1))
         text, plate = _caption(model, found, row) if captions else str(row), {"fc": colour, "ec": "none", "pad": 1.5}
         lines = text.splitlines()
-        size = np.array([0.6 * max(map(len, lines)), 1.3 * len(lines)]) * _POINTS / 72 * max(width, height) / _INCHES
-        taken.append(_free_place(whole, size, taken, np.array([width, height])))
+        room = np.array([0.6 * max(map(len, lines)), 1.3 * len(lines)]) * _POINTS / 72 * max(width, height) / _INCHES
+        taken.append(_free_place(whole, room, taken, np.array([width, height])))
         x, y = taken[-1][:2]
         panel.text(x, y, text, color="white", size=_POINTS, va="top", bbox=plate, clip_on=True, **PLAIN)
     panel.set(xlim=(0, width), ylim=(height, 0))

@@ -11,13 +11,13 @@ from PIL import Image
 from keras_compnet._core import checks
 from keras_compnet._core.types import DataSource, Labels
 from keras_compnet._inputs.class_order import in_order_of
-from keras_compnet._inputs.framing import as_uint8
 from keras_compnet._inputs.labels import class_indices
 from keras_compnet._inputs.reading import read
 from keras_compnet.backbones.caching import FeatureCache
-from keras_compnet.inference.explanation import Explanation
 from keras_compnet.models.compnet import CompNet
 from keras_compnet.plots.common import MAX_PANELS, PLAIN, at_most, short
+from keras_compnet.structures.explanations import Explanation
+from keras_compnet.structures.letterbox import as_uint8
 
 _MAX_ROW_LENGTH = 16
 _TILE = 96

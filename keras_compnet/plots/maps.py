@@ -13,11 +13,11 @@ from matplotlib.patches import Rectangle
 
 from keras_compnet._core import checks
 from keras_compnet._core.types import Inputs
-from keras_compnet._inputs.framing import as_uint8
 from keras_compnet._inputs.reading import check_images, read
-from keras_compnet.inference.explanation import Explanation
 from keras_compnet.models.compnet import CompNet
 from keras_compnet.plots.common import MAX_PANELS, PLAIN, at_most, short
+from keras_compnet.structures.explanations import Explanation
+from keras_compnet.structures.letterbox import as_uint8
 
 _TINT = ListedColormap([(1.0, 0.0, 0.6, alpha) for alpha in np.linspace(0, 0.6, 256)])
 _SCALE = colormaps["magma"]

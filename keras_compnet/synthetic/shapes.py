@@ -67,6 +67,12 @@ def speckle(size: Size, rng: np.random.Generator) -> np.ndarray:
     return np.sum([cells**slope * smooth_field(size, (cells, cells), rng) for cells in (4, 8, 16, 32, 48)], axis=0)
 
 
+def bush(size: Size, rng: np.random.Generator) -> np.ndarray:
+    """Clumps with many gaps."""
+    gaps, clumps = speckle(size, rng), blobs(size, rng)
+    return gaps / gaps.std() + rng.uniform(0, 1.5) * clumps / clumps.std()
+
+
 def cut(field: np.ndarray, cover: float, region: np.ndarray | None = None) -> np.ndarray:
     """The mask that hides the share `cover` of `region` (by default, of the whole image)."""
     values = field.ravel() if region is None else field[region]

@@ -73,3 +73,7 @@ def scrambled(photo: np.ndarray, size: Size, rng: np.random.Generator) -> np.nda
     top, left = rng.integers(photo.shape[0] - height + 1), rng.integers(photo.shape[1] - width + 1)
     part = np.rot90(photo[top : top + height, left : left + width], int(rng.integers(1, 4)))[..., rng.permutation(3)]
     return np.asarray(Image.fromarray(part.astype(np.uint8)).resize(size[::-1], Image.Resampling.BILINEAR))
+
+
+def with_channels(fill: np.ndarray, channels: int) -> np.ndarray:
+    return fill[..., np.arange(channels) % fill.shape[-1]]

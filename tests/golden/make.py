@@ -140,11 +140,11 @@ def answers(model, images, labels):
     found = {} if getattr(model, "image_shape", (0,))[0] > 64 else {"predict": model.predict(x, verbose=0)}
     if found and isinstance(model, kc.CompNet):
         found |= {"class_names": model.class_names, **vars(model.explain(x))}
-    if isinstance(model, kc.CompNet) and getattr(model._untracked, "scenes", None):
+    if isinstance(model, kc.CompNet) and model.box_head.ready:
         boxes = [[2, 2, 30, 30], [20, 4, 62, 28], [66, 1, 85, 31], [170, 0, 200, 32]]
         for mode in (False, True):
             framed = vars(model.explain_boxes(np.hstack(images), boxes, visible_only=mode))
-            found |= {f"{name}_{mode}": np.asarray(value) for name, value in framed.items() if name[0] != "_"}
+            found |= {f"{name}_{mode}": np.asarray(value) for name, value in framed.items()}
     if model.compiled:
         found["loss"] = model.train_on_batch(x, labels, return_dict=True)["loss"]
         found["predict_after_a_step"] = model.predict(x, verbose=0)

@@ -30,6 +30,16 @@ class ListedFrame(NamedTuple):
     in_shares: bool = False  # boxes are shares of the image's sides, and not pixels
 
 
+class Entry(NamedTuple):
+    """A labelled image, or a box of one."""
+
+    path: Path
+    label: str
+    box: Box | None = None
+    origin: str = ""  # where the entry was listed, to begin its error messages
+    size: tuple[float, float] | None = None  # the width and height of the image that the box was drawn on
+
+
 def read_text(path: Path) -> str:
     """With its own line endings, so that a copy can keep them."""
     try:

@@ -1,0 +1,126 @@
+"""Lets `adapt` and `explain`, which work on one device, run while a model is distributed."""
+
+import contextlib
+import logging
+import math
+from collections.abc import Callable, Iterator
+
+import keras
+import numpy as np
+
+from keras_compnet._core.types import T, Tensor
+
+
+def to_numpy(value: Tensor) -> Tensor:
+    if value is None or isinstance(value, np.ndarray):
+        return value
+    if isinstance(value, keras.Variable) and keras.backend.backend() == "tensorflow":
+        # Inside a strategy's scope, NumPy cannot convert a mirrored scalar by itself.
+        return np.asarray(value.numpy())
+    value = value.value if isinstance(value, keras.Variable) else value
+    return keras.ops.convert_to_numpy(value) if keras.ops.is_tensor(value) else np.asarray(value)
+
+
+def has_values(value: Tensor) -> bool:
+    """False for the stand-ins that a model is traced on."""
+    if _on_jax():
+        import jax
+
+        return isinstance(value, np.ndarray | jax.Array) and not isinstance(value, jax.core.Tracer)
+    if keras.backend.backend() == "torch" and keras.ops.is_tensor(value):
+        import torch
+
+        return not value.is_meta and not torch.compiler.is_compiling()
+    return isinstance(value, np.ndarray) or (keras.ops.is_tensor(value) and hasattr(value, "numpy"))
+
+
+def value_outside_trace(variable: keras.Variable) -> np.ndarray | None:
+    """What a variable holds now, even while a graph is traced; None if the backend hides it."""
+    if keras.backend.backend() == "tensorflow":
+        import tensorflow as tf
+
+        with tf.init_scope():
+            return to_numpy(variable) if tf.executing_eagerly() else None
+    return to_numpy(variable.value) if has_values(variable.value) else None
+
+
+def _on_jax() -> bool:
+    return keras.backend.backend() == "jax"
+
+
+def shape_errors() -> tuple[type[Exception], ...]:
+    """What the backend raises for tensors whose shapes do not fit together."""
+    if keras.backend.backend() != "tensorflow":
+        return ValueError, TypeError if _on_jax() else RuntimeError
+    import tensorflow as tf
+
+    return ValueError, tf.errors.InvalidArgumentError
+
+
+def only_if(condition: Tensor, compute: Callable[[], Tensor], otherwise: Tensor) -> Tensor:
+    """Spares a computation that would give `otherwise`. PyTorch's export would keep only the branch that it saw."""
+    if keras.backend.backend() == "torch":
+        import torch
+
+        if torch.jit.is_tracing() or torch.compiler.is_exporting():
+            return compute()
+    return keras.ops.cond(condition, compute, lambda: otherwise)
+
+
+def replicas(model: keras.Model) -> int:
+    """The number of devices that each batch is split among."""
+    if distribution := keras.distribution.distribution():
+        mesh = distribution.device_mesh
+        return math.prod(
+            size for size, axis in zip(mesh.shape, mesh.axis_names, strict=True) if axis == distribution.batch_dim_name
+        )
+    return getattr(getattr(model, "distribute_strategy", None), "num_replicas_in_sync", 1)
+
+
+def scope_of(model: keras.Model) -> contextlib.AbstractContextManager:
+    """Where variables must be made to join a model under `tf.distribute`."""
+    strategy = getattr(model, "distribute_strategy", None)
+    return strategy.scope() if strategy else contextlib.nullcontext()
+
+
+@contextlib.contextmanager
+def undistributed() -> Iterator[bool]:
+    """Suspend `keras.distribution`, and yield whether it was active."""
+    distribution = keras.distribution.distribution()
+    keras.distribution.set_distribution(None)
+    try:
+        yield distribution is not None
+    finally:
+        keras.distribution.set_distribution(distribution)
+
+
+def from_first_process(weights: T) -> T:
+    """Workers may have read their data in different orders, and must start from the same weights."""
+    if keras.distribution.distribution() is None or not _on_jax():
+        return weights
+    from jax import tree
+    from jax.experimental import multihost_utils
+
+    return tree.map(np.asarray, multihost_utils.broadcast_one_to_all(weights))
+
+
+def _not_about_retracing(record: logging.LogRecord) -> bool:
+    return "triggered tf.function retracing" not in record.getMessage()
+
+
+@contextlib.contextmanager
+def retracing_unreported() -> Iterator[None]:
+    """TensorFlow counts the traces of all Keras models together, and warns although each traces at most twice."""
+    logger = logging.getLogger("tensorflow")
+    logger.addFilter(_not_about_retracing)
+    try:
+        yield
+    finally:
+        logger.removeFilter(_not_about_retracing)
+
+
+@retracing_unreported()
+def predict_once(model: keras.Model, inputs: Tensor) -> Tensor:
+    """`predict_on_batch`, which under `tf.distribute` returns the batch once for each replica."""
+    count = len(keras.tree.flatten(inputs)[0])
+    return keras.tree.map_structure(lambda output: output[:count], model.predict_on_batch(inputs))

@@ -1,0 +1,102 @@
+"""Samples an `InstanceBank`, whose size does not grow with the number of frames."""
+
+import heapq
+import itertools
+from collections import defaultdict
+from collections.abc import Callable, Collection, Hashable
+
+import numpy as np
+
+from keras_compnet.structures import geometry
+from keras_compnet.structures.instances import LONGEST_SIDE, InstanceBank, InstanceCrop, Pair
+
+_OBJECTS, _LEAST_EACH, _BACKGROUNDS, _KNOWN_PAIRS, _OPEN_PAIRS = 600, 4, 192, 1024, 96
+_ENOUGH_PLAIN, _OVERLAP, _LEAST_SIDE, _TRIES = 8, 0.15, 4, 16
+# Each box that is looked at is compared with all others, so a crowded frame offers only some.
+_MOST_OF_A_CLASS, _MOST_NEIGHBOURS = 128, 16
+
+
+class InstanceSampler:
+    def __init__(self, classes: int, seed: int) -> None:
+        self.quota = max(_OBJECTS // classes, _LEAST_EACH)
+        self.rng = np.random.default_rng(seed)
+        self.heaps: dict[Hashable, list[tuple]] = defaultdict(list)
+        self.arrivals = itertools.count()
+
+    def _offer(self, kind: Hashable, limit: int, source: int, make: Callable, *given: object, rank: int = 0) -> None:
+        """Each heap keeps a random few of the lowest `rank`. An item is made only if it gets in."""
+        heap, priority = self.heaps[kind], -rank - self.rng.random()
+        if (len(heap) < limit or priority > heap[0][0]) and (item := make(*given)) is not None:
+            push = heapq.heappush if len(heap) < limit else heapq.heapreplace
+            push(heap, (priority, next(self.arrivals), source, item))
+
+    def _rows(self, labels: np.ndarray) -> list[int]:
+        rows: list[int] = []
+        for label in np.unique(labels[labels >= 0]):
+            members = np.flatnonzero(labels == label)
+            if len(members) > _MOST_OF_A_CLASS:
+                members = self.rng.choice(members, _MOST_OF_A_CLASS, replace=False)
+            rows += members.tolist()
+        return sorted(rows)
+
+    def _background(self, image: np.ndarray, boxes: np.ndarray, near: np.ndarray) -> np.ndarray | None:
+        """A piece of the frame that holds little of any box."""
+        extent = geometry.bounds(image)[2:]
+        size = np.minimum(np.sqrt(geometry.area(near)) * self.rng.uniform(0.7, 1.7, (_TRIES, 1)), extent)
+        corners = np.clip(near[:2] + size * self.rng.normal(0, (3, 1.5), (_TRIES, 2)), 0, extent - size)
+        windows = np.hstack([corners, corners + size])
+        free = windows[geometry.shared_area(windows[:, None], boxes).sum(axis=1) <= 0.02 * geometry.area(windows)]
+        if not len(free):
+            return None
+        return geometry.crop(
+            image, free[0], np.ceil(np.minimum(geometry.sides(free[0])[::-1], LONGEST_SIDE)).astype(int)
+        )
+
+    def add(
+        self,
+        source: int,
+        image: np.ndarray,
+        boxes: np.ndarray,
+        labels: np.ndarray,
+        grades: np.ndarray,
+        single: np.ndarray,
+    ) -> None:
+        """`labels` are -1 for boxes that are not trained on, and `single` marks the boxes that hold one object."""
+        cut = geometry.cut_sides(boxes, geometry.bounds(image)).any(axis=1)
+        boxes = geometry.intersection(boxes, geometry.bounds(image))
+        labels = np.where(geometry.sides(boxes).min(axis=1) < _LEAST_SIDE, -1, labels)
+        areas = np.maximum(geometry.area(boxes), 1)
+
+        def pair(rows: list[int], known: bool) -> Pair:
+            return Pair(boxes[rows], [] if known else [InstanceCrop.of(image, boxes[at], labels[at]) for at in rows])
+
+        for row in self._rows(labels):
+            label, box = int(labels[row]), boxes[row]
+            shared = geometry.shared_area(box, boxes) * single
+            shared[row] = 0
+            doubtful = cut[row] or grades[row] > 0 or (grades[row] < 0 and shared.max() > _OVERLAP * areas[row])
+            self._offer(label, self.quota, source, InstanceCrop.of, image, box, label, rank=int(doubtful))
+            self._offer("background", _BACKGROUNDS, source, self._background, image, boxes, box)
+            for other in np.flatnonzero(shared > _OVERLAP * np.minimum(areas[row], areas))[-_MOST_NEIGHBOURS:]:
+                # What lies across an unoccluded object is behind it.
+                if grades[row] == 0 and grades[other] > 0:
+                    self._offer("known", _KNOWN_PAIRS, source, pair, [row, other], True)
+                elif other > row and labels[other] >= 0 and grades[row] == grades[other] <= 0:
+                    self._offer("open", _OPEN_PAIRS, source, pair, [row, other], False)
+
+    def bank(self, without: Collection[int], classes: np.ndarray) -> InstanceBank:
+        """Of the frames that are not in `without`, with each label as its place in `classes`."""
+
+        def kept(kind: Hashable) -> list[tuple]:
+            entries = sorted(self.heaps[kind], reverse=True)
+            return [(priority, item) for priority, _, source, item in entries if source not in without]
+
+        objects = [
+            item
+            for label in classes.tolist()
+            for place, (priority, item) in enumerate(kept(label))
+            if priority > -1 or place < _ENOUGH_PLAIN
+        ]
+        backgrounds, known, unknown = ([item for _, item in kept(kind)] for kind in ("background", "known", "open"))
+        bank = InstanceBank(objects, backgrounds, known + unknown[: max(0, _OPEN_PAIRS - len(known))])
+        return bank.renumbered({label: place for place, label in enumerate(classes.tolist())})

@@ -1,0 +1,110 @@
+"""Explains crops."""
+
+import functools
+from collections.abc import Callable, Iterable
+
+import numpy as np
+from keras import ops
+from scipy import special
+
+from keras_compnet._backend.devices import to_numpy
+from keras_compnet._core import checks, math
+from keras_compnet._core.types import Tensor
+from keras_compnet.backbones.caching import FeatureCache, feature_function
+from keras_compnet.inference.network import Network, Outputs
+from keras_compnet.inference.search import best_of_views
+from keras_compnet.structures.batches import Batch
+from keras_compnet.structures.explanations import Explanation
+
+_KEPT = "logits", "mixtures", "occlusion", "evidence", "parts", "part_similarity", "unknown_score"
+
+
+def _enlarged(network: Network, occlusion: Tensor) -> Tensor:
+    return ops.clip(math.resize(occlusion, network.image_shape[:2]), 0, 1)
+
+
+def _at_once(network: Network, images: Tensor, judged: Tensor, hidden: Tensor = None, sizes: Tensor = None) -> Outputs:
+    """In one graph, the finder and the refiner share most of their work."""
+    found = network.forward(images, hidden, sizes, judged, explain=True)
+    return {name: found[name] for name in _KEPT} | {"occlusion": _enlarged(network, found["occlusion"])}
+
+
+def _judge(
+    network: Network, features: Tensor, judged: Tensor, view: Tensor, hidden: Tensor = None, sizes: Tensor = None
+) -> Outputs:
+    found = network.judge(features, hidden, sizes, judged, True, view)
+    return {name: found[name] for name in _KEPT}
+
+
+def _refine(
+    network: Network, images: Tensor, occlusion: Tensor, fence: Tensor, hidden: Tensor = None, sizes: Tensor = None
+) -> Tensor:
+    return _enlarged(network, network.refine(network.pixels(images, hidden, sizes), occlusion, fence, hidden, sizes))
+
+
+def _on_host(outputs: Outputs) -> Outputs:
+    found = {name: to_numpy(part) for name, part in outputs.items()}
+    checks.finite_scores(found["logits"])
+    return found
+
+
+def unrefined(
+    network: Network, batch: Batch, extract: Callable, judged: np.ndarray | None = None, search: bool = False
+) -> Outputs:
+    """The head's outputs and the finder's `fence`, with the features that `extract` gives."""
+    cleared, fence = network.before_backbone(batch)
+    judge = functools.partial(network.compiled(_judge), extract(cleared.images), judged, **batch.hints)
+
+    def head(view: np.ndarray | None = None) -> Outputs:
+        return _on_host(judge(None if view is None else np.tile(view, (len(batch), 1))))
+
+    return (best_of_views(head, judged) if search else head()) | {"fence": fence}
+
+
+def one_hot_or_none(labels: np.ndarray | None, classes: int) -> np.ndarray | None:
+    """A label of -1 gives a row of zeros."""
+    return None if labels is None else labels[:, None] == np.arange(classes)
+
+
+def explain(
+    network: Network, source: Iterable[Batch], labels: np.ndarray | None, search: bool, cache: FeatureCache | None
+) -> Explanation:
+    """The maps are for the classes `labels`, unless -1."""
+    extract, outputs, done = feature_function(network.extractor, cache), [], 0
+    for batch in source:
+        given, done = None if labels is None else labels[done : done + len(batch)], done + len(batch)
+        if given is not None and len(given) < len(batch):
+            break
+        judged = one_hot_or_none(given, network.head.num_classes)
+        if search or cache:
+            found = unrefined(network, batch, extract, judged, search)
+            found["occlusion"] = network.compiled(_refine)(
+                batch.images, found["occlusion"], found.pop("fence"), **batch.hints
+            )
+        else:
+            found = network.compiled(_at_once)(batch.images, judged, **batch.hints)
+        outputs.append(_on_host(found))
+    if labels is not None and done != len(labels):
+        raise ValueError(f"`labels` must hold a class for each image. Received: {len(labels)} labels")
+    found = {name: np.concatenate([one[name] for one in outputs]) for name in _KEPT}
+    logits, mixtures = found.pop("logits"), found.pop("mixtures")
+    best = logits.argmax(axis=1)
+    return Explanation(
+        probabilities=special.softmax(logits, axis=1),
+        labels=best,
+        mixtures=mixtures[np.arange(done), best if labels is None else np.where(labels < 0, best, labels)],
+        occluded_fraction=found["occlusion"].mean(axis=(1, 2)),
+        rejected=found["unknown_score"] > to_numpy(network.head.novelty.threshold),
+        **found,
+    )
+
+
+def rejection_threshold(scores: np.ndarray, rate: float) -> float:
+    """The split-conformal quantile, whose false rejection rate holds for new images and not only for these."""
+    rank = int(np.ceil((len(scores) + 1) * (1 - rate) - 1e-9))
+    if rank > len(scores):
+        raise ValueError(
+            f"A false rejection rate of {rate} needs at least {int(np.ceil(1 / rate - 1e-9)) - 1} validation "
+            f"images. Add some or raise the rate. Received: {len(scores)} images"
+        )
+    return float(np.sort(scores)[rank - 1])

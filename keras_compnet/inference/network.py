@@ -1,0 +1,131 @@
+"""The one forward pass, which `call`, `explain`, the feature cache and an export all go through."""
+
+import contextlib
+import dataclasses
+import functools
+from collections.abc import Callable, Iterator, Sequence
+
+import keras
+import numpy as np
+from keras import ops
+
+from keras_compnet._backend import devices
+from keras_compnet._backend.compiling import kept_program
+from keras_compnet._core.types import Tensor
+from keras_compnet._inputs.inpainting import backbone_pixels
+from keras_compnet.backbones.caching import features_of
+from keras_compnet.backbones.extractor import copy_extractor
+from keras_compnet.layers.box_head import BoxHead
+from keras_compnet.layers.compnet_head import CompNetHead, head_with
+from keras_compnet.layers.fences import FenceFinder, MapRefiner
+from keras_compnet.structures import letterbox
+from keras_compnet.structures.batches import Batch
+
+Outputs = dict[str, Tensor]
+
+
+@dataclasses.dataclass(frozen=True)
+class Network:
+    """A model's layers. It holds nothing of its own."""
+
+    extractor: keras.Model
+    head: CompNetHead
+    box_head: BoxHead
+    finder: FenceFinder | None
+    refiner: MapRefiner | None
+    fill_hidden: bool
+    keep_aspect: bool
+    is_learnt: bool = False  # or else the graph asks the finder, so that one trace serves before `fit` and after
+
+    @property
+    def image_shape(self) -> tuple[int, int, int]:
+        return tuple(self.extractor.inputs[0].shape[1:])
+
+    @property
+    def layers(self) -> list[keras.Layer]:
+        every = self.extractor, self.head, self.box_head, self.finder, self.refiner
+        return [layer for layer in every if layer is not None]
+
+    def replace(self, **parts: Tensor) -> "Network":
+        return dataclasses.replace(self, **parts)
+
+    def learnt(self) -> "Network":
+        """Without a finder or a refiner that `fit` has not trained yet."""
+        finder, refiner = (one if one is not None and one.ready else None for one in (self.finder, self.refiner))
+        return self.replace(finder=finder, refiner=refiner, is_learnt=True)
+
+    @contextlib.contextmanager
+    def on_one_device(self) -> Iterator["Network"]:
+        """`learnt`, and copied if the model is distributed."""
+        with devices.undistributed() as was_distributed:
+            yield (self._copy() if was_distributed else self).learnt()
+
+    def _copy(self) -> "Network":
+        classes, shapes = self.head.num_classes, self.head.shapes
+        copy = self.replace(
+            extractor=copy_extractor(self.extractor),
+            head=head_with(self.head.settings, classes, shapes),
+            box_head=BoxHead(classes, shapes),
+            finder=None if self.finder is None else FenceFinder(self.image_shape),
+            refiner=None if self.refiner is None else MapRefiner(self.image_shape),
+        )
+        for new, old in zip(copy.layers[1:], self.layers[1:], strict=True):
+            new.set_weights(old.get_weights())
+        return copy
+
+    def compiled(self, function: Callable[..., Tensor]) -> Callable[..., Tensor]:
+        """`function(network, ...)`, for batches of any size."""
+        key = function, self.is_learnt, *map(id, self.layers)
+        return kept_program(self.box_head, key, functools.partial(function, self), self.layers)
+
+    def forward(
+        self, images: Tensor, hidden: Tensor = None, sizes: Tensor = None, judged: Tensor = None, explain: bool = False
+    ) -> Outputs:
+        """The head's details, and the `features`. A cache or a search runs the same stages one at a time."""
+        pixels = self.pixels(images, hidden, sizes)
+        cleared, fence = self.without_fences(pixels, sizes)
+        features = features_of(self.extractor, cleared)
+        found = self.judge(features, hidden, sizes, judged, explain)
+        if explain:
+            found["occlusion"] = self.refine(pixels, found["occlusion"], fence, hidden, sizes)
+        return found | {"features": features}
+
+    def pixels(self, images: Tensor, hidden: Tensor = None, sizes: Tensor = None) -> Tensor:
+        """With known occluders inpainted, and with blank padding."""
+        return backbone_pixels(images, hidden if self.fill_hidden else None, sizes)
+
+    def without_fences(self, pixels: Tensor, sizes: Tensor = None) -> tuple[Tensor, Tensor]:
+        """What the backbone sees, and the map of the fences that were inpainted for it."""
+        if (finder := self.finder) is None:
+            return pixels, None
+        find, shape = functools.partial(finder.find, pixels, sizes), (ops.shape(pixels)[0], 1, *finder.grid)
+        fence = find() if self.is_learnt else ops.cond(finder.learnt > 0, find, lambda: ops.zeros(shape, "float32"))
+        return devices.only_if(ops.max(fence) > 0, lambda: finder.inpainted(pixels, fence, sizes), pixels), fence
+
+    def judge(
+        self,
+        features: Sequence[Tensor],
+        hidden: Tensor = None,
+        sizes: Tensor = None,
+        judged: Tensor = None,
+        explain: bool = False,
+        view: Tensor = None,
+    ) -> Outputs:
+        """The maps are those of the class that a one-hot row of `judged` names, or else of the best one."""
+        extents = None if sizes is None else letterbox.extents_of(sizes, self.image_shape)
+        return self.head.details(features, hidden, extents, None if view is None else view[0], explain, judged)
+
+    def refine(self, pixels: Tensor, occlusion: Tensor, fence: Tensor, hidden: Tensor, sizes: Tensor) -> Tensor:
+        return occlusion if self.refiner is None else self.refiner.refine(pixels, occlusion, fence, sizes, hidden)
+
+    def before_backbone(self, batch: Batch) -> tuple[Batch, np.ndarray | None]:
+        """The first two stages, for a cache. Images keep their type, so that it knows those that have not changed."""
+        if self.finder is None and not batch.hints:
+            return batch, None
+        found = self.compiled(Network._before_backbone)(batch.images, **batch.hints)
+        images, fence = (devices.to_numpy(found.get(name)) for name in ("images", "fence"))
+        return batch.replace(images=images.astype(batch.images.dtype)), fence
+
+    def _before_backbone(self, images: Tensor, hidden: Tensor = None, sizes: Tensor = None) -> Outputs:
+        cleared, fence = self.without_fences(self.pixels(images, hidden, sizes), sizes)
+        return {"images": cleared} | ({} if fence is None else {"fence": fence})

@@ -1,0 +1,72 @@
+"""What a `CompNet` is made from."""
+
+import dataclasses
+from collections.abc import Sequence
+from typing import Any, ClassVar
+
+import keras
+
+from keras_compnet._backend.private import resolved_seed
+from keras_compnet._core import checks
+from keras_compnet._core.types import Backbone, Config
+from keras_compnet.backbones import build_extractor
+from keras_compnet.saving import migrations
+from keras_compnet.training import recipes
+
+
+@dataclasses.dataclass(frozen=True)
+class Blueprint:
+    """It takes the backbone's place in the constructor, for a model that is loaded or copied."""
+
+    KEYS: ClassVar = ("extractor", "class_names", "settings", "recipe", "seed", "format_version")
+
+    extractor: keras.Model
+    class_names: list[str]
+    settings: recipes.Settings
+    recipe: str
+    seed: int
+
+    def get_config(self) -> Config:
+        extractor = keras.saving.serialize_keras_object(self.extractor)
+        return vars(self) | migrations.settings_config(self.settings) | {"extractor": extractor}
+
+    @classmethod
+    def from_config(cls, config: Config) -> "Blueprint":
+        settings = recipes.Settings(**migrations.split_config(config, recipes.Settings.names())[1])
+        extractor = keras.saving.deserialize_keras_object(config["extractor"])
+        return cls(extractor, checks.class_names(config["class_names"]), settings, config["recipe"], config["seed"])
+
+
+def blueprint_of(
+    backbone: Backbone,
+    *,
+    num_classes: int | None = None,
+    class_names: Sequence[str] | None = None,
+    input_shape: Sequence[int] | None = None,
+    weights: str | None = "imagenet",
+    feature_layers: str | Sequence[str] | None = None,
+    preprocessing: str | keras.Layer | None = "auto",
+    trainable_backbone: bool = False,
+    recipe: str = "default",
+    seed: int | None = None,
+    **settings: Any,
+) -> Blueprint:
+    if class_names is not None:
+        names = checks.class_names(class_names)
+    elif num_classes is not None:
+        names = [str(label) for label in range(checks.count("num_classes", num_classes))]
+    else:
+        raise ValueError("Pass `num_classes` or `class_names`.")
+    if num_classes not in (None, checks.count("num_classes", len(names))):
+        raise ValueError(f"`num_classes` must match the {len(names)} class names. Received: num_classes={num_classes}")
+    resolved = recipes.resolve(recipe, len(names), settings)
+    extractor = build_extractor(
+        backbone,
+        input_shape=input_shape,
+        weights=weights,
+        feature_layers=feature_layers,
+        preprocessing=preprocessing,
+        levels=1 if recipe == "paper" else 2,
+        trainable=trainable_backbone,
+    )
+    return Blueprint(extractor, names, resolved, recipe, resolved_seed(seed))

@@ -1,0 +1,53 @@
+"""Which occluders each use draws. Outlines are functions of `synthetic.shapes`; `OccluderSampler` has the fills."""
+
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
+
+Cover = tuple[float, float]
+Odds = Mapping[str, float]
+
+
+class Row(NamedTuple):
+    outlines: Odds
+    fills: Odds
+    weight: float = 1.0
+
+
+class Recipe(NamedTuple):
+    rows: Sequence[Row]
+    cover: Cover = (0.2, 0.8)
+    # Where the user has such pictures, they take this share of the draws.
+    own: Sequence[str] = ("textures", "cutouts")
+    own_share: float = 0.5
+
+
+# The kinds of `OcclusionGenerator`.
+BY_KIND = {
+    "white": Recipe([Row({"box": 1}, {"white": 1})], own=()),
+    "noise": Recipe([Row({"box": 1}, {"noise": 1})], own=()),
+    "texture": Recipe([Row({"box": 1}, {"material": 1})], own=["textures"], own_share=1),
+    "object": Recipe([Row({"blobs": 1}, {"dead_leaves": 1})], own=["cutouts"], own_share=1),
+    "fence": Recipe([Row({"fence": 1}, {"material": 1})], own=()),
+    "foliage": Recipe([Row({"foliage": 1}, {"leaves": 1})], own=()),
+}
+
+# What `adapt` fits the occluder model to, as numbers of images. The first is white and the second is noise.
+SURFACES = {"white": 1, "noise": 3, "material": 16, "dead_leaves": 28}
+PATCHES = Recipe([Row({"box": 1, "blobs": 1}, {"material": 2, "dead_leaves": 3})], own=())
+
+# What it calibrates on. A fine-tuned backbone has learnt to see through diffuse occluders, so it gets those too.
+_PLAIN, _LIFELIKE = {"white": 1, "noise": 1, "material": 2}, {"dead_leaves": 1, "scrambled": 3}
+SOLID = Recipe([Row({"box": 0.7, "blobs": 0.3}, _PLAIN), Row({"box": 0.15, "blobs": 0.85}, _LIFELIKE)])
+SOLID_OR_DIFFUSE = Recipe([*SOLID.rows, Row({"bars": 1, "speckle": 1}, _PLAIN | _LIFELIKE)])
+
+# What the fence finder and the refiner learn from, beside `SOLID`.
+FENCE = Recipe([Row({"bars": 1}, {"material": 1, "faded": 1})], (0.15, 0.8), own=["textures"])
+BUSH = Recipe([Row({"bush": 1}, {"dappled": 1})], (0.15, 0.8), own=())
+
+# What copy-paste puts before an object, beside other objects.
+CLUTTER = Recipe(
+    [Row({"blobs": 11, "box": 3, "bars": 3, "speckle": 3}, {"photo": 15, "material": 7, "dead_leaves": 3})], (0.1, 0.6)
+)
+
+# The bank that the steps of fine-tuning draw from, as numbers of entries.
+BANK = Row({"box": 32, "blobs": 48, "bars": 40, "speckle": 40}, {"noise": 8, "material": 56, "dead_leaves": 32})

@@ -1,0 +1,97 @@
+"""The formats of saved files, and what an older file needs to behave as it did. See docs/development.md."""
+
+from collections.abc import Mapping
+from typing import NamedTuple
+
+import keras
+import numpy as np
+
+from keras_compnet._core.types import Config
+
+# Stands for a figure that was not measured, or that an older format did not keep.
+UNKNOWN = -1.0
+
+
+class Migration(NamedTuple):
+    """What a format added, each with the value that reproduces the formats before it."""
+
+    settings: Mapping[str, object] = {}
+    weights: Mapping[str, float] = {}  # by the layer's `saved_as` and the weight's name
+
+
+MIGRATIONS = {
+    2: Migration({"whitened_channels": 256}, {"head/held_out_accuracy": UNKNOWN, "head/images_per_class": UNKNOWN}),
+    3: Migration(
+        {"fill_hidden": False, "restoration_weight": 0.0, "occluded_share": 0.75},
+        {"head/stale": 0.0},
+    ),
+    4: Migration(
+        {"find_fences": False, "refine_map": False},
+        {"fence_finder/threshold": 1.0}
+        | {
+            f"{layer}/{name}": 0.0
+            for layer in ("fence_finder", "map_refiner")
+            for name in ("kernel", "bias", "output_kernel", "output_bias", "learnt")
+        },
+    ),
+    5: Migration({"cell_weight": 0.0}),
+    6: Migration(),  # a model may hold what it learnt from frames, as its own variables
+    7: Migration(),  # those may state a smaller size for the mask head's input
+    8: Migration(  # a model may also hold the user's occluders, as its own variables
+        {"joint_layers": True, "occluder_edges": False, "simplex_gradient": False}
+        | dict.fromkeys(["kernel_regularizer", "kernel_constraint", "similarity_regularizer"])
+        | dict.fromkeys(["coefficient_regularizer", "coefficient_constraint"]),
+        {"head/held_out_images": UNKNOWN, "head/image_hashes": UNKNOWN},
+    ),
+    9: Migration(),  # what it learnt from frames is the weights of its box head; see `box_head_weights`
+}
+
+
+def current_format() -> int:
+    return max(MIGRATIONS)
+
+
+def since(version: int) -> Migration:
+    """All that was added after `version`."""
+    if version > current_format():
+        raise ValueError(f"This model has format {version}, newer than {current_format()}. Upgrade keras_compnet.")
+    later = [migration for number, migration in MIGRATIONS.items() if number > version]
+    settings = {name: value for one in later for name, value in one.settings.items()}
+    return Migration(settings, {name: value for one in later for name, value in one.weights.items()})
+
+
+def settings_config(settings: object) -> Config:
+    return {"format_version": current_format(), "settings": keras.saving.serialize_keras_object(vars(settings))}
+
+
+def split_config(config: Config, names: list[str]) -> tuple[Config, Config]:
+    """The rest of a saved config, and its settings `names`. None takes today's default, which the model never had."""
+    rest = dict(config)
+    known = {**since(rest.pop("format_version")).settings, **rest.pop("settings")}
+    if missing := [name for name in names if name not in known]:
+        raise ValueError(f"This model lacks the settings {missing}, so its file is damaged.")
+    return rest, keras.saving.deserialize_keras_object({name: known[name] for name in names})
+
+
+def box_head_weights(scenes: Mapping[str, np.ndarray], image_size: tuple[int, ...]) -> dict[str, np.ndarray]:
+    """From the arrays `scenes.*` of formats 6 to 8, in which NaN stood for what was not learnt."""
+    aspects, vote = scenes["aspects"], scenes["vote"]
+    classified = np.full(len(vote), np.isfinite(vote).all())
+    weights = {
+        "learnt": np.ones(()),
+        "stale": scenes["stale"],
+        "context_size": scenes.get("view", np.array(image_size)),
+        "trained_on": np.isfinite(aspects),
+        "shape_priors.shapes": scenes["shapes"],
+        "shape_priors.aspects": np.nan_to_num(aspects),
+        "shape_priors.known": np.isfinite(aspects),
+        "depth_order.kernel": scenes["habits"],
+        "classifier.kernel": np.nan_to_num(vote),
+        "classifier.known": classified,
+    }
+    for level in ("fine", "coarse"):
+        weights |= {f"{level}.{name}": scenes[f"{level}_{name}"] for name in ("centre", "axes")}
+    for key, value in scenes.items():
+        if key.startswith("reader."):
+            weights["mask_head." + key.removeprefix("reader.").replace(".", "_")] = value
+    return weights

@@ -1,0 +1,1 @@
+"""Box maths, and the records that cross packages."""

@@ -1,0 +1,78 @@
+"""What `CompNet.explain` and `CompNet.explain_boxes` return."""
+
+import functools
+from dataclasses import dataclass
+
+import numpy as np
+
+from keras_compnet.structures import geometry
+
+
+@dataclass(frozen=True)
+class Explanation:
+    """NumPy arrays with a row for each image. `(H, W)` is the image and `(h, w)` the finest feature grid."""
+
+    probabilities: np.ndarray  # (N, classes)
+    labels: np.ndarray  # (N,)
+    mixtures: np.ndarray  # (N,), the winning class's viewpoint
+    occlusion: np.ndarray  # (N, H, W), the probability that a pixel is hidden
+    occluded_fraction: np.ndarray  # (N,), the mean of `occlusion`
+    evidence: np.ndarray  # (N, h, w), what each cell adds to the winning score
+    parts: np.ndarray  # (N, h, w), the closest kernel of `heads[0]`
+    part_similarity: np.ndarray  # (N, h, w), its cosine
+    unknown_score: np.ndarray  # (N,), high if this is none of the classes or too little is visible
+    rejected: np.ndarray  # (N,), whether that score is above the model's `rejection_threshold`
+
+
+@dataclass(frozen=True)
+class FrameExplanation:
+    """NumPy arrays with a row for each box.
+
+    `visible_masks`, `hidden_masks` and their union `amodal_masks` are boolean `(N, H, W)`, at the frame's size. They
+    are made when they are first used.
+    """
+
+    boxes: np.ndarray  # (N, 4), as given
+    amodal_boxes: np.ndarray  # (N, 4); with `visible_only`, grown over what is hidden, up to the frame's edge
+    probabilities: np.ndarray  # (N, classes)
+    labels: np.ndarray  # (N,)
+    occluded_fraction: np.ndarray  # (N,), the hidden share of the object, of the part that is in the frame
+    truncated_fraction: np.ndarray  # (N,), the share of the whole box that is out of the frame
+    occluded_by: np.ndarray  # (N,), the box that hides most of the object, or -1
+    unknown_score: np.ndarray  # (N,), as in `Explanation`
+    rejected: np.ndarray  # (N,)
+    frame_size: tuple[int, int]  # (H, W)
+    mask_boxes: np.ndarray  # (N, 4), the part of the frame that each of the small maps spans
+    amodal_maps: np.ndarray  # (N, 48, 48), the probability that the object is there, seen or not
+    hidden_maps: np.ndarray  # (N, 48, 48), the probability that it is hidden, if it is there
+
+    def __len__(self) -> int:
+        return len(self.boxes)
+
+    def masks_of(self, row: int) -> tuple[tuple[slice, slice], np.ndarray, np.ndarray]:
+        """A window of the frame, and in it the visible and the hidden part of one object."""
+        left, top, right, bottom = window = geometry.whole_pixels(self.mask_boxes[row])
+        amodal, hidden = (
+            geometry.resampled(maps[row], self.mask_boxes[row], window, (bottom - top, right - left)) > 0.5
+            for maps in (self.amodal_maps, self.hidden_maps)
+        )
+        return np.s_[top:bottom, left:right], amodal & ~hidden, amodal & hidden
+
+    def _on_frame(self, visible: bool, hidden: bool) -> np.ndarray:
+        masks = np.zeros((len(self), *self.frame_size), bool)
+        for row, mask in enumerate(masks):
+            window, seen, unseen = self.masks_of(row)
+            mask[window] = (seen & visible) | (unseen & hidden)
+        return masks
+
+    @functools.cached_property
+    def visible_masks(self) -> np.ndarray:
+        return self._on_frame(visible=True, hidden=False)
+
+    @functools.cached_property
+    def hidden_masks(self) -> np.ndarray:
+        return self._on_frame(visible=False, hidden=True)
+
+    @functools.cached_property
+    def amodal_masks(self) -> np.ndarray:
+        return self._on_frame(visible=True, hidden=True)

@@ -1,0 +1,109 @@
+"""Boxes as `(..., 4)` rows of left, top, right and bottom, and pictures seen through them.
+
+But for those that take a picture, the functions serve NumPy arrays and a backend's tensors alike.
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from keras import ops
+from PIL import Image
+
+from keras_compnet._core.types import Tensor
+from keras_compnet.structures.letterbox import PADDING
+
+
+def namespace(*arrays: Tensor) -> Any:
+    """NumPy for its own arrays, and otherwise `keras.ops`, whose functions have the same names."""
+    return np if all(isinstance(one, np.ndarray | np.generic) for one in arrays) else ops
+
+
+def sides(boxes: Tensor) -> Tensor:
+    """Width and height."""
+    return namespace(boxes).maximum(boxes[..., 2:] - boxes[..., :2], 0)
+
+
+def area(boxes: Tensor) -> Tensor:
+    lengths = sides(boxes)
+    return lengths[..., 0] * lengths[..., 1]
+
+
+def log_aspect(boxes: Tensor) -> Tensor:
+    lengths = sides(boxes)
+    return namespace(boxes).log(lengths[..., 0] / lengths[..., 1])
+
+
+def intersection(first: Tensor, second: Tensor) -> Tensor:
+    xp = namespace(first, second)
+    corners = [xp.maximum(first[..., :2], second[..., :2]), xp.minimum(first[..., 2:], second[..., 2:])]
+    return xp.concatenate(corners, axis=-1)
+
+
+def shared_area(first: Tensor, second: Tensor) -> Tensor:
+    return area(intersection(first, second))
+
+
+def _outward(boxes: Tensor) -> Tensor:
+    return namespace(boxes).concatenate([-sides(boxes), sides(boxes)], axis=-1)
+
+
+def grown(boxes: Tensor, shares: Tensor) -> Tensor:
+    """Each edge moved outward by its share of the box's width or height."""
+    return boxes + _outward(boxes) * shares
+
+
+def growth(boxes: Tensor, into: Tensor) -> Tensor:
+    """The inverse of `grown`."""
+    return (into - boxes) / _outward(boxes)
+
+
+def cut_sides(boxes: Tensor, bounds: Tensor) -> Tensor:
+    """Which edges lie at the frame's or beyond it. Some formats end a box at the last pixel's number."""
+    edges = [boxes[..., :2] <= 1.01, boxes[..., 2:] >= bounds[..., 2:] - 1.01]
+    return namespace(boxes).concatenate(edges, axis=-1)
+
+
+def whole_pixels(boxes: Tensor) -> Tensor:
+    xp = namespace(boxes)
+    rounded = xp.concatenate([xp.floor(boxes[..., :2]), xp.ceil(boxes[..., 2:])], axis=-1)
+    return rounded.astype(int) if xp is np else ops.cast(rounded, "int32")
+
+
+def interpolation(cells: int, source: Tensor, target: Tensor, count: int) -> Tensor:
+    """`(..., count, cells)` weights that read a line at `count` places. Each span is `(..., 2)`."""
+    xp = namespace(source, target)
+    steps = (xp.arange(count, dtype="float32") + 0.5) / count
+    places = target[..., :1] + steps * (target[..., 1:] - target[..., :1])
+    places = (places - source[..., :1]) * (cells / (source[..., 1:] - source[..., :1]))
+    centres = xp.where(xp.logical_and(places >= 0, places <= cells), xp.clip(places - 0.5, 0, cells - 1), -2.0)
+    centres = centres.astype("float32") if xp is np else centres
+    return xp.maximum(1 - xp.abs(centres[..., None] - xp.arange(cells, dtype="float32")), 0)
+
+
+def resampled(maps: Tensor, source: Tensor, target: Tensor, size: Sequence[int]) -> Tensor:
+    """`(..., h, w)` maps that span the boxes `source`, read at `size` places of `target`. They are zero outside."""
+    xp = namespace(maps, source, target)
+    rows = interpolation(maps.shape[-2], source[..., 1::2], target[..., 1::2], size[0])
+    columns = interpolation(maps.shape[-1], source[..., 0::2], target[..., 0::2], size[1])
+    return xp.matmul(xp.matmul(rows, maps), xp.swapaxes(columns, -1, -2))
+
+
+def covered(source: Tensor, target: Tensor, size: Sequence[int]) -> Tensor:
+    """One at those of `size` places of `target` that lie in `source`."""
+    return resampled(namespace(source).ones((1, 1), dtype="float32"), source, target, size)
+
+
+def bounds(picture: np.ndarray) -> np.ndarray:
+    return np.array([0.0, 0.0, picture.shape[1], picture.shape[0]])
+
+
+def crop(picture: np.ndarray, box: np.ndarray, size: Sequence[int]) -> np.ndarray:
+    """`box` of an image or a mask, stretched to `(height, width)`. Outside, an image is grey and a mask zero."""
+    left, top, right, bottom = whole_pixels(box)
+    shape = (bottom - top, right - left, *picture.shape[2:])
+    window = np.full(shape, PADDING, np.uint8) if picture.ndim == 3 else np.zeros(shape, np.float32)
+    inside = picture[max(top, 0) : max(bottom, 0), max(left, 0) : max(right, 0)]
+    window[max(-top, 0) :, max(-left, 0) :][: inside.shape[0], : inside.shape[1]] = inside
+    exact = tuple(box - (left, top, left, top))
+    return np.asarray(Image.fromarray(window).resize((size[1], size[0]), Image.Resampling.BILINEAR, exact))

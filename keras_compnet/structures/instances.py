@@ -1,0 +1,53 @@
+"""What is kept of the training frames: some objects with their surroundings, background, and overlapping pairs."""
+
+from collections.abc import Mapping
+from typing import NamedTuple
+
+import numpy as np
+
+from keras_compnet.structures import geometry
+
+LONGEST_SIDE = 160
+_MARGIN = 0.35
+
+
+class InstanceCrop(NamedTuple):
+    pixels: np.ndarray
+    box: np.ndarray  # in `pixels`
+    label: int
+
+    @classmethod
+    def of(cls, frame: np.ndarray, box: np.ndarray, label: int) -> "InstanceCrop":
+        """Never enlarged, so that what is pasted on it later is as blurred as it is."""
+        window = geometry.whole_pixels(geometry.intersection(geometry.grown(box, _MARGIN), geometry.bounds(frame)))
+        scale = min(1, LONGEST_SIDE / geometry.sides(box).max())
+        size = np.maximum(np.rint(scale * geometry.sides(window)), 1).astype(int)
+        inner = (box - np.tile(window[:2], 2)) * np.tile(size / geometry.sides(window), 2)
+        return cls(geometry.crop(frame, window, size[::-1]), inner, label)
+
+
+class Pair(NamedTuple):
+    """Two boxes that overlap."""
+
+    boxes: np.ndarray
+    crops: list[InstanceCrop]  # none if the first is known to be in front
+
+
+class InstanceBank(NamedTuple):
+    objects: list[InstanceCrop]
+    backgrounds: list[np.ndarray]
+    pairs: list[Pair]
+
+    @property
+    def labels(self) -> np.ndarray:
+        return np.array([one.label for one in self.objects], int)
+
+    def renumbered(self, numbers: Mapping[int, int]) -> "InstanceBank":
+        """With each label replaced by its entry in `numbers`, and without the classes that have none."""
+
+        def changed(crops: list[InstanceCrop]) -> list[InstanceCrop]:
+            return [one._replace(label=int(numbers[one.label])) for one in crops if one.label in numbers]
+
+        whole = [pair for pair in self.pairs if all(one.label in numbers for one in pair.crops)]
+        pairs = [Pair(boxes, changed(crops)) for boxes, crops in whole]
+        return InstanceBank(changed(self.objects), self.backgrounds, pairs)

@@ -1,0 +1,98 @@
+"""The loss of a `CompNet`: `L_class + γ1 L_weight + γ2 L_vmf + γ3 L_mix`, regularizers and the terms of fine-tuning."""
+
+import threading
+from collections.abc import Mapping, Sequence
+
+import keras
+from keras import ops
+
+from keras_compnet._core.math import class_probabilities, one_hot
+from keras_compnet._core.types import Tensor
+from keras_compnet.inference.network import Network, Outputs
+from keras_compnet.losses import MixtureLoss
+from keras_compnet.regularizers import squared_weights
+from keras_compnet.training.cell_loss import cell_error
+from keras_compnet.training.distillation import Distiller
+from keras_compnet.training.recipes import Settings
+
+TERMS = ("class_loss", "weight_loss", "vmf_loss", "mixture_loss", "regularization_loss")
+
+
+class _PerExample(keras.losses.Loss):
+    """Reduces ready values as Keras reduces any loss, across sample weights and replicas."""
+
+    def call(self, y_true: Tensor, y_pred: Tensor) -> Tensor:
+        return y_pred
+
+
+def _details(network: Network, inputs: Tensor, distiller: Distiller | None = None) -> Outputs:
+    parts = dict(inputs) if isinstance(inputs, Mapping) else {"images": inputs}
+    hints = parts.get("hidden"), parts.get("sizes")
+    if "features" in parts:
+        return network.judge(keras.tree.flatten(parts["features"]), *hints)
+    return (
+        distiller.forward(network, parts["images"], *hints) if distiller else network.forward(parts["images"], *hints)
+    )
+
+
+class Objective:
+    def __init__(self, settings: Settings) -> None:
+        self.settings = settings
+        self.trackers = [keras.metrics.Mean(name=name, dtype="float32") for name in TERMS]
+        # Keras hands `compute_loss` only the probabilities, so `forward` leaves the rest here. Replicas are threads.
+        self._last = threading.local()
+
+    def forward(self, network: Network, inputs: Tensor, distiller: Distiller | None) -> tuple[Tensor, list[Tensor]]:
+        """The probabilities, and the terms that need no labels."""
+        details = _details(network, inputs, distiller)
+        network.head.regularize(details)
+        probabilities = class_probabilities(details["logits"])
+        unlabelled = [self.settings.vmf_weight * ops.mean(details["kernel_distance"])]
+        if network.extractor.trainable_weights:
+            unlabelled.append(self._weight_loss(network))
+        self._last.outputs, self._last.unlabelled = (probabilities, details), unlabelled
+        return probabilities, unlabelled
+
+    def _weight_loss(self, network: Network) -> Tensor:
+        return self.settings.weight_decay * squared_weights(network.extractor)
+
+    def terms(
+        self,
+        network: Network,
+        keras_loss: Tensor,
+        added: Sequence[Tensor],
+        x: Tensor,
+        y: Tensor,
+        y_pred: Tensor,
+        weights: Tensor,
+    ) -> list[Tensor]:
+        """In the order of `TERMS`, and then those of fine-tuning. `keras_loss` is the class term plus those `added`.
+
+        The terms of `forward` are taken anew, since only now are the sample weights known.
+        """
+        probabilities, details = vars(self._last).pop("outputs", (None, None))
+        details = details if probabilities is y_pred else _details(network, x)
+        own = set(map(id, getattr(self._last, "unlabelled", [])))
+        mean, ones = _PerExample(name="per_example", dtype="float32"), ops.ones_like(details["kernel_distance"])
+        # As Keras sums them: on each of several replicas, their share.
+        shares = [(id(loss) in own, ops.sum(ops.cast(loss, "float32")) * mean(ones, ones)) for loss in added]
+        terms = [
+            keras_loss - sum(share for _, share in shares),
+            self._weight_loss(network) * mean(ones, ones),
+            self.settings.vmf_weight * mean(ones, details["kernel_distance"], weights),
+            self.settings.mixture_weight * MixtureLoss(dtype="float32")(y, details["visible_likelihood"], weights),
+            sum((share for is_own, share in shares if not is_own), ops.zeros((), "float32")),
+        ]
+        if "restoration_error" in details:
+            cells = cell_error(one_hot(y, y_pred), *details["cells"])
+            terms.append(self.settings.restoration_weight * mean(ones, details["restoration_error"], weights))
+            terms.append(self.settings.cell_weight * mean(ones, cells, weights))
+        return terms
+
+
+def log_terms(trackers: Sequence[keras.Metric], terms: Sequence[Tensor], y_pred: Tensor) -> None:
+    ones = ops.ones_like(y_pred[:, 0])
+    # A loss is divided by the number of replicas, and so is the mean of ones.
+    share = _PerExample(name="per_example", dtype="float32")(ones, ones)
+    for tracker, term in zip(trackers, terms, strict=False):
+        tracker.update_state(term / share, sample_weight=ops.sum(ones))

@@ -1,0 +1,72 @@
+"""Gives the backbone its share of the learning rate, and fills in what `compile` is not given."""
+
+from collections.abc import Callable, Sequence
+
+import keras
+from keras import ops
+
+from keras_compnet._backend.optimizer_state import in_jax_state, slots
+from keras_compnet._core.types import Config, T, Tensor
+
+
+def default_optimizer(recipe: str, restoring: bool) -> keras.Optimizer:
+    if restoring:
+        return keras.optimizers.Adam(1e-3)
+    return keras.optimizers.Adagrad(0.01) if recipe == "paper" else keras.optimizers.Adam(1e-4)
+
+
+def with_class_accuracy(metrics: T) -> T:
+    """Keras takes a single output for the probability of class 1, and would call every answer wrong."""
+    return keras.tree.map_structure(
+        lambda one: keras.metrics.SparseCategoricalAccuracy(one) if str(one) in ("accuracy", "acc") else one, metrics
+    )
+
+
+def slowed_step(
+    model: keras.Model,
+    step: Callable,
+    arguments: tuple,
+    backbone: keras.Model,
+    share: float,
+    multiplier: Callable | None,
+) -> Tensor:
+    """`step(*arguments)`, which moves `backbone` by only `share * multiplier(iteration)`, weight decay included.
+
+    Scaling gradients would do nothing under Adam, and `MultiOptimizer` has no learning rate for the stock callbacks
+    to read. So each step is shortened once it is taken.
+    """
+    optimizer, weights = getattr(model.optimizer, "inner_optimizer", model.optimizer), backbone.trainable_weights
+
+    def before() -> tuple[list[Tensor], Tensor]:
+        rate = share * (multiplier(optimizer.iterations) if multiplier else 1.0)
+        starts = [ops.stop_gradient(ops.copy(weight.value)) for weight in weights]
+        # A moving average sees the full step. Magnified before it and shrunk after, it is that of the short steps.
+        _scale_about(slots(optimizer, weights, "average"), starts, 1 / rate if share else 0.0)
+        return starts, rate
+
+    def after() -> None:
+        _scale_about([*weights, *slots(optimizer, weights, "average")], starts * 2, rate)
+
+    if keras.backend.backend() != "jax":
+        (starts, rate), logs = before(), step(*arguments)
+        after()
+        return logs
+    (starts, rate), state = in_jax_state(model, arguments[0], before)
+    logs, state = step(state, *arguments[1:])
+    return logs, in_jax_state(model, state, after)[1]
+
+
+def _scale_about(variables: Sequence[keras.Variable | None], centres: Sequence[Tensor], factor: Tensor) -> None:
+    for variable, centre in zip(variables, centres, strict=True):
+        if variable is not None:
+            moved = centre + factor * (variable.value - centre)
+            variable.assign(variable.constraint(moved) if variable.constraint else moved)
+
+
+def portable(config: Config | None) -> Config | None:
+    """On PyTorch, Keras saves its optimizers under modules that no other backend can import."""
+    if not isinstance(config, dict):
+        return config
+    if str(config.get("module")).startswith("keras.") and hasattr(keras.optimizers, str(config.get("class_name"))):
+        config = config | {"module": "keras.optimizers", "registered_name": None}
+    return {name: portable(value) for name, value in config.items()}

@@ -1,0 +1,233 @@
+"""From an annotation file to grades, pictures and the command line's results."""
+
+import csv
+import io
+import json
+import re
+from argparse import Namespace
+
+import keras
+import label_files
+import numpy as np
+import pytest
+from conftest import make_backbone
+from PIL import Image
+
+from keras_compnet import data, evaluation, plots
+from keras_compnet.cli import inputs
+from keras_compnet.cli.main import main
+from keras_compnet.evaluation import grading
+from keras_compnet.synthetic.frames import draw_frame, save_frames
+from keras_compnet.training import box_head, mask_head
+
+pytestmark = [pytest.mark.tensorflow, pytest.mark.filterwarnings("ignore::DeprecationWarning")]
+HOSTILE = "=<script>x</script>/.."
+
+
+def run(*words, status=0):
+    assert main([str(word) for word in words]) == status
+
+
+@pytest.fixture(scope="module")
+def home(tmp_path_factory):
+    """model.keras, from train/. In test/, box 0 has a hostile id, box 1 a wrong class and box 2 a class of no model."""
+    home, rng = tmp_path_factory.mktemp("frames"), np.random.default_rng(0)
+    save_frames((draw_frame(rng, 2, (56, 112), 40, classes=3) for _ in range(40)), home / "train")
+    path = save_frames((draw_frame(rng, 2, (56, 84), 40, classes=3) for _ in range(8)), home / "test")
+    document = json.loads(path.read_text())
+    first, second, third = document["annotations"][:3]
+    first["id"], second["category_id"], third["category_id"] = HOSTILE, (second["category_id"] + 1) % 3, 5
+    path.write_text(json.dumps(document))
+    make_backbone().save(home / "backbone.keras")
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(box_head, "_MOST_SAMPLES", 64)
+        patch.setattr(mask_head, "_EPOCHS", 4)
+        run(
+            "train",
+            home,
+            "--backbone",
+            home / "backbone.keras",
+            "--epochs",
+            1,
+            "--out",
+            home / "model.keras",
+            "--quiet",
+        )
+    return home
+
+
+@pytest.fixture(scope="module")
+def model(home):
+    return keras.saving.load_model(home / "model.keras")
+
+
+@pytest.fixture(scope="module")
+def review(home, model):
+    return evaluation.review_boxes(model, home / "test", verbose=0)
+
+
+def test_train_learns_the_classes_and_the_frames(model):
+    assert model.class_names == ["boat", "bus", "car"] and model.box_head.ready
+
+
+def test_frames_of_other_classes_are_refused(home, model):
+    with pytest.raises(ValueError, match="has no class 'tram'"):
+        model.learn_scenes(data.from_boxes(home / "test", class_names=["car", "bus", "tram"], image_size=(8, 8)))
+    with pytest.raises(ValueError, match="what `data.from_boxes` returned"):
+        model.learn_scenes(np.zeros((2, 32, 32, 3)))
+
+
+def test_a_review_finds_the_wrong_class_and_grades_only_what_it_knows(review):
+    assert [row["id"] for row in review.rows] == [HOSTILE, *map(str, range(1, 16))]
+    assert "1" in [row["id"] for row in review.doubtful(4)] and review.rows[1]["class_doubt"] > 0.5
+    assert (review.rows[2]["label"], review.rows[2]["model_grade"]) == ("truck", None)
+    assert [one["grade"] for one in review.by_grade()] == [0, 1] and sum(x["boxes"] for x in review.by_grade()) == 15
+    for row in review.rows[3:]:
+        assert row["model_grade"] == np.searchsorted(review.thresholds, row["occluded_fraction"])
+        assert (row["grade_doubt"] > 0) == (min(row["model_grade"], 1) != row["grade"])
+
+
+def test_thresholds_part_the_grades_and_keep_their_defaults_without_them():
+    shares, grades = np.repeat([0.1, 0.3, 0.9, 0.35], [9, 6, 6, 1]), np.repeat([0, 1, 2, 0], [9, 6, 6, 1])
+    assert grading.fit_thresholds(shares, grades) == pytest.approx((0.2, 0.625))
+    assert grading.fit_thresholds(shares, grades.clip(0, 1)) == pytest.approx((0.2, grading.DEFAULT_THRESHOLDS[1]))
+    assert (
+        grading.fit_thresholds(shares, 0 * grades)
+        == grading.fit_thresholds(0 * shares, grades)
+        == grading.DEFAULT_THRESHOLDS
+    )
+    assert [grading.disagreement(0.9, 1, (0.2, 0.6), two) for two in (False, True)] == pytest.approx([0.3, 0])
+
+
+def test_annotate_writes_a_copy_and_a_page(home, review, tmp_path):
+    run(
+        "annotate",
+        home / "model.keras",
+        home / "test",
+        "--out",
+        tmp_path / "graded.json",
+        "--thresholds",
+        0.99,
+        0.99,
+        "--doubtful",
+        4,
+    )
+    before, after = (json.loads(path.read_text()) for path in (home / "test/instances.json", tmp_path / "graded.json"))
+    for entry in before["annotations"][:2] + before["annotations"][3:]:
+        entry["attributes"]["occluded"] = False
+    assert after == before
+    page = (tmp_path / "graded-doubtful.html").read_text(encoding="utf-8")
+    assert "<script" not in page and "box 1</h3>" in page and page.count("<img") == page.count("<h3>") == 4
+
+
+def test_grades_that_people_gave_can_be_kept_and_text_stays_text(home, review, tmp_path):
+    review.write(tmp_path / "same.json", keep_graded=True)
+    assert (tmp_path / "same.json").read_bytes() == (home / "test/instances.json").read_bytes()
+    review.write(tmp_path / "table.csv")
+    [first, *_] = again = data.read_boxes(tmp_path / "table.csv")
+    assert len(again) == 8 and first.ids == [f"'{HOSTILE}", "1"]
+
+
+def test_yolo_gets_a_table_beside_its_copy(model, tmp_path):
+    evaluation.review_boxes(model, label_files.write("yolo", tmp_path / "set"), verbose=0).write(tmp_path / "copy")
+    assert sorted(path.name for path in (tmp_path / "copy").iterdir()) == [
+        "a.txt",
+        "b.1.txt",
+        "c.txt",
+        "data.yaml",
+        "occlusion.csv",
+    ]
+
+
+def test_predict_keeps_ids_and_frames_and_saves_masks(home, model, tmp_path, capsys):
+    frame = data.read_boxes(home / "test")[0]
+    rows = [["path", "id", "xmin", "ymin", "xmax", "ymax"], *([frame.path, *x] for x in np.c_[frame.ids, frame.boxes])]
+    with open(tmp_path / "found.csv", "w", newline="") as stream:
+        csv.writer(stream).writerows(rows)
+    capsys.readouterr()
+    options = "--masks", tmp_path / "masks", "--overlays", tmp_path / "maps", "--visible-only", "--format", "json"
+    run("predict", home / "model.keras", tmp_path / "found.csv", *options)
+    results, found = (
+        json.loads(capsys.readouterr().out),
+        model.explain_boxes(frame.image, frame.boxes, visible_only=True),
+    )
+    for row, result in enumerate(results):
+        assert (result["id"], result["label"]) == (frame.ids[row], model.class_names[found.labels[row]])
+        assert (
+            frame.path.samefile(result["path"]) and result["occluded_by"] == [*frame.ids, None][found.occluded_by[row]]
+        )
+        assert result["amodal_xmax"] == pytest.approx(found.amodal_boxes[row, 2], abs=0.01)
+        np.testing.assert_array_equal(
+            Image.open(result["mask"]), 255 * found.visible_masks[row] + 128 * found.hidden_masks[row]
+        )
+    assert sorted(path.name for path in tmp_path.glob("m*/*")) == ["0-mask-0.png", "0-mask-1.png", "0-overlay.png"]
+
+
+@pytest.mark.parametrize(("option", "rows"), [([], 16), (["--crops"], 8)])
+def test_predict_takes_a_labelled_folder_as_boxes_unless_told(home, option, rows, capsys):
+    capsys.readouterr()
+    run("predict", home / "model.keras", home / "test", "--format", "csv", *option)
+    assert len(list(csv.DictReader(io.StringIO(capsys.readouterr().out)))) == rows
+
+
+def test_evaluate_reports_by_grade(home, tmp_path, capsys):
+    capsys.readouterr()
+    run("evaluate", home / "model.keras", home, "--max-images", 3, "--format", "json", "--html", tmp_path / "a.html")
+    captured = capsys.readouterr()
+    report = json.loads(captured.out)
+    [real] = [row for row in report["rows"] if row["level"] == "grade 1"]
+    assert (real["images"], real["accuracy"]) == pytest.approx(
+        [report["grades"][1][key] for key in ("boxes", "accuracy")]
+    )
+    assert re.search(r"left out: 1 other class, \d+ occluded", captured.err)
+    assert "Labelled grade" in (tmp_path / "a.html").read_text(encoding="utf-8")
+
+
+def test_class_folders_stay_so_beside_label_files_and_captions(tmp_path):
+    label_files.write("coco", tmp_path / "set")
+    assert inputs.holds_boxes(tmp_path / "set", "train")
+    for name in ("cat", "dog"):
+        (tmp_path / "set" / name).mkdir()
+        Image.new("RGB", (4, 4)).save(tmp_path / "set" / name / "a.png")
+        (tmp_path / "set" / name / "a.txt").write_bytes(b"a caf\xe9 with one small animal")
+    assert not any(inputs.holds_boxes(tmp_path / "set" / path, "train") for path in (".", "cat", "cat/a.txt"))
+    (tmp_path / "set").rename(tmp_path / "train")
+    (tmp_path / "train/cat/meta.json").write_text('{"images": 120, "categories": ["cat"]}')
+    assert not any(inputs.holds_boxes(path, "train") for path in (tmp_path, tmp_path / "train/cat"))
+
+
+def test_every_row_of_a_table_is_trained_on(tmp_path):
+    label_files.write("coco", tmp_path)
+    rows = [f"images/a.png,{label},1,1,9,9,{grade}" for label, grade in zip("abc", ("0", "2", "0.3"), strict=True)]
+    (path := tmp_path / "a.csv").write_text("\n".join(["path,label,xmin,ymin,xmax,ymax,occluded", *rows]))
+    annotations = inputs.read_frames(path, Namespace(frames=None, columns=None), "train", None)
+    assert inputs.load_data(path, annotations, None).class_names == ["a", "b", "c"]
+
+
+def test_the_picture_captions_each_box_and_tints_only_what_is_hidden(home, model):
+    frame = next(
+        one for one in data.read_boxes(home / "test") if model.explain_boxes(one.image, one.boxes).hidden_masks.any()
+    )
+    found = model.explain_boxes(frame.image, frame.boxes)
+    [panel] = plots.frame(model, frame.image, found).axes
+    assert [
+        f"{share:.0%} hidden" in text.get_text()
+        for share, text in zip(found.occluded_fraction, panel.texts, strict=True)
+    ] == [True] * 2
+    changed = (np.asarray(panel.images[0].get_array()) != frame.image).any(axis=-1)
+    assert changed.any() and not (changed & ~found.hidden_masks.any(axis=0)).any()
+    assert not plots.frame(model, frame.image, model.explain_boxes(frame.image, [])).axes[0].texts
+    with pytest.raises(ValueError, match="of a frame of size"):
+        plots.frame(model, frame.image[1:], found)
+
+
+def test_detections_go_both_ways(home, model):
+    frame = data.read_boxes(home / "test")[1]
+    boxes, labels = data.from_detections(data.to_detections(frame, model.class_names), model.class_names)
+    assert np.array_equal(boxes, frame.boxes) and labels.tolist() == [-1, model.class_names.index(frame.labels[1])]
+    found = model.explain_boxes(frame.image, boxes, labels)
+    detections = data.to_detections(found, model.class_names, masks=True)[[1]]
+    assert (
+        np.array_equal(detections.mask, found.visible_masks[1:]) and detections["occluded_by"] == found.occluded_by[1]
+    )
+    assert not len(data.to_detections(model.explain_boxes(frame.image, detections[[]]), model.class_names))
