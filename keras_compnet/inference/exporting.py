@@ -24,6 +24,7 @@ from keras_compnet.structures import geometry
 FORMATS = {".onnx": "onnx", ".tflite": "litert"}
 # The first with `Einsum`, `Round` and broadcasting `Where`.
 OLDEST_OPSET = 12
+_FAR = 1e9
 
 
 class Signature(NamedTuple):
@@ -86,7 +87,10 @@ def _frame_model(network: Network, signature: Signature) -> tuple[list[Tensor], 
         bounds = ops.cast(ops.stack([0, 0, width, height]), "float32")
         # The stages cannot take an empty batch, and a graph cannot refuse a box. A speck, which hides nothing, stands in.
         boxes = ops.concatenate([boxes, bounds[None]])[: ops.maximum(count, 1)]
-        valid = ops.logical_and(ops.sum(ops.abs(boxes), axis=1) < 1e9, geometry.shared_area(boxes, bounds) > 0)
+        finite = ops.sum(ops.abs(boxes), axis=1) < _FAR
+        # tf2onnx makes a product of `where`, which lets NaN and infinity through, unless it tests `isnan`.
+        boxes = ops.clip(ops.where(ops.isnan(boxes), 0.0, boxes), -_FAR, _FAR)
+        valid = ops.logical_and(finite, geometry.shared_area(boxes, bounds) > 0)
         boxes = ops.where(valid[:, None], boxes, np.array([0, 0, 1e-3, 1e-3], "float32"))
         found = FramePass(network, context_size, frame, bounds)(boxes, None, signature.visible_only)
         amodal, hidden = found.pop("amodal_maps"), found.pop("hidden_maps")
