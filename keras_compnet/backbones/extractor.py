@@ -166,13 +166,23 @@ def _automatic_scaling(
     return family, last
 
 
-def copy_extractor(extractor: keras.Model, dtype: str | None = None) -> keras.Model:
-    """The same function, with weights of its own, and perhaps with another `dtype` for every layer."""
+def in_float32(extractor: keras.Model) -> keras.Model:
+    """`extractor`, or a copy of it if any layer, however deep, computes in 16 bits."""
+    config, mixed = extractor.get_config(), {"mixed_float16", "mixed_bfloat16"}
+    if not mixed & set(map(str, keras.tree.flatten(config))):
+        return extractor
+    copy = Extractor.from_config(keras.tree.map_structure(lambda one: "float32" if str(one) in mixed else one, config))
+    copy.set_weights(extractor.get_weights())
+    return copy
+
+
+def copy_extractor(extractor: keras.Model) -> keras.Model:
+    """The same function, with weights of its own."""
     source = keras.Input(extractor.inputs[0].shape[1:], dtype="float32")
     images = keras.Input(source.shape[1:], dtype="float32", name="images")
     steps = graph.trace(extractor, source)
     targets = [graph.alias("", grid) for grid in keras.tree.flatten(steps[-1].output)]
-    grids = graph.Replay(images.name, dtype)(steps + targets, source, images, targets, copy=True)
+    grids = graph.Replay(reserved_name=images.name)(steps + targets, source, images, targets, copy=True)
     copy = Extractor(images, grids if len(grids) > 1 else grids[0], name="extractor")
     if not extractor.trainable:
         copy.trainable = False

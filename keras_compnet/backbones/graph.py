@@ -126,11 +126,9 @@ def bottlenecks(steps: list[Step]) -> set[Step]:
     return found
 
 
-def _rebuilt(operation: keras.Operation, name: str, dtype: str | None = None) -> keras.Operation:
+def _rebuilt(operation: keras.Operation, name: str) -> keras.Operation:
     try:
         config = {**operation.get_config(), "name": name}
-        if dtype and isinstance(operation, keras.Layer):
-            config["dtype"] = dtype
         if isinstance(operation, keras.layers.Lambda):
             # Its function is a live object of this process, not something read from a file.
             return keras.layers.Lambda.from_config(config, safe_mode=False)
@@ -145,8 +143,8 @@ def _rebuilt(operation: keras.Operation, name: str, dtype: str | None = None) ->
 class Replay:
     """Repeats steps on other tensors, with unique names and, if asked, on copies of the layers."""
 
-    def __init__(self, reserved_name: str, dtype: str | None = None) -> None:
-        self._names, self._dtype = {reserved_name}, dtype
+    def __init__(self, reserved_name: str) -> None:
+        self._names = {reserved_name}
         self._operations: dict[int, tuple[keras.Operation, keras.Operation]] = {}
 
     def __call__(
@@ -167,7 +165,7 @@ class Replay:
             name += "_"
         self._names.add(name)
         is_layer = isinstance(original, keras.Layer)
-        operation = _rebuilt(original, name, self._dtype) if (copy and is_layer) or name != original.name else original
+        operation = _rebuilt(original, name) if (copy and is_layer) or name != original.name else original
         # Holding the original keeps its id from being reused.
         self._operations[id(original)] = original, operation
         result = operation(*args, **kwargs)

@@ -15,7 +15,7 @@ from keras import ops
 from keras_compnet._backend import fusing
 from keras_compnet._core import math
 from keras_compnet._core.types import Tensor
-from keras_compnet.backbones.extractor import copy_extractor
+from keras_compnet.backbones.extractor import in_float32
 from keras_compnet.inference.frames import FramePass, context_size_of
 from keras_compnet.inference.network import Network, Outputs
 from keras_compnet.layers.base import Float32Layer
@@ -85,7 +85,7 @@ def _frame_model(network: Network, signature: Signature) -> tuple[list[Tensor], 
     def serve(frame: Tensor, boxes: Tensor) -> Outputs:
         count, (height, width) = ops.shape(boxes)[0], ops.shape(frame)[:2]
         bounds = ops.cast(ops.stack([0, 0, width, height]), "float32")
-        # The stages cannot take an empty batch, and a graph cannot refuse a box. A speck, which hides nothing, stands in.
+        # The stages take no empty batch, and a graph cannot refuse a box. A speck, which hides nothing, stands in.
         boxes = ops.concatenate([boxes, bounds[None]])[: ops.maximum(count, 1)]
         finite = ops.sum(ops.abs(boxes), axis=1) < _FAR
         # tf2onnx makes a product of `where`, which lets NaN and infinity through, unless it tests `isnan`.
@@ -120,8 +120,8 @@ def export_model(
         stack.callback(keras.config.set_dtype_policy, keras.config.dtype_policy())
         keras.config.set_dtype_policy("float32")
         # These runtimes lack 16-bit kernels for some operations.
-        if format in FORMATS.values() and any(one.compute_dtype != "float32" for one in network.extractor.layers):
-            network = network.replace(extractor=copy_extractor(network.extractor, "float32"))
+        if format in FORMATS.values():
+            network = network.replace(extractor=in_float32(network.extractor))
         inputs, named = (_frame_model if signature.boxes else _crop_model)(network, signature)
         names = sorted(named, key=lambda name: name != "probabilities")
         outputs: Tensor = named["probabilities"] if len(names) == 1 else named

@@ -28,7 +28,7 @@ def test_an_optimizer_that_has_taken_no_step_loads_whole(adapted_model, tmp_path
 @pytest.mark.every_backend
 def test_a_failed_prediction_leaves_the_weights(fresh_model, drawn):
     before, failing = fresh_model.get_weights(), keras.callbacks.Callback()
-    failing.on_predict_batch_end = lambda *_: 1 / 0
+    failing.on_predict_batch_end = lambda batch, logs: 1 / 0
     failing.async_safe = False
     with pytest.raises(ZeroDivisionError):
         fresh_model.predict(drawn[0], callbacks=[failing], verbose=0)

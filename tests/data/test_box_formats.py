@@ -287,7 +287,7 @@ def test_a_class_with_no_box_left_is_dropped_and_the_rest_are_renumbered(tmp_pat
     boxes = [Box("bus", (5, 5, 50, 50), 2), Box("car", (60, 5, 110, 50)), Box("DontCare", (0, 0, 99, 70), -1)]
     splits = data.from_boxes(write("kitti", tmp_path, {"a": boxes}), **SIZE)
     assert splits.class_names == crops(splits)[1] == ["car"]
-    assert [one.label for one in instances.scenery_of(splits).objects] == [0]
+    assert [one.label for one in splits.train.instance_bank.objects] == [0]
 
 
 def many(count):
@@ -302,7 +302,7 @@ def test_a_frame_is_decoded_once_and_stays_on_one_side(tmp_path, monkeypatch):
     held = [everything.index(image.tobytes()) // 2 for images, _ in splits.validation for image in images.numpy()]
     assert len(held) == 4 and len(set(held)) == 2 and sum(len(labels) for _, labels in splits.train) == 12
     assert len(decoded) == len(set(decoded)) == 8
-    assert len(instances.scenery_of(splits.train).objects) == 12
+    assert len(splits.train.instance_bank.objects) == 12
 
 
 def test_memory_does_not_grow_with_the_frames(tmp_path, monkeypatch):

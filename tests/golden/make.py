@@ -33,9 +33,9 @@ def backbone(size=32):
     return keras.Sequential([keras.Input((size, size, 3)), *pooling, *layers])
 
 
-def unfitted(size=32, **options):
+def unfitted(size=32, class_names=("boat", "bus", "vélo"), **options):
     options = {"feature_layers": ["fine", "coarse"], "num_kernels": 16} | options
-    return kc.build_compnet(backbone(size), class_names=["boat", "bus", "vélo"], preprocessing="tf", **options)
+    return kc.build_compnet(backbone(size), class_names=class_names, preprocessing="tf", **options)
 
 
 def fitted(optimizer=None, **options):
@@ -56,7 +56,7 @@ def with_scenes(size=32):
     from keras_compnet import data
     from keras_compnet.synthetic.frames import draw_frame, save_frames
 
-    model, rng = unfitted(size), np.random.default_rng(0)
+    model, rng = unfitted(size, ["boat", "bus", "car"]), np.random.default_rng(0)
     with tempfile.TemporaryDirectory() as folder:
         path = save_frames((draw_frame(rng, 2, (48, 96), 32, classes=3) for _ in range(60)), Path(folder))
         model.adapt(data.from_boxes(path, image_size=(size, size)).train, verbose=0)
@@ -115,7 +115,7 @@ MODELS = {
     "head.keras": head,  # from format 2
     "pixel_maps.keras": with_pixel_maps,  # from format 4
     "scenes.keras": with_scenes,  # from format 6
-    "large_scenes.keras": lambda: with_scenes(224),  # from format 7, with a smaller view for the reader
+    "large_scenes.keras": lambda: with_scenes(224),  # from format 7, with a smaller input for the mask head
     "multi.keras": multi,  # from format 8
     "default.weights.h5": fitted,
 }

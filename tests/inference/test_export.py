@@ -4,7 +4,7 @@ import keras
 import numpy as np
 import pytest
 import tensorflow as tf
-from conftest import like, make_model
+from conftest import draw_stripes, like, make_backbone, make_model
 from runtimes import FORMATS, class_names
 
 from keras_compnet.cli.main import main
@@ -56,18 +56,20 @@ def test_the_command_exports_known_masks_and_the_unknown_score(fresh_model, draw
 
 
 @pytest.mark.parametrize("opset", [exporting.OLDEST_OPSET, pytest.param(None, marks=pytest.mark.slow)])
-def test_the_suffix_chooses_onnx_and_the_probabilities_come_first(fresh_model, drawn, tmp_path, opset):
+def test_the_suffix_chooses_onnx_and_the_probabilities_come_first(tmp_path, opset):
     onnx = pytest.importorskip("onnx")
+    drawn, model = draw_stripes(24, size=(64, 64)), make_model(backbone=make_backbone((64, 64)))
     path, images = tmp_path / "model.onnx", drawn[0][:3].astype("float32")
-    fresh_model.calibrate_rejection(drawn[0])
-    for layer in (fresh_model.fence_finder, fresh_model.map_refiner):
+    model.adapt(*drawn, verbose=0)
+    model.calibrate_rejection(drawn[0])
+    for layer in (model.fence_finder, model.map_refiner):
         layer.learnt.assign(1.0)
-    fresh_model.export(path, occlusion_map=True, unknown_score=True, opset_version=opset, verbose=False)
+    model.export(path, occlusion_map=True, unknown_score=True, opset_version=opset, verbose=False)
     onnx.checker.check_model(path, full_check=True)
     found = FORMATS["onnx"][1](path, images)
     assert list(found) == ["probabilities", "occlusion", "unknown_score", "rejected"]
     for name, values in found.items():
-        np.testing.assert_allclose(values, getattr(fresh_model.explain(images), name), atol=1e-3)
+        np.testing.assert_allclose(values, getattr(model.explain(images), name), atol=1e-3)
 
 
 @pytest.mark.parametrize("form", ["litert", pytest.param("onnx", marks=pytest.mark.slow)])

@@ -2,7 +2,6 @@ import keras
 import numpy as np
 import pytest
 from conftest import draw_stripes, make_backbone, make_model, parameters, values
-from keras_compnet.synthetic.training import occluder_surfaces
 from scipy import special
 from sklearn.linear_model import LogisticRegression
 from sklearn.metrics import log_loss, roc_auc_score
@@ -17,9 +16,10 @@ from keras_compnet import (
 )
 from keras_compnet._core.math import blur_matrix
 from keras_compnet.backbones import caching
-from keras_compnet.initialization import adapt_layers, features, mixtures, sampling
+from keras_compnet.initialization import adapt_layers, drawing, features, mixtures, sampling
 from keras_compnet.initialization.clustering import Starts, spherical_kmeans
 from keras_compnet.initialization.regression import fit_logistic, fit_temperatures
+from keras_compnet.occlusion import recipes
 
 
 class Batches(keras.utils.PyDataset):
@@ -120,7 +120,7 @@ def test_images_beyond_the_sample_count_in_full_and_pass_the_backbone_once(capsy
     for label in (0, 1):
         expected = reference_coefficients(shares[labels == label].sum(axis=0)[None], 1.0)[0]
         np.testing.assert_allclose(alpha[:, :, label, 0], expected, atol=2e-5)
-    assert sum(passed) == count + len(occluder_surfaces((2, 3, 3), rng))
+    assert sum(passed) == count + sum(recipes.SURFACES.values())
     assert "adapt: 100%" in capsys.readouterr().err
 
 
@@ -206,7 +206,7 @@ def test_a_warm_cache_spares_the_backbone_and_the_drawing_and_changes_nothing(ad
     make_model().adapt(*drawn, cache=cache, verbose=0)
     with monkeypatch.context() as patch:
         patch.setattr(caching, "run_extractor", None)
-        patch.setattr(sampling.Drawing, "images", None)
+        patch.setattr(drawing.Drawing, "images", None)
         warm.adapt(*drawn, cache=cache, verbose=0)
         for model, images in ((make_model(seed=1), drawn[0]), (warm, np.concatenate([drawn[0][3:], drawn[0][:3]]))):
             with pytest.raises(TypeError, match="not callable"):

@@ -32,13 +32,13 @@ def test_the_constructor_has_the_defaults_of_build_compnet():
 @pytest.mark.every_backend
 def test_a_model_made_of_its_input_and_output_gives_its_answers_after_saving(adapted_model, drawn, tmp_path):
     model, images = like(adapted_model, name="mine"), drawn[0][:4].astype("float32")
-    outer = keras.Model(model.input, [model.output, model.extractor.outputs[-1]])
+    outer = keras.Model(model.input, [model.output, keras.ops.argmax(model.output, axis=1)])
     assert (model.input_shape, model.output_shape) == (outer.input_shape, outer.output_shape[0])
     outer.save(tmp_path / "outer.keras")
     loaded = keras.saving.load_model(tmp_path / "outer.keras")
-    probabilities, features = loaded.predict_on_batch(images)
+    probabilities, labels = loaded.predict_on_batch(images)
     np.testing.assert_allclose(probabilities, adapted_model.predict_on_batch(images), atol=1e-5)
-    assert features.shape == (4, 4, 4, 24) and loaded.get_layer("mine").class_names == model.class_names
+    assert labels.tolist() == drawn[1][:4].tolist() and loaded.get_layer("mine").class_names == model.class_names
 
 
 @pytest.mark.traced

@@ -7,7 +7,7 @@ from conftest import draw_stripes, values
 from scipy import ndimage
 
 from keras_compnet.occlusion.batched import BatchOccluder
-from keras_compnet.occlusion.generator import own_pictures
+from keras_compnet.occlusion.pictures import OwnPictures, load_occluders
 
 SIZE = 40, 56
 IMAGES = draw_stripes(400, size=SIZE)[0].astype("float32")
@@ -19,7 +19,7 @@ def run(occluder, images=IMAGES, step=0.0, crop=False):
 
 @pytest.fixture(scope="module")
 def occluder():
-    return BatchOccluder(SIZE, 0.75, own_pictures(None), 0)
+    return BatchOccluder(SIZE, 0.75, OwnPictures(), 0)
 
 
 @pytest.mark.parametrize("crop", [False, True])
@@ -45,14 +45,14 @@ def test_a_draw_depends_on_the_step_and_the_seed_and_not_on_how_a_batch_is_split
         np.concatenate([run(occluder, half)[1] for half in np.split(IMAGES[:8], 2)]), whole, atol=1e-3
     )
     assert np.abs(run(occluder, IMAGES[:8], 1.0)[1] - whole).mean() > 5
-    assert np.abs(run(BatchOccluder(SIZE, 0.75, own_pictures(None), 1), IMAGES[:8])[1] - whole).mean() > 5
+    assert np.abs(run(BatchOccluder(SIZE, 0.75, OwnPictures(), 1), IMAGES[:8])[1] - whole).mean() > 5
     assert run(occluder, IMAGES[:1])[1].shape == (1, *SIZE, 3)
 
 
 def test_half_of_the_occluders_are_the_users_own_in_their_own_colours():
     texture, cutout = np.full((9, 9, 3), (250, 0, 250), "uint8"), np.full((20, 20, 4), (0, 250, 0, 255), "uint8")
     cutout[:8, :8, 3] = 0
-    _, occluded, masks = run(BatchOccluder(SIZE, 1.0, own_pictures([texture, cutout]), 0))
+    _, occluded, masks = run(BatchOccluder(SIZE, 1.0, load_occluders([texture, cutout]), 0))
     for colour in (texture[0, 0], cutout[0, 0, :3]):
         matching = (np.abs(occluded - colour).max(axis=-1) < 2).sum(axis=(1, 2))
         assert np.mean(matching > 0.7 * masks.sum(axis=(1, 2))) == pytest.approx(0.25, abs=0.07)

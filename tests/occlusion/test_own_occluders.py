@@ -12,7 +12,7 @@ from PIL import Image
 from keras_compnet.callbacks import OcclusionMonitor
 from keras_compnet.evaluation import evaluate, fine_tuned_baseline
 from keras_compnet.occlusion import OcclusionGenerator, RandomOcclusion
-from keras_compnet.occlusion.generator import own_pictures
+from keras_compnet.occlusion.generator import generator_of
 
 pytestmark = pytest.mark.tensorflow
 
@@ -32,9 +32,10 @@ def folder(tmp_path):
 def test_every_form_gives_the_same_pictures(folder):
     arrays, generator = [TEXTURE, CUTOUT], OcclusionGenerator(textures=[TEXTURE], objects=[CUTOUT])
     for form in (folder, str(folder), sorted(folder.iterdir()), folder.iterdir(), arrays, iter(arrays), generator):
-        own = own_pictures(form)
+        own = generator_of(form).pictures
         np.testing.assert_equal([[np.asarray(one) for one in group] for group in own], [[TEXTURE], [CUTOUT]])
-    assert len(own_pictures(itertools.repeat(TEXTURE)).textures) == len(own_pictures([TEXTURE] * 999).textures) == 256
+    for many in (itertools.repeat(TEXTURE), [TEXTURE] * 999):
+        assert len(generator_of(many).pictures.textures) == 256
 
 
 @pytest.mark.parametrize(
@@ -60,16 +61,14 @@ def test_a_model_finds_the_occluder_that_it_was_shown(drawn, tmp_path):
     lookalike = np.ascontiguousarray(images[0, :, ::-1].swapaxes(0, 1))
     Image.fromarray(lookalike).save(tmp_path / "lookalike.png")
     covered = np.where(np.arange(32)[:, None] < 16, lookalike, images)
-    plain, shown, by_old_name, fitted = (make_model(class_names=["a", "b"]) for _ in range(4))
+    plain, shown, fitted = (make_model(class_names=["a", "b"]) for _ in range(3))
     plain.adapt(images, labels, verbose=0)
     shown.adapt(images, labels, occluders=tmp_path, verbose=0)
-    by_old_name.adapt(images, labels, occluder_images=str(tmp_path), verbose=0)
     fitted.compile()
     fitted.fit(images, labels, occluders=[lookalike], epochs=0, verbose=0)
     before, after = (model.explain(covered).occlusion[:, :, :16].mean() for model in (plain, shown))
     assert after > max(before, 0.8)
-    for other in (by_old_name, fitted):
-        np.testing.assert_equal(other.get_weights(), shown.get_weights())
+    np.testing.assert_equal(fitted.get_weights(), shown.get_weights())
     with pytest.warns(UserWarning, match="only `adapt` uses `occluders`"):
         fitted.fit(images, labels, occluders=[lookalike], epochs=0, verbose=0)
 
@@ -99,14 +98,12 @@ def test_a_recalibration_does_not_forget_them(drawn, name):
 def test_evaluation_and_the_monitor_take_them(adapted_model, drawn, folder):
     generator, options = OcclusionGenerator(textures=[TEXTURE], objects=[CUTOUT]), {"kinds": ["texture", "object"]}
     by_folder, by_generator, drawn_ones = (
-        evaluate(adapted_model, *drawn, copies=1, **options, **given).to_dict()
-        for given in ({"occluders": folder}, {"generator": generator}, {})
+        evaluate(adapted_model, *drawn, copies=1, occluders=given, **options).to_dict()
+        for given in (folder, generator, None)
     )
     assert by_folder == by_generator != drawn_ones
     images = OcclusionMonitor(*drawn, occluders=folder, **options)._batches["L2"].images
     assert (images == TEXTURE[0, 0]).all(axis=-1).mean() > 0.15
-    with pytest.raises(ValueError, match="not both"):
-        evaluate(adapted_model, *drawn, occluders=folder, generator=generator)
 
 
 def test_the_closed_form_fit_reads_an_occluding_pipeline_clean(adapted_model, drawn):

@@ -109,7 +109,7 @@ def test_fit_finds_fences_and_sees_through_them(adapted, fitted):
 
 def test_clean_images_and_blank_ones_reach_the_backbone_untouched(adapted, fitted):
     images = np.concatenate([CLEAN, np.zeros((1, *SIZE, 3), "uint8"), np.full((1, *SIZE, 3), 255, "uint8")])
-    np.testing.assert_array_equal(values(fitted.fence_finder.cleared(images)), images)
+    np.testing.assert_array_equal(values(fitted.network.without_fences(images.astype("float32"))[0]), images)
     fractions = fitted.explain(images).occluded_fraction
     assert np.isfinite(fractions).all() and fractions[:-2].mean() < adapted.explain(CLEAN).occluded_fraction.mean()
 
@@ -123,7 +123,7 @@ def test_the_refined_map_follows_outlines_and_keeps_known_masks(adapted, fitted)
 
 
 def test_cached_validation_sees_through_fences_too_and_a_second_fit_learns_nothing_twice(fitted, monkeypatch):
-    monkeypatch.setattr("keras_compnet.training.session.learn_pixel_maps", pytest.fail)
+    monkeypatch.setattr("keras_compnet.training.fences.sample_photos", pytest.fail)
     model = twin(fitted)
     model.compile(keras.optimizers.SGD(0.0))
     logged = model.fit(*TRAIN, validation_data=(FENCED, LABELS), cache=True, verbose=0).history["val_class_loss"]

@@ -21,7 +21,7 @@ def tunable(adapted, optimizer=None, jit=False, **options):
 
 def test_the_restoration_error_matches_its_equation():
     rng = np.random.default_rng(0)
-    found, targets = ([rng.normal(2, 3, (3, side, side, 5)) for side in (4, 2)] for _ in range(2))
+    found, targets = ([rng.normal(2, 3, (3, side, side, 5)).astype("float32") for side in (4, 2)] for _ in range(2))
     masks, expected = rng.random((3, 8, 8)) < 0.4, np.zeros(3)
     for one, target in zip(found, targets, strict=True):
         side = target.shape[1]
@@ -131,19 +131,19 @@ def test_training_on_some_classes_finishes_and_says_what_is_left_to_do(adapted_m
 
 
 def test_the_backbone_speeds_up_and_slows_down_over_the_run(adapted_model):
-    restorer = distillation.Distiller(adapted_model.extractor, 0.75, OwnPictures(), 0)
-    restorer.begin(keras.optimizers.SGD(), 1000, 100)
-    paces = values(restorer.pace(np.array([1000, 1004, 1009, 1050, 1099, 2000])))
-    np.testing.assert_allclose(paces, [0.1, 0.498, 0.980, 0.5, 0.01, 0.01], atol=1e-3)
-    restorer.begin(keras.optimizers.SGD(), 5, 0)
-    np.testing.assert_allclose(values(restorer.pace(np.array([5, 19, 500]))), [1 / 30, 0.5, 1], atol=1e-6)
+    distiller = distillation.Distiller(adapted_model.extractor, 0.75, OwnPictures(), 0)
+    distiller.begin(keras.optimizers.SGD(), 1000, 100)
+    multipliers = values(distiller.multiplier(np.array([1000, 1004, 1009, 1050, 1099, 2000])))
+    np.testing.assert_allclose(multipliers, [0.1, 0.498, 0.980, 0.5, 0.01, 0.01], atol=1e-3)
+    distiller.begin(keras.optimizers.SGD(), 5, 0)
+    np.testing.assert_allclose(values(distiller.multiplier(np.array([5, 19, 500]))), [1 / 30, 0.5, 1], atol=1e-6)
 
 
-@pytest.mark.parametrize(("size", "pace"), [(0.024, 0.1), (0.12, 0.5), (5.0, 1.0)])
-def test_a_backbone_with_small_weights_takes_small_steps(size, pace):
+@pytest.mark.parametrize(("size", "multiplier"), [(0.024, 0.1), (0.12, 0.5), (5.0, 1.0)])
+def test_a_backbone_with_small_weights_takes_small_steps(size, multiplier):
     extractor = make_model(trainable_backbone=True).extractor
     extractor.set_weights([size * np.sign(weight) for weight in extractor.get_weights()])
-    assert distillation.top_multiplier(extractor) == pytest.approx(pace, rel=0.01)
+    assert distillation.top_multiplier(extractor) == pytest.approx(multiplier, rel=0.01)
 
 
 def test_the_paper_recipe_trains_on_the_images_as_they_are(drawn):
