@@ -15,7 +15,7 @@ from measuring import RESNET_18, build, seconds
 from keras_compnet.evaluation import compare, fine_tuned_baseline
 from keras_compnet.occlusion import KINDS
 
-ADAPTED, RIVAL, TUNED = "CompNet, `adapt`", "Pooled head, fine-tuned", "CompNet, fine-tuned"
+ADAPTED, BASELINE, TUNED = "CompNet, `adapt`", "Pooled head, fine-tuned", "CompNet, fine-tuned"
 SOLID, DIFFUSE = KINDS[:4], KINDS[4:]
 
 
@@ -25,27 +25,27 @@ def train(args, images, labels, classes):
     options = {"num_classes": classes, "seed": args.seed}
     models = {ADAPTED: build(args.backbone, args.size, **options)}
 
-    def rival():
-        given = {"steps": args.rival_steps, "occluders": args.rival_occluders, "seed": args.seed}
-        models[RIVAL] = fine_tuned_baseline(models[ADAPTED], images, labels, verbose=0, **given)
+    def baseline():
+        given = {"steps": args.baseline_steps, "occluders": args.baseline_occluders, "seed": args.seed}
+        models[BASELINE] = fine_tuned_baseline(models[ADAPTED], images, labels, verbose=0, **given)
 
     def tuned():
         models[TUNED] = model = build(args.backbone, args.size, trainable_backbone=True, **options)
         model.compile()
         model.fit(images, labels, epochs=max(1, args.steps // math.ceil(len(labels) / 32)), verbose=0)
 
-    runs = {ADAPTED: lambda: models[ADAPTED].adapt(images, labels, verbose=0), TUNED: tuned, RIVAL: rival}
+    runs = {ADAPTED: lambda: models[ADAPTED].adapt(images, labels, verbose=0), TUNED: tuned, BASELINE: baseline}
     return models, {name: seconds(run) for name, run in runs.items()}
 
 
 def print_tables(reports, took):
     cells = {"Clean": ("clean", None), "Solid": (None, SOLID), "Fence, foliage": (None, DIFFUSE)}
     cells |= {f"Really {level}": (level, "real") for level in reports[TUNED].real_levels}
-    times = {id(report): took[name] / took[RIVAL] for name, report in reports.items()}
+    times = {id(report): took[name] / took[BASELINE] for name, report in reports.items()}
     accuracies = {title: lambda report, cell=cell: report.accuracy(*cell) for title, cell in cells.items()}
     print_table("Accuracy (%)", reports, accuracies | {"Training time": lambda report: times[id(report)]})
     gains = {title: lambda other, cell=cell: reports[TUNED].gain_over(other, *cell) for title, cell in cells.items()}
-    print_table(f"Gain of {TUNED} over (points)", {name: reports[name] for name in (ADAPTED, RIVAL)}, gains)
+    print_table(f"Gain of {TUNED} over (points)", {name: reports[name] for name in (ADAPTED, BASELINE)}, gains)
 
     def auroc(kinds):
         return lambda report: float(np.mean([report.localisation_at("L2", kind).auroc for kind in kinds]))
@@ -65,10 +65,10 @@ def main(argv=None):
     add("--size", type=int, default=224)
     add("--seed", type=int, default=0)
     add("--steps", type=int, default=300, help="of the CompNet, rounded down to whole epochs")
-    add("--rival-steps", type=int, default=300)
+    add("--baseline-steps", type=int, default=300)
     add("--copies", type=int, default=9, help="occluded copies of each test image")
     add("--occluders", type=Path, nargs="+", help="textures and cut-outs for the test (default: drawn)")
-    add("--rival-occluders", type=Path, nargs="+", help="other ones, for the pooled network to train on")
+    add("--baseline-occluders", type=Path, nargs="+", help="other ones, for the pooled network to train on")
     args = parser.parse_args(argv)
     (images, labels), names = load(args.folder / "train", args.size)
     test, _ = load(args.folder / "test", args.size, names)

@@ -21,7 +21,7 @@ BOXES = 10
 
 
 def fitted(options: Namespace) -> tuple[CompNet, CompNet]:
-    """After `adapt`, and after `fit`, which adds the pixel maps."""
+    """After `adapt`, and after `fit`, which adds the fence finder and the refiner."""
     adapted, model = compnet(options), compnet(options)
     images = np.stack([data.resize_image(x, model.image_shape[:2]) for x in draw_objects(4 * options.classes)[0]])
     labels = np.arange(len(images)) % options.classes
@@ -32,9 +32,10 @@ def fitted(options: Namespace) -> tuple[CompNet, CompNet]:
     return adapted, model
 
 
-def with_scenes(model: CompNet, options: Namespace) -> CompNet:
+def with_frames(model: CompNet, options: Namespace) -> CompNet:
     """It learns too little to be of use, which does not change its time. `from_boxes` needs TensorFlow."""
-    copy, rng = compnet(options), np.random.default_rng(1)
+    names = ["boat", "bus", *map(str, range(2, options.classes))]
+    copy, rng = compnet(options, class_names=names), np.random.default_rng(1)
     copy.set_weights(model.get_weights())
     box_head._MOST_SAMPLES, mask_head._EPOCHS = 64, 1
     with tempfile.TemporaryDirectory() as folder:
@@ -75,7 +76,7 @@ def main(argv: list[str] | None = None) -> None:
         )
     framed = {"`explain_boxes` after `adapt`": adapted, "`explain_boxes` after `fit`": model}
     if options.scenes:
-        framed["`explain_boxes` after `fit` on frames"] = with_scenes(model, options)
+        framed["`explain_boxes` after `fit` on frames"] = with_frames(model, options)
 
     functions = {
         (name, count): functools.partial(function, crops[:count])

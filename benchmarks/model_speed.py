@@ -54,7 +54,7 @@ def time_prediction(options: Namespace) -> dict[str, float]:
         "`predict` after `fit`, with fences": lambda: in_batches(fitted, fenced),
         "`explain` after `fit`": lambda: fitted.explain(images),
     }
-    return best_seconds(functions, options.rounds) | {"Training the pixel maps": first_fit}
+    return best_seconds(functions, options.rounds) | {"Training the finder and the refiner": first_fit}
 
 
 def time_adapt(options: Namespace, count: int, with_pass: bool) -> tuple[float, float]:
@@ -96,11 +96,11 @@ def time_warm_adapt(options: Namespace) -> dict[str, float]:
 
 def time_fine_tuning(options: Namespace) -> dict[str, float]:
     images, labels = arrays(Drawings(max(32, options.classes), options.classes, options.size))
-    model, rival = compnet(options, trainable_backbone=True), pooled(compnet(options, trainable_backbone=True))
+    model, baseline = compnet(options, trainable_backbone=True), pooled(compnet(options, trainable_backbone=True))
     model.adapt(images, labels, verbose=0)
     model.compile()
-    rival.compile("adam", "sparse_categorical_crossentropy")
-    steps = {"CompNet": model, "pooled": rival}
+    baseline.compile("adam", "sparse_categorical_crossentropy")
+    steps = {"CompNet": model, "pooled": baseline}
     functions = {name: functools.partial(one.train_on_batch, images[:32], labels[:32]) for name, one in steps.items()}
     return best_seconds(functions, options.rounds)
 

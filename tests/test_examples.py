@@ -130,10 +130,10 @@ def test_the_frames_benchmark_prints_both_rows(capsys, few_samples):
 def test_the_fine_tuning_benchmark_prints_each_model(capsys):
     import fine_tuning
 
-    steps = ["--steps", "2", "--rival-steps", "2"]
+    steps = ["--steps", "2", "--baseline-steps", "2"]
     fine_tuning.main(["photos", "--backbone", "backbone.keras", "--size", "32", "--copies", "6", *steps])
     text = capsys.readouterr().out
-    assert [text.count(f"| {name} |") for name in (fine_tuning.ADAPTED, fine_tuning.RIVAL, fine_tuning.TUNED)] == [
+    assert [text.count(f"| {name} |") for name in (fine_tuning.ADAPTED, fine_tuning.BASELINE, fine_tuning.TUNED)] == [
         4,
         3,
         3,

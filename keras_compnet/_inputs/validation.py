@@ -72,7 +72,7 @@ class ValidatedDataset:
         if not self.seen:
             raise ValueError(reading.NOTHING_TO_READ)
         warnings.warn(
-            f"Training got only {self.seen} batches, where `adapt` or the pixel maps had read {batches} before it. If "
+            f"Training got only {self.seen} batches, where the closed-form fit had read {batches} before it. If "
             "the dataset draws on a generator that they used up, give `from_generator` a function that starts anew.",
             stacklevel=1,
         )

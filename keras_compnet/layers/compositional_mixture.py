@@ -169,8 +169,9 @@ class CompositionalMixture(CoefficientLayer):
             mixed = mixed + SPARSE_REMAINDER * used * ops.mean(densities, axis=-1, keepdims=True)
         else:
             alpha = ops.reshape(alpha, (positions, columns, used))
+            # With `α` on the left, a small batch takes half the time where TensorFlow leaves oneDNN off.
             with fused(alpha):
-                mixed = ops.einsum("pbk,pjk->pbj", densities, alpha)
+                mixed = ops.swapaxes(ops.einsum("pjk,pbk->pjb", alpha, densities), 1, 2)
         likelihoods = ops.log(mixed + TINY) + (shift - math.log(used))
         return ops.reshape(ops.swapaxes(likelihoods, 0, 1), (-1, *self.grid, self.num_classes, self.num_mixtures))
 

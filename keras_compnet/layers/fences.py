@@ -2,6 +2,7 @@
 
 from typing import Any
 
+import numpy as np
 from keras import ops
 
 from keras_compnet._backend.devices import to_numpy
@@ -16,6 +17,14 @@ UNITS = 16
 # In a smaller image the bars of a fence are narrower than a pixel.
 SMALLEST_SIDE = 64
 _FEWEST_CELLS, _MOST_CELLS = 56, 112
+
+
+def _block_means(images: Tensor, down: int, across: int) -> Tensor:
+    """`average_pool`, which takes ten times as long on three channels where TensorFlow leaves oneDNN off."""
+    _, height, width, _ = images.shape
+    rows = ops.mean(ops.reshape(images, (-1, down, 3 * width)), axis=1)
+    means = ops.matmul(ops.reshape(rows, (-1, 3 * across)), np.tile(np.eye(3, dtype="float32"), (across, 1)) / across)
+    return ops.reshape(means, (-1, height // down, width // across, 3))
 
 
 class PixelClassifier(Float32Layer):
@@ -48,7 +57,7 @@ class PixelClassifier(Float32Layer):
         images = ops.cast(images, "float32") if sizes is None else letterbox.align(images, self.extents(sizes))
         factors, remainders = zip(*map(divmod, self.image_size, self.grid), strict=True)
         if not any(remainders):  # The same means, for a fifth of the time.
-            images = ops.average_pool(images, factors, factors, data_format="channels_last")
+            images = _block_means(images, *factors)
         planes = ops.transpose(images, (0, 3, 1, 2))
         return Palette(math.resize_planes(planes, self.grid, math.area_matrix) if any(remainders) else planes)
 
@@ -61,7 +70,7 @@ class PixelClassifier(Float32Layer):
 
 
 class FenceFinder(PixelClassifier):
-    """Finds bars and meshes from the pixels alone, so that they can be painted over before the backbone runs."""
+    """Finds bars and meshes from the pixels alone, so that they can be inpainted before the backbone runs."""
 
     saved_as = "fence_finder"
     rounds = 2

@@ -13,7 +13,7 @@ ROUNDS = 2
 _BLUR = 0.05
 # Shrinks the mean feature of a region that covers about this share of the image or less.
 _SMALL_REGION = 0.05
-# Cues spread in a few hops to cells that are near (as a share of the side) and alike (by this factor on the cosine).
+# Features spread in a few hops to cells that are near (as a share of the side) and alike (by a factor on the cosine).
 _HOPS, _REACH, _SIMILARITY = 3, 0.2, 10.0
 # Spreading compares every pair of cells, so larger grids go without.
 _MAX_SPREAD_CELLS = 1024
@@ -49,7 +49,7 @@ class OcclusionMap(Float32Layer):
             occluder = ops.max(occluders, axis=-1, keepdims=True)
             odds = occluder - ops.matmul(objects, winner), occluder - ops.mean(objects, axis=-1, keepdims=True)
             features += [math.resize(ops.reshape(x, (-1, height, width)), self.grid) for x in (*odds, ops.log(norm))]
-        blurred = [math.resample(cue, *(math.blur_matrix(size, _BLUR) for size in self.grid)) for cue in features]
+        blurred = [math.resample(one, *(math.blur_matrix(size, _BLUR) for size in self.grid)) for one in features]
         return ops.concatenate(
             [ops.stack(blurred, axis=-1), self._spread(ops.stack(features, axis=-1), vectors)], axis=-1
         )

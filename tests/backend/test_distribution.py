@@ -29,7 +29,7 @@ def test_mirrored_strategy_equals_one_device(tmp_path):
 
 
 @pytest.mark.parametrize(("backend", "mode"), [("tensorflow", "mirrored"), ("jax", "devices")])
-def test_the_pixel_maps_learn_and_run_on_two_devices(backend, mode, tmp_path):
+def test_the_finder_and_refiner_learn_and_run_on_two_devices(backend, mode, tmp_path):
     pytest.importorskip(backend)
     found = train(backend, mode, tmp_path / "large.npz", side=64)
     assert found["learnt"] == 2 and found["accuracy"][-1] > 0.6 and found["occlusion"].mean() < 0.5

@@ -1,4 +1,4 @@
-"""Known occluders are painted over before the backbone sees them."""
+"""Known occluders are inpainted before the backbone sees them."""
 
 import numpy as np
 import pytest

@@ -144,12 +144,12 @@ def test_a_fence_is_found_in_a_padded_crop(fitted):
     assert not changed[..., 44:].any() and overlap(changed[..., :44], FENCES[..., :44]) > 0.7
 
 
-def test_other_classes_keep_the_pixel_maps(fitted):
+def test_other_classes_keep_the_finder_and_refiner(fitted):
     assert overlap(fitted.remove_classes("c").explain(FENCED).occlusion, FENCES) > 0.75
     assert copy_of(large_model(find_fences=False)).fence_finder is None
 
 
-def test_weights_saved_without_pixel_maps_leave_them_off(adapted, fitted, tmp_path):
+def test_weights_saved_without_finder_and_refiner_leave_them_off(adapted, fitted, tmp_path):
     older = large_model(find_fences=False, refine_map=False)
     older.head.set_weights(adapted.head.get_weights())
     older.save_weights(tmp_path / "older.weights.h5")
@@ -176,7 +176,7 @@ def test_a_fine_tuning_step_paints_over_the_fences_that_it_draws(adapted, fitted
 
 @pytest.mark.slow
 @pytest.mark.parametrize("settings", [{}, {"refine_map": False}, {"find_fences": False}])
-def test_objects_that_are_striped_themselves_are_not_painted_over(settings):
+def test_objects_that_are_striped_themselves_are_not_inpainted(settings):
     model, (images, labels) = large_model(**settings), draw_stripes(seed=1, size=SIZE)
     model.compile()
     model.fit(*draw_stripes(size=SIZE), verbose=0)
@@ -187,7 +187,7 @@ def test_objects_that_are_striped_themselves_are_not_painted_over(settings):
 @pytest.mark.skipif(keras.backend.backend() != "tensorflow", reason="Export is tested from TensorFlow.")
 @pytest.mark.parametrize("form", ["tf_saved_model", "onnx", "litert"])
 @pytest.mark.slow
-def test_an_export_has_both_pixel_maps(fitted, form, tmp_path):
+def test_an_export_has_finder_and_refiner(fitted, form, tmp_path):
     from runtimes import FORMATS
 
     name, run, needed = FORMATS[form]
