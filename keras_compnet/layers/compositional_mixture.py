@@ -158,22 +158,27 @@ class CompositionalMixture(CoefficientLayer):
         alpha = self._seen_through(view)
         alpha = _with_simplex_gradient(alpha) if self.simplex_gradient else alpha
         positions, used = math.prod(self.grid), self.scaled_coefficients.shape[-1]
-        columns = self.num_classes * self.num_mixtures
         if self.kernels_per_class:
-            chosen = ops.take(ops.swapaxes(densities, 1, 2), ops.cast(ops.ravel(self.support), "int32"), axis=1)
-            mixed = ops.matmul(
-                ops.reshape(alpha, (positions * self.num_classes, self.num_mixtures, used)),
-                ops.reshape(chosen, (positions * self.num_classes, used, -1)),
-            )
-            mixed = (1 - SPARSE_REMAINDER) * ops.swapaxes(ops.reshape(mixed, (positions, columns, -1)), 1, 2)
-            mixed = mixed + SPARSE_REMAINDER * used * ops.mean(densities, axis=-1, keepdims=True)
+            # The small terms are combined first, since each pass over the large one is slow.
+            kept = 1 - SPARSE_REMAINDER
+            mixed, shift = self._sparse_product(alpha, densities), shift + math.log(kept)
+            floor = (SPARSE_REMAINDER * used * ops.mean(densities, axis=-1)[:, None] + TINY) / kept
         else:
-            alpha = ops.reshape(alpha, (positions, columns, used))
             # With `α` on the left, a small batch takes half the time where TensorFlow leaves oneDNN off.
             with fused(alpha):
-                mixed = ops.swapaxes(ops.einsum("pjk,pbk->pjb", alpha, densities), 1, 2)
-        likelihoods = ops.log(mixed + TINY) + (shift - math.log(used))
-        return ops.reshape(ops.swapaxes(likelihoods, 0, 1), (-1, *self.grid, self.num_classes, self.num_mixtures))
+                mixed, floor = ops.einsum("pjk,pbk->pjb", ops.reshape(alpha, (positions, -1, used)), densities), TINY
+        likelihoods = ops.log(mixed + floor) + ops.swapaxes(shift - math.log(used), 1, 2)
+        return ops.reshape(ops.transpose(likelihoods, (2, 0, 1)), (-1, *self.grid, self.num_classes, self.num_mixtures))
+
+    def _sparse_product(self, alpha: Tensor, densities: Tensor) -> Tensor:
+        """`(P, C M, B)`. A row of the grid at a time, so that the gathered densities stay small."""
+        (height, width), used = self.grid, alpha.shape[-1]
+        support, rows = ops.cast(ops.ravel(self.support), "int32"), []
+        alpha = ops.reshape(alpha, (height, width * self.num_classes, self.num_mixtures, used))
+        for weights, row in zip(ops.unstack(alpha), ops.split(densities, height), strict=True):
+            chosen = ops.take(ops.swapaxes(row, 1, 2), support, axis=1)
+            rows.append(ops.matmul(weights, ops.reshape(chosen, (width * self.num_classes, used, -1))))
+        return ops.reshape(ops.concatenate(rows), (height * width, self.num_classes * self.num_mixtures, -1))
 
     def call(self, inputs: Tensor) -> Tensor:
         flat = ops.reshape(inputs, (-1, math.prod(self.grid), inputs.shape[-1]))
