@@ -59,6 +59,6 @@ try:
     uneven = ""
 except ValueError as error:
     uneven = str(error)
-weights = {f"weight_{index}": weight for index, weight in enumerate(model.get_weights())}
+weights = {f"{'trained' if one.trainable else 'state'}_{at}": one.numpy() for at, one in enumerate(model.weights)}
 learnt = [layer.ready for layer in (model.fence_finder, model.map_refiner) if layer is not None]
 np.savez(out, learnt=sum(learnt), uneven=uneven, occlusion=model.explain(images[:3]).occlusion, **history, **weights)

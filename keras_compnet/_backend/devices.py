@@ -1,8 +1,9 @@
-"""Lets `adapt` and `explain`, which work on one device, run while a model is distributed."""
+"""What differs between the backends and their devices: values, tracing and distribution."""
 
 import contextlib
 import logging
 import math
+import warnings
 from collections.abc import Callable, Iterator
 
 import keras
@@ -65,6 +66,19 @@ def only_if(condition: Tensor, compute: Callable[[], Tensor], otherwise: Tensor)
         if torch.jit.is_tracing() or torch.compiler.is_exporting():
             return compute()
     return keras.ops.cond(condition, compute, lambda: otherwise)
+
+
+@contextlib.contextmanager
+def exporting_onnx() -> Iterator[None]:
+    with warnings.catch_warnings():
+        # Keras probes NumPy for a name that it no longer has.
+        warnings.filterwarnings("ignore", ".*np.object", FutureWarning)
+        if keras.backend.backend() == "torch":
+            import torch
+
+            # It warns that each size becomes a constant, which all are but the batch's.
+            warnings.simplefilter("ignore", torch.jit.TracerWarning)
+        yield
 
 
 def replicas(model: keras.Model) -> int:

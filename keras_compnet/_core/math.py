@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable
 
 import numpy as np
-from keras import activations, ops
+from keras import activations, backend, ops
 
 from keras_compnet._core.types import Shape, Tensor
 
@@ -21,6 +21,18 @@ _DEBYE_TERMS = np.array(
         [0, 0, 0, 4465125, 0, -94121676, 0, 349922430, 0, -446185740, 0, 185910725],
     ]
 ) / np.array([[24], [1152], [414720], [39813120]])
+
+
+def size_of(maps: Tensor) -> tuple[int, int]:
+    """The last two axes, as numbers that NumPy takes: PyTorch gives tensors while it traces for an export."""
+    return int(maps.shape[-2]), int(maps.shape[-1])
+
+
+def gather(x: Tensor, indices: Tensor, axis: int) -> Tensor:
+    """`take` for a vector of indices. On PyTorch, Keras's own cannot be exported."""
+    if backend.backend() == "torch":
+        return ops.convert_to_tensor(x).index_select(axis, ops.convert_to_tensor(indices, "int64"))
+    return ops.take(x, indices, axis=axis)
 
 
 def lengths(x: Tensor, axis: int = -1) -> Tensor:
@@ -92,7 +104,7 @@ def are_probabilities(outputs: Tensor) -> Tensor:
 
 def first_maximum(x: Tensor) -> Tensor:
     """`one_hot(argmax(x))` over the last axis. Keras's `argmax` uses an operation that LiteRT lacks."""
-    ranks = ops.where(x >= ops.max(x, axis=-1, keepdims=True), np.arange(x.shape[-1], 0, -1, dtype="float32"), 0.0)
+    ranks = ops.where(x >= ops.max(x, axis=-1, keepdims=True), np.arange(int(x.shape[-1]), 0, -1, dtype="float32"), 0.0)
     return ops.cast(ranks >= ops.max(ranks, axis=-1, keepdims=True), "float32")
 
 
@@ -105,7 +117,7 @@ def blur_matrix(length: int, width: float) -> np.ndarray:
 
 def nearest_cells(source: int, target: int) -> np.ndarray:
     """For each of `target` cells along a side, the one of `source` cells that holds its centre."""
-    return ((np.arange(target) + 0.5) * source / target).astype("int32")
+    return ((np.arange(target) + 0.5) * int(source) / target).astype("int32")
 
 
 def interpolation_matrix(source: int, target: int) -> np.ndarray:
@@ -137,13 +149,12 @@ def resample_planes(planes: Tensor, rows: np.ndarray, columns: np.ndarray) -> Te
 def resize_planes(
     planes: Tensor, size: Shape, matrix: Callable[[int, int], np.ndarray] = interpolation_matrix
 ) -> Tensor:
-    return resample_planes(planes, *map(matrix, planes.shape[2:], size))
+    return resample_planes(planes, *map(matrix, size_of(planes), size))
 
 
 def resize(maps: Tensor, grid: Shape, matrix: Callable[[int, int], np.ndarray] = interpolation_matrix) -> Tensor:
-    if tuple(maps.shape[1:]) == tuple(grid):
-        return maps
-    return resample(maps, matrix(maps.shape[1], grid[0]), matrix(maps.shape[2], grid[1]))
+    grid = tuple(map(int, grid))
+    return maps if size_of(maps) == grid else resample(maps, *map(matrix, size_of(maps), grid))
 
 
 def logit(probabilities: Tensor, floor: float = 1e-6) -> Tensor:
@@ -153,12 +164,12 @@ def logit(probabilities: Tensor, floor: float = 1e-6) -> Tensor:
 
 def soft_assignment(planes: Tensor, count: int) -> Tensor:
     """`(B, count, H, W)`: each pixel's share in `count` pixels that are sampled from its own `(B, D, H, W)` image."""
-    _, depth, height, width = planes.shape
+    depth, (height, width) = planes.shape[1], size_of(planes)
     flat = ops.reshape(planes, (-1, depth, height * width))
     # A golden-ratio lattice covers the image evenly, and no fence lines up with it.
     steps = np.arange(count) + 0.5
     places = (steps * height // count) * width + (steps * 0.618034 % 1 * width) // 1
-    samples = ops.swapaxes(ops.take(flat, places.astype("int32"), axis=2), 1, 2)
+    samples = ops.swapaxes(gather(flat, places.astype("int32"), 2), 1, 2)
     logits = ops.matmul(samples, flat) - ops.sum(ops.square(samples), axis=2, keepdims=True) / 2
     # The floor avoids denormal numbers, which are very slow.
     weights = ops.exp(ops.maximum(logits - ops.max(logits, axis=1, keepdims=True), -20.0))

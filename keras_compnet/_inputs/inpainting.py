@@ -1,15 +1,15 @@
-"""Paints over known occluders, so that a backbone sees as little of them as it can."""
+"""Inpaints known occluders, so that a backbone sees as little of them as it can."""
 
 from keras import ops
 
-from keras_compnet._core.math import area_matrix, resize_planes
+from keras_compnet._core.math import area_matrix, resize_planes, size_of
 from keras_compnet._core.types import Tensor
 from keras_compnet.structures.letterbox import PADDING, blank_padding
 
 
 def _push_pull(weighted: Tensor, weights: Tensor) -> Tensor:
     """Colours everywhere, from `weighted` colours. Where `weights` fall short of one, a coarser scale makes it up."""
-    size = tuple(weights.shape[2:])
+    size = size_of(weights)
     if size == (1, 1):
         return (weighted + 1e-6 * PADDING) / (weights + 1e-6)
     half = tuple((side + 1) // 2 for side in size)

@@ -2,7 +2,6 @@
 
 import contextlib
 import json
-import warnings
 import zipfile
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -12,7 +11,7 @@ import keras
 import numpy as np
 from keras import ops
 
-from keras_compnet._backend import fusing
+from keras_compnet._backend import devices, fusing
 from keras_compnet._core import math
 from keras_compnet._core.types import Tensor
 from keras_compnet.backbones.extractor import in_float32
@@ -114,9 +113,8 @@ def export_model(
     if format == "onnx" and (options.get("opset_version") or OLDEST_OPSET) < OLDEST_OPSET:
         raise ValueError(f"`opset_version` must be at least {OLDEST_OPSET}. Received: {options['opset_version']}")
     with contextlib.ExitStack() as stack:
-        stack.enter_context(warnings.catch_warnings())
-        # Keras's ONNX exporter probes NumPy for a name that it no longer has.
-        warnings.filterwarnings("ignore", ".*np.object", FutureWarning)
+        if format == "onnx":
+            stack.enter_context(devices.exporting_onnx())
         stack.callback(keras.config.set_dtype_policy, keras.config.dtype_policy())
         keras.config.set_dtype_policy("float32")
         # These runtimes lack 16-bit kernels for some operations.

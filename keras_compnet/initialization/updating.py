@@ -37,9 +37,8 @@ def _kernel_use(parts: Parts, images: np.ndarray) -> np.ndarray:
     """How many images' worth of cells each kernel has had. The occluders count as one more class."""
     by_class = images[:, None] * parts.mixtures.mean(axis=(0, 1, 3))
     kernels = np.indices(by_class.shape)[1] if parts.supports is None else parts.supports.astype(int)
-    return np.bincount(kernels.ravel(), by_class.ravel(), len(parts.directions)) + images.mean() * parts.occluders.mean(
-        0
-    )
+    by_objects = np.bincount(kernels.ravel(), by_class.ravel(), len(parts.directions))
+    return by_objects + images.mean() * parts.occluders.mean(axis=0)
 
 
 def moved_kernels(

@@ -3,7 +3,7 @@
 import numpy as np
 from keras import ops
 
-from keras_compnet._core.math import area_matrix, blur_matrix, resample_planes, resize_planes, soft_assignment
+from keras_compnet._core.math import area_matrix, blur_matrix, resample_planes, resize_planes, size_of, soft_assignment
 from keras_compnet._core.types import Tensor
 
 IMAGE_FEATURES, GUESS_FEATURES = 12, 10
@@ -15,7 +15,7 @@ _GRAIN_WEIGHT, _SMOOTHEST, _RAREST = 0.6, 0.02, 1e-4
 
 def _blurred(maps: Tensor, width: float) -> Tensor:
     """`width` is a share of the side, and counts as no less than most of a pixel."""
-    return resample_planes(maps, *(blur_matrix(side, max(width, 0.45 / side)) for side in maps.shape[2:]))
+    return resample_planes(maps, *(blur_matrix(side, max(width, 0.45 / side)) for side in size_of(maps)))
 
 
 def _mean(maps: Tensor) -> Tensor:
@@ -35,7 +35,7 @@ class Palette:
     """Assigns each pixel softly to a few colours and grains, sampled from its own `(B, 3, H, W)` image."""
 
     def __init__(self, pixels: Tensor) -> None:
-        self.size, self.count = tuple(pixels.shape[2:]), pixels.shape[2] * pixels.shape[3]
+        self.size, self.count = size_of(pixels), int(np.prod(size_of(pixels)))
         colours = ops.reshape(ops.matmul(_AXES, self._flat(pixels)), (-1, 3, *self.size))
         self.grain = ops.log(_blurred(_total(ops.square(colours - _blurred(colours, 0.008))), 0.008) + _SMOOTHEST)
         self.members = soft_assignment(ops.concatenate([colours, _GRAIN_WEIGHT * self.grain], axis=1), _COLOURS)

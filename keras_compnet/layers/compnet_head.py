@@ -30,7 +30,7 @@ class Group(NamedTuple):
 def _enlarge(values: Tensor, grid: Shape) -> Tensor:
     for axis, size in enumerate(grid, 1):
         if values.shape[axis] != size:
-            values = ops.take(values, math.nearest_cells(values.shape[axis], size), axis=axis)
+            values = math.gather(values, math.nearest_cells(values.shape[axis], size), axis)
     return values
 
 

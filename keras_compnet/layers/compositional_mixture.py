@@ -7,7 +7,7 @@ from keras import ops
 
 from keras_compnet._backend.fusing import fused
 from keras_compnet._core import checks
-from keras_compnet._core.math import TINY, scaled_densities
+from keras_compnet._core.math import TINY, gather, scaled_densities
 from keras_compnet._core.types import Config, Hook, Shape, Tensor
 from keras_compnet.layers.base import CoefficientLayer
 from keras_compnet.structures import letterbox
@@ -173,10 +173,10 @@ class CompositionalMixture(CoefficientLayer):
     def _sparse_product(self, alpha: Tensor, densities: Tensor) -> Tensor:
         """`(P, C M, B)`. A row of the grid at a time, so that the gathered densities stay small."""
         (height, width), used = self.grid, alpha.shape[-1]
-        support, rows = ops.cast(ops.ravel(self.support), "int32"), []
+        support, rows = ops.cast(ops.reshape(self.support, (-1,)), "int32"), []
         alpha = ops.reshape(alpha, (height, width * self.num_classes, self.num_mixtures, used))
         for weights, row in zip(ops.unstack(alpha), ops.split(densities, height), strict=True):
-            chosen = ops.take(ops.swapaxes(row, 1, 2), support, axis=1)
+            chosen = gather(ops.swapaxes(row, 1, 2), support, 1)
             rows.append(ops.matmul(weights, ops.reshape(chosen, (width * self.num_classes, used, -1))))
         return ops.reshape(ops.concatenate(rows), (height * width, self.num_classes * self.num_mixtures, -1))
 

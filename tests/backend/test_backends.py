@@ -1,10 +1,12 @@
 """A model saved on one backend, opened on another."""
 
 import importlib.util
+from pathlib import Path
 
 import keras
 import numpy as np
 import pytest
+import runtimes
 from conftest import run_python
 
 PREDICT = """
@@ -37,3 +39,29 @@ def test_another_backend_predicts_the_same_and_saves_it_back(fresh_model, drawn,
     for name, expected in vars(fresh_model.explain(images)).items():
         np.testing.assert_allclose(found[name], expected, atol=1e-3, err_msg=name)
         np.testing.assert_allclose(getattr(back, name), expected, atol=1e-6, err_msg=name)
+
+
+EXPORT = """
+import sys, warnings, keras, keras_compnet
+model = keras.saving.load_model(sys.argv[1])
+warnings.simplefilter("error", UserWarning)
+model.export(sys.argv[2], occlusion_map=True, unknown_score=True, known_masks=True)
+"""
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(keras.backend.backend() != "tensorflow", reason="starts from TensorFlow")
+@pytest.mark.parametrize("name", ["format_4/pixel_maps.keras", "format_1/sparse.keras"])
+def test_onnx_from_pytorch_gives_the_answers_of_tensorflow_at_any_batch_size(name, tmp_path):
+    pytest.importorskip("torch")
+    path = Path(__file__).parents[1] / "golden" / name
+    run_python(EXPORT, path, tmp_path / "model.onnx", KERAS_BACKEND="torch")
+    images = np.load(f"{path}.npz")["x"].astype("float32")
+    hidden = np.zeros(images.shape[:3], "float32")
+    hidden[::2, :10] = 1
+    expected = keras.saving.load_model(path).explain(images, hidden=hidden)
+    for count in (1, 6):
+        found = runtimes.onnx(tmp_path / "model.onnx", images[:count], hidden=hidden[:count])
+        assert list(found)[:3] == ["probabilities", "occlusion", "unknown_score"]
+        for output, values in found.items():
+            np.testing.assert_allclose(values, getattr(expected, output)[:count], atol=3e-3, err_msg=output)

@@ -161,7 +161,7 @@ def test_weights_saved_without_finder_and_refiner_leave_them_off(adapted, fitted
 
 @pytest.mark.slow
 @pytest.mark.traced
-def test_a_fine_tuning_step_paints_over_the_fences_that_it_draws(adapted, fitted):
+def test_a_fine_tuning_step_inpaints_the_fences_that_it_draws(adapted, fitted):
     errors = []
     for source in (adapted, fitted):
         model = twin(source, trainable_backbone=True, occluded_share=1.0)
