@@ -144,7 +144,8 @@ class CompNetHyperModel(keras_tuner.HyperModel):
         monitors = monitors or [self._default_monitor(model, kwargs)]
         for monitor in monitors:
             monitor.cache = cache
-        history = model.fit(*args, **kwargs | {"callbacks": [*monitors, *others]})
+        kwargs["callbacks"] = [*monitors, *others]
+        history = model.fit(*args, **kwargs)
         if model.extractor.trainable_weights and model.settings.calibrated:
             _recalibrate_best_epoch(model, others, dict(zip("xy", args, strict=False)) | kwargs)
         return history

@@ -166,6 +166,13 @@ def _automatic_scaling(
     return family, last
 
 
+def unwrapped(extractor: keras.Model) -> keras.Model:
+    """The same layers outside any `Extractor`, of which each copy adds one."""
+    while isinstance(extractor.layers[-1], Extractor):
+        extractor = extractor.layers[-1]
+    return keras.Model(extractor.inputs[0], extractor.outputs)
+
+
 def in_float32(extractor: keras.Model) -> keras.Model:
     """`extractor`, or a copy of it if any layer, however deep, computes in 16 bits."""
     config, mixed = extractor.get_config(), {"mixed_float16", "mixed_bfloat16"}

@@ -7,6 +7,7 @@ import numpy as np
 
 from keras_compnet._backend.devices import shape_errors
 from keras_compnet.backbones.caching import run_extractor
+from keras_compnet.backbones.extractor import unwrapped
 
 _SHARE, _SMALLEST = 4 / 7, 128
 
@@ -17,7 +18,7 @@ def at_size(extractor: keras.Model, size: tuple[int, ...]) -> keras.Model:
         return extractor
     known = vars(extractor).setdefault("_sizes", SimpleNamespace(models={})).models
     if size not in known:
-        plain, images = keras.Model(extractor.inputs[0], extractor.outputs), keras.Input((*size, 3), dtype="float32")
+        plain, images = unwrapped(extractor), keras.Input((*size, 3), dtype="float32")
         known[size] = keras.models.clone_model(plain, images, clone_function=lambda layer: layer)
     return known[size]
 

@@ -9,7 +9,7 @@ from keras_compnet._backend.private import resolved_seed
 from keras_compnet._core import checks
 from keras_compnet._core.types import DataSource, Labels, Verbosity
 from keras_compnet.backbones import hub
-from keras_compnet.backbones.extractor import Extractor, copy_extractor, set_trainable
+from keras_compnet.backbones.extractor import copy_extractor, set_trainable, unwrapped
 from keras_compnet.evaluation import baselines, streams
 from keras_compnet.occlusion.generator import KINDS, LEVELS, Occluders, OcclusionGenerator, generator_of
 from keras_compnet.structures.batches import Batch
@@ -34,13 +34,6 @@ def _draws(
     while True:
         rows = rng.choice(len(labels), batch_size, p=odds / odds.sum())
         yield np.stack([varied(images.images[row]) for row in rows]).astype("float32"), labels[rows]
-
-
-def _unwrapped(extractor: keras.Model) -> keras.Model:
-    """The same layers outside any `Extractor`, which would keep BatchNorm statistics from following the images."""
-    while isinstance(extractor.layers[-1], Extractor):
-        extractor = extractor.layers[-1]
-    return keras.Model(extractor.inputs[0], extractor.outputs)
 
 
 def fine_tuned_baseline(
@@ -81,7 +74,8 @@ def fine_tuned_baseline(
     images = streams.subset(source, steps * batch_size, seed).stretched()
     classes = baselines.class_count(model_or_extractor, images.parts["labels"])
 
-    copy = copy_extractor(_unwrapped(extractor))
+    # An `Extractor` would keep BatchNorm statistics from following the images.
+    copy = copy_extractor(unwrapped(extractor))
     pooled = keras.layers.GlobalAveragePooling2D("channels_last", dtype="float32")(copy.outputs[-1])
     start = keras.initializers.GlorotUniform(seed)
     dense = keras.layers.Dense(classes, "softmax", kernel_initializer=start, dtype="float32")

@@ -1,11 +1,12 @@
 """`explain_boxes`."""
 
 import types
+from pathlib import Path
 
 import keras
 import numpy as np
 import pytest
-from conftest import copy_of, like, make_model
+from conftest import copy_of, like, make_model, values
 from drawn_frames import crops_of, drawn_frames
 
 from keras_compnet.inference import frames
@@ -192,3 +193,13 @@ def test_in_a_pile_each_box_meets_only_its_nearest_neighbours(framed, monkeypatc
     found = copy_of(framed).explain_boxes(rng.integers(0, 256, (60, 60, 3), "uint8"), boxes)
     assert 0 < sum(pairs) <= len(boxes) * frames.NEIGHBOURS
     assert np.mean(found.occluded_by >= 0) > 0.5 and (found.occluded_by != np.arange(64)).all()
+
+
+@pytest.mark.every_backend
+def test_a_copy_of_a_model_whose_mask_head_sees_smaller_images_explains_boxes():
+    model = keras.saving.load_model(Path(__file__).parents[1] / "golden" / "format_7" / "large_scenes.keras")
+    [one], kept = drawn_frames(0, 1, 1), model.class_names[:2]
+    assert values(model.box_head.context_size).tolist() == [128, 128]
+    before, after = (each.explain_boxes(one.image, one.boxes, [kept[0]]) for each in (model, model.remove_classes(2)))
+    np.testing.assert_allclose(after.amodal_maps, before.amodal_maps, atol=0.1)
+    assert after.probabilities.shape == (1, 2)
