@@ -27,16 +27,15 @@ def draw_stripes(count=48, classes=3, seed=0, size=(32, 32)):
 
 
 def make_backbone(size=(32, 32)):
-    def convolution(filters, size, strides, name):
-        seeded = keras.initializers.HeNormal(filters)
-        return keras.layers.Conv2D(
-            filters, size, strides, "same", activation="relu", kernel_initializer=seeded, name=name
-        )
-
+    """Its random weights come from a file, since each backend would draw other ones from a seed."""
     images = keras.Input((*size, 3))
     scaled = keras.layers.Rescaling(1 / 127.5, -1)(images)
-    fine = convolution(16, 5, 4, "fine")(scaled)
-    return keras.Model(images, convolution(24, 3, 2, "coarse")(fine))
+    fine = keras.layers.Conv2D(16, 5, 4, "same", activation="relu", kernel_initializer="zeros", name="fine")(scaled)
+    coarse = keras.layers.Conv2D(24, 3, 2, "same", activation="relu", kernel_initializer="zeros", name="coarse")(fine)
+    backbone = keras.Model(images, coarse)
+    with np.load(Path(__file__).with_name("random_backbone.npz")) as weights:
+        backbone.set_weights(list(weights.values()))
+    return backbone
 
 
 def make_model(**options):

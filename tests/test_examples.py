@@ -161,3 +161,15 @@ def test_the_training_benchmark_prints_both_tables(capsys):
     training.main(["photos", "--backbone", "backbone.keras", "--size", "32", "--images", "1", "4"])
     rows = [line.split(" | ") for line in capsys.readouterr().out.splitlines() if line.startswith("| ")]
     assert len(rows) == 9 and float(rows[-1][1].rstrip(" |")) == 100
+
+
+@pytest.mark.slow
+def test_the_latency_benchmark_prints_each_row(capsys, monkeypatch):
+    import latency
+
+    # It changes these for good.
+    monkeypatch.setattr(latency.box_head, "_MOST_SAMPLES", 0)
+    monkeypatch.setattr(latency.mask_head, "_EPOCHS", 0)
+    latency.main("--backbone backbone.keras --size 32 --classes 3 --rounds 1 --no-onnx".split())
+    rows = [line.split(" | ") for line in capsys.readouterr().out.splitlines() if line.startswith("| `")]
+    assert len(rows) == 5 and all(float(row[-1].rstrip(" |")) > 0 for row in rows)

@@ -178,7 +178,7 @@ def soft_assignment(planes: Tensor, count: int) -> Tensor:
 
 def weighted_mean(maps: Tensor, weights: Tensor) -> Tensor:
     """Over the last two axes. It is zero where nothing has weight."""
-    return ops.sum(maps * weights, axis=(-2, -1)) / ops.maximum(ops.sum(weights, axis=(-2, -1)), 1e-6)
+    return ops.sum(ops.multiply(maps, weights), axis=(-2, -1)) / ops.maximum(ops.sum(weights, axis=(-2, -1)), 1e-6)
 
 
 def index_of_maximum(x: Tensor) -> Tensor:

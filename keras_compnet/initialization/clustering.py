@@ -38,7 +38,7 @@ def spherical_kmeans(vectors: Tensor, starts: Starts, rounds: int = _ROUNDS) -> 
         # An empty cluster keeps its centre.
         return unit(ops.einsum("tkn,nd->tkd", members, vectors) + 1e-3 * centres)
 
-    first = unit(ops.take(vectors, starts.rows, axis=0) + starts.jitter)
+    first = unit(ops.add(ops.take(vectors, starts.rows, axis=0), starts.jitter))
     return ops.fori_loop(0, rounds, step, ops.swapaxes(first, 0, 1))
 
 

@@ -76,7 +76,9 @@ def interpolation(cells: int, source: Tensor, target: Tensor, count: int) -> Ten
     steps = (xp.arange(count, dtype="float32") + 0.5) / count
     places = target[..., :1] + steps * (target[..., 1:] - target[..., :1])
     places = (places - source[..., :1]) * (cells / (source[..., 1:] - source[..., :1]))
-    centres = xp.where(xp.logical_and(places >= 0, places <= cells), xp.clip(places - 0.5, 0, cells - 1), -2.0)
+    # Whole-numbered boxes put places right on an edge, where each runtime would round in its own way.
+    inside = xp.logical_and(places >= -1e-4, places <= cells + 1e-4)
+    centres = xp.where(inside, xp.clip(places - 0.5, 0, cells - 1), -2.0)
     centres = centres.astype("float32") if xp is np else centres
     return xp.maximum(1 - xp.abs(centres[..., None] - xp.arange(cells, dtype="float32")), 0)
 

@@ -40,7 +40,7 @@ def assert_answers(model, name):
         # Adam magnifies the rounding of tiny gradients, so the step is judged against its own length.
         step, wanted = (x.pop("predict_after_a_step") - x["predict"] for x in (found, expected))
         np.testing.assert_allclose(step, wanted, atol=0.05 * np.abs(wanted).max(), err_msg="the step")
-    # A painted pixel is rounded to a whole value, and machines may round it differently.
+    # An inpainted pixel is rounded to a whole value, and machines may round it differently.
     name = str(name)
     tolerance = 3e-3 if name.endswith(("pixel_maps.keras", "scenes.keras")) else 1e-4
     for key, value in expected.items():

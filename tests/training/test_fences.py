@@ -77,7 +77,7 @@ def blurred(maps, width):
 
 
 @pytest.mark.every_backend
-def test_the_colour_cues_match_their_equations():
+def test_the_colour_features_match_their_equations():
     rng = np.random.default_rng(0)
     image, guess = rng.normal(128, 15, (3, 16, 24)), rng.random((16, 24))
     red, green, blue = image
