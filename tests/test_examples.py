@@ -63,6 +63,7 @@ def small_resnet(monkeypatch):
         monkeypatch.setattr(f"keras_compnet.training.fences.{count}", 16)
 
 
+@pytest.mark.slow
 def test_guide_code(small_resnet):
     names = {}
     shutil.copytree("photos/test/b", "photos/more/b")

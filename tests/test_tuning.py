@@ -137,6 +137,7 @@ def test_each_trial_trains_at_its_learning_rate(tiny_backbone, drawn, tmp_path):
     assert [slow, fast] == [{"learning_rate": 1e-4}, {"learning_rate": 1e-3}] and 1e-5 < small_fall < large_fall / 3
 
 
+@pytest.mark.slow
 def test_a_trainable_backbone_is_searched_and_each_trial_has_its_own(tiny_backbone, drawn, tmp_path):
     backbone, space = tiny_backbone(), {"trainable_backbone": [True, False]}
     hypermodel = CompNetHyperModel(backbone, space=space, feature_layers="fine", learning_rate=1e-3, **SETTLED)

@@ -242,6 +242,7 @@ def test_train_survives_kills_in_mid_epoch_and_mid_save(home, trained, command, 
     assert list(tmp_path.iterdir()) == [out]
 
 
+@pytest.mark.slow
 def test_a_resumed_run_keeps_the_users_occluders(home, command, tmp_path, monkeypatch):
     def interrupt(*_, **__):
         raise KeyboardInterrupt

@@ -40,6 +40,7 @@ def test_an_exported_model_agrees_with_keras_at_two_batch_sizes(models, drawn, t
 
 
 @pytest.mark.parametrize("form", [pytest.param(form, marks=[pytest.mark.slow] * (form != "onnx")) for form in FORMATS])
+@pytest.mark.slow
 def test_the_command_exports_known_masks_and_the_unknown_score(fresh_model, drawn, tmp_path, form):
     name, run, needed = FORMATS[form]
     pytest.importorskip(needed)
@@ -55,7 +56,8 @@ def test_the_command_exports_known_masks_and_the_unknown_score(fresh_model, draw
         np.testing.assert_allclose(values, getattr(expected, output), atol=1e-3)
 
 
-@pytest.mark.parametrize("opset", [exporting.OLDEST_OPSET, pytest.param(None, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("opset", [exporting.OLDEST_OPSET, None])
+@pytest.mark.slow
 def test_the_suffix_chooses_onnx_and_the_probabilities_come_first(tmp_path, opset):
     onnx = pytest.importorskip("onnx")
     drawn, model = draw_stripes(24, size=(64, 64)), make_model(backbone=make_backbone((64, 64)))

@@ -145,6 +145,7 @@ def augmented(kind):
 
 
 @pytest.mark.parametrize("kind", ["pipeline", "occlusion", "endless", "py_dataset", "generator"])
+@pytest.mark.slow
 def test_the_cache_does_not_freeze_random_augmentation(fresh_model, kind, monkeypatch):
     keras.utils.set_random_seed(0)
     (data, steps), seen, step = augmented(kind), set(), fresh_model.train_step

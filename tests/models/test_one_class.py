@@ -70,6 +70,7 @@ def run(capsys, *words):
     return captured.out
 
 
+@pytest.mark.slow
 def test_from_the_shell_on_crops(tmp_path, capsys):
     for split, images in (("train", IMAGES), ("test", HALF)):
         (tmp_path / split / "face").mkdir(parents=True)
@@ -83,6 +84,7 @@ def test_from_the_shell_on_crops(tmp_path, capsys):
     assert "AUROC" in run(capsys, "evaluate", model, tmp_path, "--max-images", 2, "--html", tmp_path / "report.html")
 
 
+@pytest.mark.slow
 def test_from_the_shell_on_frames(tmp_path, capsys, few_samples):
     rng = np.random.default_rng(0)
     path = save_frames((draw_frame(rng, 2, (48, 96), 32, classes=1) for _ in range(16)), tmp_path / "frames")

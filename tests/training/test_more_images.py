@@ -22,6 +22,7 @@ def counts(model):
     return list(model.adaptation.images_per_class.values())
 
 
+@pytest.mark.slow
 def test_a_second_fit_on_far_more_images_is_as_good_as_a_new_model(tmp_path):
     first, new, test = make_model(), make_model(), draw_objects(150, size=32, num_classes=3, seed=1)
     first.compile(), new.compile()
