@@ -144,8 +144,9 @@ def augmented(kind):
     return (pipeline.repeat(), 6) if kind == "endless" else (pipeline, None)
 
 
-@pytest.mark.parametrize("kind", ["pipeline", "occlusion", "endless", "py_dataset", "generator"])
-@pytest.mark.slow
+@pytest.mark.parametrize(
+    "kind", [pytest.param("pipeline", marks=pytest.mark.slow), "occlusion", "endless", "py_dataset", "generator"]
+)
 def test_the_cache_does_not_freeze_random_augmentation(fresh_model, kind, monkeypatch):
     keras.utils.set_random_seed(0)
     (data, steps), seen, step = augmented(kind), set(), fresh_model.train_step

@@ -38,8 +38,8 @@ def trained(head, channels, loss, epochs=20):
     [
         (lambda: CompositionalHead(3), 32),
         pytest.param(lambda: CompositionalHead(3), 512, marks=pytest.mark.every_backend),
-        (lambda: CompositionalHead(3), 2048),
-        (lambda: CompositionalHead(3, prior=0.9), 2048),
+        pytest.param(lambda: CompositionalHead(3), 2048, marks=pytest.mark.slow),
+        pytest.param(lambda: CompositionalHead(3, prior=0.9), 2048, marks=pytest.mark.slow),
         (lambda: CompositionalHead(3, kernels_per_class=16, occluder_choice="image"), 512),
         (lambda: separate, 512),
     ],
