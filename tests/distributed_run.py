@@ -41,9 +41,11 @@ with scope():
 if mode == "process":
     import tensorflow as tf
 
-    # Keras splits only tf.data pipelines among processes.
+    # Keras splits only tf.data pipelines among processes. Like our loaders', this one maps its batches.
     def data(count):
-        return {"x": tf.data.Dataset.from_tensor_slices((images[:count], labels[:count])).batch(16)}
+        batches = tf.data.Dataset.from_tensor_slices((images[:count], labels[:count])).batch(16)
+        # The closed-form fit draws its sample of cells batch by batch, so it gets the other runs' batch size.
+        return {"x": batches.map(lambda *parts: parts), "batch_size": 16}
 else:
 
     def data(count):

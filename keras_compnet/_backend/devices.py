@@ -108,9 +108,17 @@ def undistributed() -> Iterator[bool]:
         keras.distribution.set_distribution(distribution)
 
 
+def is_multiprocess() -> bool:
+    if keras.distribution.distribution() is None or not _on_jax():
+        return False
+    import jax
+
+    return jax.process_count() > 1
+
+
 def from_first_process(weights: T) -> T:
     """Workers may have read their data in different orders, and must start from the same weights."""
-    if keras.distribution.distribution() is None or not _on_jax():
+    if not is_multiprocess():
         return weights
     from jax import tree
     from jax.experimental import multihost_utils

@@ -8,6 +8,7 @@ from typing import Any
 
 import keras
 
+from keras_compnet._backend import devices
 from keras_compnet._core.types import DataSource, Tensor
 from keras_compnet._inputs import reading
 
@@ -34,7 +35,12 @@ class ValidatedDataset:
             return _ValidatedBatches(self)
         if isinstance(self.data, Iterator):
             return (self(item) for item in self.data)
-        return self.data.map(self._in_graph)
+        checked = self.data.map(self._in_graph)
+        if not devices.is_multiprocess():
+            return checked
+        # Keras needs the batch size to share batches out, and TensorFlow cannot tell it through any `map`.
+        sizes = [len(keras.tree.flatten(first)[0]) for first in self.data.take(1)]
+        return checked.unbatch().batch(max(sizes, default=1))
 
     def _in_graph(self, *parts: Tensor) -> Tensor:
         import tensorflow as tf
