@@ -141,7 +141,7 @@ def framed():
     model = make_model()
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(keras.Model, "run_eagerly", property(lambda model: False, lambda model, value: None))
-        patch.setattr(box_head, "_MOST_SAMPLES", 384)
-        patch.setattr(mask_head, "_EPOCHS", 8)
+        patch.setattr(box_head, "_MOST_SAMPLES", 512)
+        patch.setattr(mask_head, "_EPOCHS", 6)
         model.adapt(Crops(drawn_frames(0, 40)), verbose=0)
     return model

@@ -157,6 +157,15 @@ def resize(maps: Tensor, grid: Shape, matrix: Callable[[int, int], np.ndarray] =
     return maps if size_of(maps) == grid else resample(maps, *map(matrix, size_of(maps), grid))
 
 
+def regrid(grids: Tensor, side: int) -> Tensor:
+    """`(B, H, W, D)` grids at `side` by `side` cells: averaged if they have more, and interpolated if fewer."""
+    sizes = int(grids.shape[1]), int(grids.shape[2])
+    if sizes == (side, side):
+        return grids
+    matrices = ((area_matrix if size > side else interpolation_matrix)(size, side) for size in sizes)
+    return ops.transpose(resample_planes(ops.transpose(grids, (0, 3, 1, 2)), *matrices), (0, 2, 3, 1))
+
+
 def logit(probabilities: Tensor, floor: float = 1e-6) -> Tensor:
     probabilities = ops.clip(probabilities, floor, 1 - floor)
     return ops.log(probabilities / (1 - probabilities))

@@ -53,6 +53,22 @@ def checked_boxes(boxes: Tensor, frame: np.ndarray) -> np.ndarray:
     return found
 
 
+def checked_masks(masks: Tensor, boxes: np.ndarray, frame: np.ndarray) -> np.ndarray | None:
+    """None if they say nothing."""
+    if masks is None or not (len(boxes) or len(masks)):
+        return None
+    masks, shape = to_numpy(masks), (len(boxes), *frame.shape[:2])
+    if masks.shape != shape:
+        raise ValueError(f"`masks` must have the shape {shape}: one on the frame for each box. Received: {masks.shape}")
+    found = masks.astype(bool)
+    if masks.dtype != bool and (len(values := np.unique(masks[found])) > 1 or not np.isfinite(values).all()):
+        raise ValueError(f"`masks` must be boolean, so threshold them first. Received: values such as {values[:4]}")
+    for row, (mask, box) in enumerate(zip(found, boxes, strict=True)):
+        if mask.any() and not geometry.shared_area(geometry.extent(mask), box):
+            raise ValueError(f"Each mask must be that of its box. Received: masks[{row}], outside {box.tolist()}")
+    return found if found.any() else None
+
+
 def in_frame(boxes: np.ndarray, frame: np.ndarray) -> np.ndarray:
     return geometry.shared_area(boxes, geometry.bounds(frame)) > 0
 

@@ -117,6 +117,14 @@ def _annotate(command: argparse.ArgumentParser) -> None:
     add("--thresholds", type=_fraction, nargs=2, metavar="SHARE", help=borders)
 
 
+def _segment(command: argparse.ArgumentParser) -> None:
+    add = command.add_argument
+    add("data", type=Path, metavar="LABELS", help=_BOXES)
+    add("--out", type=Path, required=True, metavar="FILE", help="the COCO .json file to write, which train reads")
+    add("--model", dest="sam", default="facebook/sam-vit-base", metavar="NAME", help="a SAM checkpoint, or its folder")
+    add("--classes", nargs="+", metavar="NAME", help="names for YOLO's class numbers, where no file gives them")
+
+
 def _export(command: argparse.ArgumentParser) -> None:
     add = command.add_argument
     add("model", type=Path, metavar="MODEL", help="a .keras file written by train")
@@ -145,6 +153,7 @@ def parser() -> argparse.ArgumentParser:
         ("predict", _predict, "Classify images and measure how much of each is hidden."),
         ("evaluate", _evaluate, "Measure accuracy on clean and on artificially occluded images."),
         ("annotate", _annotate, "Write each box's occlusion into a copy of its labels, and show the doubtful ones."),
+        ("segment", _segment, "Give each box a mask by Segment Anything, to train on. An interrupted run resumes."),
         ("export", _export, "Write a model for ONNX Runtime, LiteRT or TensorFlow Serving."),
         ("demo", _demo, "Train on drawn objects and compare with a pooled head. Downloads nothing."),
     ]:
@@ -155,11 +164,13 @@ def parser() -> argparse.ArgumentParser:
             add("--format", choices=["table", "csv", "json"], default="table")
         if name in ("train", "evaluate"):
             add("--occluders", type=Path, nargs="+", metavar="PATH", help="your textures and transparent cut-outs")
-        if name in ("predict", "evaluate", "annotate"):
-            split = "train" if name == "annotate" else "test"
+        if name in ("predict", "evaluate", "annotate", "segment"):
+            split = "test" if name in ("predict", "evaluate") else "train"
             add("--split", choices=["train", "test"], default=split, help="of a folder that holds both")
-        if name in ("predict", "annotate", "export"):
-            add("--visible-only", action="store_true", help="boxes hold only the visible part, as a detector's do")
+        if name not in ("evaluate", "demo"):
+            usual = "by the format" if name in ("train", "segment") else "as in training"
+            kind = f"whether boxes hold only the visible part, as a detector's do (default: {usual})"
+            add("--visible-only", action=argparse.BooleanOptionalAction, help=kind)
         if name in ("train", "evaluate", "demo"):
             add("--seed", type=_integer(0), default=0, metavar="N")
         if name not in ("demo", "export"):

@@ -19,7 +19,7 @@ from . import pages
 _MARGIN, _SIZE = 0.4, (220, 420)
 
 
-def doubts_page(title: str, model: CompNet, review: BoxReview, count: int, visible_only: bool) -> str:
+def doubts_page(title: str, model: CompNet, review: BoxReview, count: int, visible_only: bool | None) -> str:
     @functools.lru_cache(4)
     def explained(number: int) -> Explained:
         return explain_frame(model, number, review.annotations[number], True, visible_only)

@@ -18,7 +18,7 @@ def run(arguments: Namespace) -> str:
     annotations = inputs.read_frames(source, arguments, arguments.split, model.class_names)
     skip, names = arguments.skip_broken, model.class_names
     images = inputs.load_data(
-        source, annotations, arguments.columns, class_names=names, skip_broken=skip, **options
+        source, annotations, arguments.columns, None, class_names=names, skip_broken=skip, **options
     ).all
     print(f"Evaluating on {source}")
     seed, verbose = arguments.seed, 0 if arguments.quiet else "auto"

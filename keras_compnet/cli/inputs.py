@@ -75,12 +75,20 @@ def read_frames(path: Path, arguments: Namespace, split: str, names: list[str] |
     return None
 
 
-def load_data(path: Path, annotations: data.Annotations | None, columns: Columns | None, **options: Any) -> data.Splits:
+def load_data(
+    path: Path,
+    annotations: data.Annotations | None,
+    columns: Columns | None,
+    visible_only: bool | None = None,
+    **options: Any,
+) -> data.Splits:
     if annotations is None:
+        if visible_only:
+            raise ValueError(f"--visible-only goes with an annotation file or folder, and {path} is none.")
         return data.from_folder(path, **options) if path.is_dir() else data.from_csv(path, columns=columns, **options)
     # A table's boxes were listed one by one, so all are meant.
     options |= {"min_size": 1, "grades": range(4)} if annotations.format == "csv" else {}
-    splits = data.from_boxes(annotations, **options)
+    splits = data.from_boxes(annotations, visible_only=visible_only, **options)
     if left_out := [f"{count} {reason}" for reason, count in splits.left_out.items() if count]:
         print(f"Boxes left out: {', '.join(left_out)}")
     return splits

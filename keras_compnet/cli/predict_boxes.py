@@ -8,6 +8,7 @@ import numpy as np
 from PIL import Image, PngImagePlugin
 
 from keras_compnet import CompNet, FrameExplanation, data
+from keras_compnet._inputs.class_order import composed
 from keras_compnet._inputs.listing import RESULT_SOFTWARE
 from keras_compnet.evaluation.framewise import explain_frames, measures_of, place_of, rounded
 from keras_compnet.saving.files import replacing
@@ -22,6 +23,7 @@ def rows_of(model: CompNet, arguments: Namespace) -> Iterator[dict]:
         arguments.images[0], arguments.frames, split=arguments.split, columns=arguments.columns
     )
     unused_name = PictureNames()
+    shares_classes = {*map(composed, annotations.class_names)} & {*map(composed, model.class_names)}
     options = arguments.visible_only, arguments.skip_broken, not arguments.quiet
     for one in explain_frames(model, annotations, False, *options):
         found, image, pictures = one.found, one.frame.path, {}
@@ -29,8 +31,14 @@ def rows_of(model: CompNet, arguments: Namespace) -> Iterator[dict]:
             from keras_compnet import plots
 
             pictures["overlay"] = str(target := unused_name(arguments.overlays, image, "overlay"))
+            # The model's guess would only mislead where the file names a class that it lacks.
+            names = [
+                None if label >= 0 else one.frame.labels[at] for at, label in zip(one.places, one.labels, strict=True)
+            ]
             with replacing(target) as partial:
-                plots.frame(model, one.frame.image, found).savefig(partial, dpi=150)
+                plots.frame(model, one.frame.image, found, names=names if shares_classes else None).savefig(
+                    partial, dpi=150
+                )
         for row, place in enumerate(one.places):
             if arguments.masks:
                 # By its number, since an id may be any text.
@@ -38,7 +46,7 @@ def rows_of(model: CompNet, arguments: Namespace) -> Iterator[dict]:
                 _save_mask(found, row, target)
             label = {"label": model.class_names[found.labels[row]]}
             odds = {"probabilities": dict(zip(model.class_names, map(rounded, found.probabilities[row]), strict=True))}
-            yield place_of(one, row) | label | measures_of(one, row, model, arguments.visible_only) | odds | pictures
+            yield place_of(one, row) | label | measures_of(one, row, model) | odds | pictures
 
 
 def _save_mask(found: FrameExplanation, row: int, target: Path) -> None:

@@ -28,7 +28,7 @@ def check(arguments: Namespace) -> None:
     elif arguments.command == "annotate":
         _make_folder("--out", arguments.out.resolve().parent)
     elif "out" in given:
-        check_writable("--out", arguments.out, ".png" if arguments.command == "demo" else ".keras")
+        check_writable("--out", arguments.out, {"demo": ".png", "segment": ".json"}.get(arguments.command, ".keras"))
     if "html" in given:
         check_writable("--html", arguments.html, ".html", ".htm")
     for name in {"overlays", "masks"} & set(given):

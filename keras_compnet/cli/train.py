@@ -48,6 +48,7 @@ def run(arguments: Namespace) -> str:
         source,
         inputs.read_frames(source, arguments, "train", arguments.classes),
         arguments.columns,
+        arguments.visible_only,
         class_names=arguments.classes,
         image_size=image_size,
         batch_size=arguments.batch_size,

@@ -7,6 +7,7 @@ from keras_compnet.data.boxes import BoxSplits, from_boxes
 from keras_compnet.data.detections import from_detections, to_detections
 from keras_compnet.data.folders import from_folder
 from keras_compnet.data.regrading import write_boxes
+from keras_compnet.data.segmenting import segment_boxes
 from keras_compnet.data.splits import Splits
 from keras_compnet.data.tables import from_csv
 from keras_compnet.data.tfds import from_tfds
@@ -27,6 +28,7 @@ __all__ = [
     "read_boxes",
     "read_image",
     "resize_image",
+    "segment_boxes",
     "to_detections",
     "write_boxes",
 ]

@@ -24,11 +24,13 @@ class Annotations:
     """What `read_boxes` returns: a sequence of `Frame`s, each of which is decoded when it is asked for.
 
     `format` is "coco", "voc", "yolo", "kitti" or "csv", and `class_names` are those of its boxes, sorted.
+    `visible_only` says whether the format boxes what can be seen, or the whole object.
     """
 
     def __init__(self, layout: Layout, listed: Sequence[ListedFrame], images: Path | None) -> None:
         self.format, self.layout, self.listed, self._image_of = layout.format, layout, listed, Pairing(layout, images)
         self.class_names = sorted({box.label for one in listed for box in one.boxes if not box.ignored} - {""})
+        self.visible_only = all(one.visible_only for one in listed)
 
     def __len__(self) -> int:
         return len(self.listed)

@@ -12,17 +12,18 @@ from keras_compnet._core.types import AnyPath
 from keras_compnet._inputs.class_order import composed
 from keras_compnet._inputs.image_files import crop_image
 from keras_compnet.data.annotations import Annotations, read_boxes, stream
-from keras_compnet.data.formats.listed import UNGRADED, ListedBox
+from keras_compnet.data.formats.listed import ListedBox
 from keras_compnet.data.instances import InstanceSampler
 from keras_compnet.data.spelling import check_spelling
 from keras_compnet.data.splits import Options, Splits, progress, split_spool
 from keras_compnet.data.spool import Spool
-from keras_compnet.structures import geometry
 from keras_compnet.structures.batches import Batch
-from keras_compnet.structures.frames import Frame
+from keras_compnet.structures.frames import UNGRADED, Frame
 
 REASONS = ("crowd", "ignore", "other class", "occluded", "tiny", "broken")
 _RESIZED_AHEAD = 64
+# An occluded box gives no crop, but joins the sample of the frames.
+_WANTED = {"", "occluded"}
 
 
 @dataclass(frozen=True)
@@ -33,42 +34,44 @@ class BoxSplits(Splits):
 
 
 class _Cutter:
-    def __init__(self, annotations: Annotations, options: Options, grades: Iterable[int], min_size: int) -> None:
+    def __init__(
+        self, annotations: Annotations, options: Options, grades: Iterable[int], min_size: int, visible_only: bool
+    ) -> None:
         self.annotations, self.options, self.min_size = annotations, options, checks.count("min_size", min_size)
         self.grades = {checks.count("grades", grade, 0) for grade in grades}
         self.names = options.class_names or sorted(set(map(composed, annotations.class_names)))
         self.numbers = {composed(name): number for number, name in enumerate(self.names)}
-        self.left_out, self.sampler = Counter[str](), InstanceSampler(max(len(self.names), 1), options.seed)
+        self.left_out = Counter[str]()
+        self.sampler = InstanceSampler(max(len(self.names), 1), options.seed, visible_only)
 
     def reason(self, box: ListedBox) -> str:
         if box.ignored or composed(box.label) not in self.numbers:
             return box.ignored or "other class"
         return "" if (0 if box.grade == UNGRADED else box.grade) in self.grades else "occluded"
 
-    def cut(self, index: int, frame: Frame) -> tuple[Frame, np.ndarray, Iterator[Batch]]:
-        """With each box's class number, or -1 if it is left out."""
+    def cut(self, index: int, frame: Frame) -> tuple[Frame, np.ndarray, int, Iterator[Batch]]:
+        """With each box's class number, or -1 if it teaches nothing, and the number of crops."""
         labels, crops = np.full(len(frame.boxes), -1), []
         for row, listed in enumerate(self.annotations.listed[index].boxes):
-            crop = crop_image(frame.image, frame.boxes[row].tolist())
-            if not self.reason(listed) and min(crop.shape[:2]) >= self.min_size:
+            crop, reason = crop_image(frame.image, frame.boxes[row].tolist()), self.reason(listed)
+            if reason in _WANTED and min(crop.shape[:2]) >= self.min_size:
                 labels[row] = self.numbers[composed(listed.label)]
-                crops.append((crop, labels[row]))
+                crops += [] if reason else [(crop, labels[row])]
         examples = (self.options.example(crop, label, index) for crop, label in crops)
         # Those of a crowded frame would not fit in memory together.
-        return frame, labels, itertools.chain(list(itertools.islice(examples, _RESIZED_AHEAD)), examples)
+        return frame, labels, len(crops), itertools.chain(list(itertools.islice(examples, _RESIZED_AHEAD)), examples)
 
     def examples(self, skip_broken: bool) -> Iterator[Batch]:
         reasons = [[self.reason(box) for box in frame.boxes] for frame in self.annotations.listed]
         self.left_out.update(reason for frame in reasons for reason in frame)
-        wanted = [index for index, frame in enumerate(reasons) if "" in frame]
+        wanted = [index for index, frame in enumerate(reasons) if _WANTED.intersection(frame)]
         for index, found in progress(stream(self.annotations, wanted, self.cut, skip_broken), len(wanted)):
             if found is None:
                 self.left_out["broken"] += reasons[index].count("")
                 continue
-            frame, labels, crops = found
-            self.left_out["tiny"] += reasons[index].count("") - int((labels >= 0).sum())
-            objects = ~frame.ignored & (geometry.area(frame.boxes) > 0)
-            self.sampler.add(index, frame.image, frame.boxes, labels, frame.grades, objects)
+            frame, labels, count, crops = found
+            self.left_out["tiny"] += reasons[index].count("") - count
+            self.sampler.add(index, frame, labels)
             yield from crops
 
 
@@ -85,14 +88,16 @@ def from_boxes(
     skip_broken: bool = False,
     grades: Iterable[int] = (0,),
     min_size: int = 12,
+    visible_only: bool | None = None,
 ) -> BoxSplits:
     """Load the boxes of labelled frames as crops. Each frame is decoded once, and the crops wait on disk.
 
     Args:
         path, images: As for `read_boxes`; or what it returned.
         class_names: The classes to keep, in the order of their numbers. By default all that have a box to train on.
-        grades: The occlusion grades to keep. A box that has none counts as 0, unoccluded.
+        grades: The occlusion grades that give crops, as do boxes without one. The box head learns from all grades.
         min_size: A box needs this many pixels of the frame, both down and across.
+        visible_only: Whether the boxes hold only what can be seen. By default they do, unless they are KITTI's.
         image_size, keep_aspect, batch_size, validation_split, seed, skip_broken: As for `from_folder`.
 
     Returns:
@@ -109,7 +114,8 @@ def from_boxes(
             raise ValueError(f"{frame.source}: box {unnamed[0]} of {frame.names[0]} has no label. Fill it in.")
     if class_names is None:
         check_spelling((box.label, f"{frame.source}: ") for frame in annotations.listed for box in frame.boxes)
-    cutter = _Cutter(annotations, options, grades, min_size)
+    kind = annotations.visible_only if visible_only is None else visible_only
+    cutter = _Cutter(annotations, options, grades, min_size, kind)
     spool = Spool(cutter.examples(skip_broken), options.image_size)
     left_out = {reason: cutter.left_out[reason] for reason in REASONS}
     if not len(spool.labels):

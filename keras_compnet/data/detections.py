@@ -23,7 +23,7 @@ def to_detections(
     Args:
         found: From `explain_boxes`, or a labelled frame of `read_boxes`.
         class_names: Such as `model.class_names`. A frame's other classes get the number -1.
-        masks: Include an explanation's `visible_masks`.
+        masks: Include an explanation's `visible_masks`, or a frame's `masks`.
 
     Returns:
         `Detections`. Its `data` holds `class_name`, and the explanation's other rows or the frame's ids and grades.
@@ -41,7 +41,10 @@ def to_detections(
         numbers = np.array([names.index(label) if label in names else -1 for label in found.labels], int)
         data: dict = {"class_name": found.labels, "id": found.ids, "grade": found.grades, "ignored": found.ignored}
         return supervision.Detections(
-            found.boxes.copy(), class_id=numbers, data={k: np.array(v) for k, v in data.items()}
+            found.boxes.copy(),
+            found.masks if masks else None,
+            class_id=numbers,
+            data={k: np.array(v) for k, v in data.items()},
         )
     if len(names) != found.probabilities.shape[1]:
         raise ValueError(f"The model has {found.probabilities.shape[1]} classes. Received: class_names={names[:20]}")

@@ -7,18 +7,31 @@ from collections.abc import Callable, Collection, Hashable
 
 import numpy as np
 
+from keras_compnet.layers.depth_order import NEIGHBOURS
+from keras_compnet.layers.mask_head import nearness
 from keras_compnet.structures import geometry
+from keras_compnet.structures.frames import UNGRADED, Frame
 from keras_compnet.structures.instances import LONGEST_SIDE, InstanceBank, InstanceCrop, Pair
 
 _OBJECTS, _LEAST_EACH, _BACKGROUNDS, _KNOWN_PAIRS, _OPEN_PAIRS = 600, 4, 192, 1024, 96
-_ENOUGH_PLAIN, _OVERLAP, _LEAST_SIDE, _TRIES = 8, 0.15, 4, 16
+_OVERLAP, _LEAST_SIDE, _TRIES = 0.15, 4, 16
+# A box that leaves the frame by less than this share was only drawn loosely.
+_OVERSHOOT, _LEAST_INSIDE = 0.08, 0.05
 # Each box that is looked at is compared with all others, so a crowded frame offers only some.
-_MOST_OF_A_CLASS, _MOST_NEIGHBOURS = 128, 16
+_MOST_OF_A_CLASS = 128
+
+
+def _beyond(frame: Frame, row: int) -> np.ndarray:
+    """By a box that reaches out of the frame, or else by the labelled truncation, evenly over the cut edges."""
+    box, bounds = frame.boxes[row], geometry.bounds(frame.image)
+    cut, stated = geometry.cut_sides(box, bounds), geometry.growth(geometry.intersection(box, bounds), box)
+    inside = np.maximum(1 - np.broadcast_to(frame.truncation, len(frame.boxes))[row], _LEAST_INSIDE)
+    return np.where(stated > _OVERSHOOT, stated, np.where(cut, inside ** (-1 / max(cut.sum(), 1)) - 1, 0))
 
 
 class InstanceSampler:
-    def __init__(self, classes: int, seed: int) -> None:
-        self.quota = max(_OBJECTS // classes, _LEAST_EACH)
+    def __init__(self, classes: int, seed: int, visible_only: bool) -> None:
+        self.quota, self.visible_only = max(_OBJECTS // classes, _LEAST_EACH), visible_only
         self.rng = np.random.default_rng(seed)
         self.heaps: dict[Hashable, list[tuple]] = defaultdict(list)
         self.arrivals = itertools.count()
@@ -52,32 +65,35 @@ class InstanceSampler:
             image, free[0], np.ceil(np.minimum(geometry.sides(free[0])[::-1], LONGEST_SIDE)).astype(int)
         )
 
-    def add(
-        self,
-        source: int,
-        image: np.ndarray,
-        boxes: np.ndarray,
-        labels: np.ndarray,
-        grades: np.ndarray,
-        single: np.ndarray,
-    ) -> None:
-        """`labels` are -1 for boxes that are not trained on, and `single` marks the boxes that hold one object."""
-        cut = geometry.cut_sides(boxes, geometry.bounds(image)).any(axis=1)
-        boxes = geometry.intersection(boxes, geometry.bounds(image))
+    def add(self, source: int, frame: Frame, labels: np.ndarray) -> None:
+        """`labels` are -1 for boxes that are not trained on."""
+        image, grades, decoders = frame.image, frame.grades, frame.mask_decoders
+        boxes = geometry.intersection(frame.boxes, geometry.bounds(image))
         labels = np.where(geometry.sides(boxes).min(axis=1) < _LEAST_SIDE, -1, labels)
-        areas = np.maximum(geometry.area(boxes), 1)
+        areas, single = np.maximum(geometry.area(boxes), 1), ~frame.ignored & (geometry.area(boxes) > 0)
+
+        def instance(row: int) -> InstanceCrop:
+            others = boxes[single]
+            near = nearness(boxes[row], others)
+            nearest = np.argsort(-near, kind="stable")[: min(NEIGHBOURS, np.count_nonzero(near))]
+            facts = labels[row], grades[row], _beyond(frame, row), self.visible_only
+            return InstanceCrop.of(
+                image, boxes[row], others[nearest], decoders[row]() if row in decoders else None, *facts
+            )
 
         def pair(rows: list[int], known: bool) -> Pair:
-            return Pair(boxes[rows], [] if known else [InstanceCrop.of(image, boxes[at], labels[at]) for at in rows])
+            return Pair(boxes[rows], [] if known else list(map(instance, rows)))
 
         for row in self._rows(labels):
             label, box = int(labels[row]), boxes[row]
             shared = geometry.shared_area(box, boxes) * single
             shared[row] = 0
-            doubtful = cut[row] or grades[row] > 0 or (grades[row] < 0 and shared.max() > _OVERLAP * areas[row])
-            self._offer(label, self.quota, source, InstanceCrop.of, image, box, label, rank=int(doubtful))
+            overlapped = grades[row] == UNGRADED and shared.max() > _OVERLAP * areas[row]
+            # Apart, so that neither kind crowds the other out. Those with masks come first.
+            kind = label, bool(_beyond(frame, row).any() or grades[row] > 0 or overlapped)
+            self._offer(kind, self.quota, source, instance, row, rank=row not in decoders)
             self._offer("background", _BACKGROUNDS, source, self._background, image, boxes, box)
-            for other in np.flatnonzero(shared > _OVERLAP * np.minimum(areas[row], areas))[-_MOST_NEIGHBOURS:]:
+            for other in np.flatnonzero(shared > _OVERLAP * np.minimum(areas[row], areas))[-NEIGHBOURS:]:
                 # What lies across an unoccluded object is behind it.
                 if grades[row] == 0 and grades[other] > 0:
                     self._offer("known", _KNOWN_PAIRS, source, pair, [row, other], True)
@@ -87,16 +103,10 @@ class InstanceSampler:
     def bank(self, without: Collection[int], classes: np.ndarray) -> InstanceBank:
         """Of the frames that are not in `without`, with each label as its place in `classes`."""
 
-        def kept(kind: Hashable) -> list[tuple]:
-            entries = sorted(self.heaps[kind], reverse=True)
-            return [(priority, item) for priority, _, source, item in entries if source not in without]
+        def kept(kind: Hashable) -> list:
+            return [item for _, _, source, item in sorted(self.heaps[kind], reverse=True) if source not in without]
 
-        objects = [
-            item
-            for label in classes.tolist()
-            for place, (priority, item) in enumerate(kept(label))
-            if priority > -1 or place < _ENOUGH_PLAIN
-        ]
-        backgrounds, known, unknown = ([item for _, item in kept(kind)] for kind in ("background", "known", "open"))
+        objects = [item for kind in itertools.product(classes.tolist(), (False, True)) for item in kept(kind)]
+        backgrounds, known, unknown = map(kept, ("background", "known", "open"))
         bank = InstanceBank(objects, backgrounds, known + unknown[: max(0, _OPEN_PAIRS - len(known))])
         return bank.renumbered({label: place for place, label in enumerate(classes.tolist())})

@@ -22,9 +22,10 @@ class Explained(NamedTuple):
     places: np.ndarray  # the frame's boxes that were explained: all but crowds, ignored boxes and those of no area
     labels: np.ndarray  # their classes in the file, as the model numbers them, or -1
     found: FrameExplanation
+    visible_only: bool
 
 
-def explain_frame(model: CompNet, number: int, frame: Frame, use_labels: bool, visible_only: bool) -> Explained:
+def explain_frame(model: CompNet, number: int, frame: Frame, use_labels: bool, visible_only: bool | None) -> Explained:
     numbers = {composed(name): label for label, name in enumerate(model.class_names)}
     places = np.flatnonzero(~frame.ignored & in_frame(frame.boxes, frame.image))
     labels = np.array([numbers.get(composed(frame.labels[place]), -1) for place in places], int)
@@ -33,14 +34,14 @@ def explain_frame(model: CompNet, number: int, frame: Frame, use_labels: bool, v
         found = model.explain_boxes(frame.image, frame.boxes[places], given, visible_only=visible_only)
     except ValueError as error:
         raise ValueError(f"{frame.path}: {error}") from error
-    return Explained(number, frame, places, labels, found)
+    return Explained(number, frame, places, labels, found, model.visible_only if visible_only is None else visible_only)
 
 
 def explain_frames(
     model: CompNet,
     annotations: Annotations,
     use_labels: bool,
-    visible_only: bool,
+    visible_only: bool | None,
     skip_broken: bool,
     verbose: Verbosity,
 ) -> Iterator[Explained]:
@@ -65,7 +66,7 @@ def place_of(one: Explained, row: int) -> Config:
     return {"path": str(one.frame.path), "id": one.frame.ids[place], **edges}
 
 
-def measures_of(one: Explained, row: int, model: CompNet, visible_only: bool) -> Config:
+def measures_of(one: Explained, row: int, model: CompNet) -> Config:
     found, front = one.found, one.found.occluded_by[row]
     whole = {f"amodal_{edge}": round(float(x), 2) for edge, x in zip(EDGES, found.amodal_boxes[row], strict=True)}
     return {
@@ -75,4 +76,4 @@ def measures_of(one: Explained, row: int, model: CompNet, visible_only: bool) ->
         "occluded_by": None if front < 0 else one.frame.ids[one.places[front]],
         "unknown_score": rounded(found.unknown_score[row]),
         "rejected": None if model.rejection_threshold is None else bool(found.rejected[row]),
-    } | (whole if visible_only else {})
+    } | (whole if one.visible_only else {})

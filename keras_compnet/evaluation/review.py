@@ -10,7 +10,6 @@ from keras_compnet._core import checks
 from keras_compnet._core.tables import as_csv, as_text
 from keras_compnet._core.types import AnyPath, Config, Verbosity
 from keras_compnet.data.annotations import Annotations, read_boxes
-from keras_compnet.data.formats.listed import UNGRADED
 from keras_compnet.data.regrading import WRITERS, copies_of, write_boxes
 from keras_compnet.evaluation import grading
 from keras_compnet.evaluation.framewise import explain_frames, measures_of, place_of, rounded
@@ -18,6 +17,7 @@ from keras_compnet.evaluation.report import OUTCOME, Report
 from keras_compnet.evaluation.streams import REAL
 from keras_compnet.models.compnet import CompNet
 from keras_compnet.saving.files import replacing
+from keras_compnet.structures.frames import UNGRADED
 
 _TABLE = "occlusion.csv"
 
@@ -134,7 +134,7 @@ def review_boxes(
     *,
     thresholds: tuple[float, float] | None = None,
     use_labels: bool = True,
-    visible_only: bool = False,
+    visible_only: bool | None = None,
     skip_broken: bool = False,
     verbose: Verbosity = "auto",
 ) -> BoxReview:
@@ -165,7 +165,7 @@ def review_boxes(
             grade = None if one.frame.grades[place] == UNGRADED else int(one.frame.grades[place])
             said = {"label": names[label] if label >= 0 else one.frame.labels[place], "grade": grade}
             predicted = {"predicted": names[odds.argmax()]}
-            rows.append(place_of(one, row) | said | predicted | measures_of(one, row, model, visible_only))
+            rows.append(place_of(one, row) | said | predicted | measures_of(one, row, model))
             places.append((one.number, int(place)))
             labels.append(label)
             doubts.append(rounded(odds.max() - odds[label]) if label >= 0 else 0.0)

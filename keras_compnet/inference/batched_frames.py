@@ -9,10 +9,17 @@ from keras_compnet._backend.devices import to_numpy
 from keras_compnet._core import checks
 from keras_compnet._core.types import Tensor
 from keras_compnet.inference.explaining import one_hot_or_none
-from keras_compnet.inference.frames import FramePass, context_size_of
+from keras_compnet.inference.frames import FramePass, Learnt
 from keras_compnet.inference.network import Network, Outputs
+from keras_compnet.layers.depth_order import InstanceMasks
+from keras_compnet.layers.mask_head import GRID, given_planes
 from keras_compnet.structures import geometry, letterbox
 from keras_compnet.structures.explanations import FrameExplanation
+
+# Keeps a sliver between two outlines that nearly agree from counting as hidden.
+_SLIVER = 0.05
+# The mask head's maps are generous, for want of what a given mask tells.
+_CAUTION = 0.5
 
 
 def _rows_of(parts: Tensor, rows: slice | np.ndarray) -> Tensor:
@@ -20,9 +27,33 @@ def _rows_of(parts: Tensor, rows: slice | np.ndarray) -> Tensor:
 
 
 class BatchedFramePass(FramePass):
-    def __init__(self, network: Network, frame: np.ndarray, batch_size: int) -> None:
-        super().__init__(network, context_size_of(network), frame, geometry.bounds(frame))
-        self.batch_size = batch_size
+    def __init__(self, network: Network, frame: np.ndarray, masks: np.ndarray | None, batch_size: int) -> None:
+        super().__init__(network, Learnt.of(network), frame, geometry.bounds(frame))
+        self.batch_size, self.masks = batch_size, masks
+        if masks is not None:
+            self.known, self.union = masks.max(axis=(1, 2), keepdims=True), masks.max(axis=0)
+
+    def given(self, rows: Tensor, contexts: Tensor) -> Tensor:
+        if self.masks is None:
+            return super().given(rows, contexts)
+        own = np.stack([geometry.crop(self.masks[row], box, GRID) for row, box in zip(rows, contexts, strict=True)])
+        every = np.stack([geometry.crop(self.union, box, GRID) for box in contexts])
+        return given_planes(own, np.maximum(every - own, 0), self.known[rows])
+
+    def completed(self, masks: InstanceMasks) -> InstanceMasks:
+        if self.masks is None:
+            return masks
+        seen = np.stack(
+            [geometry.crop(*one, masks.amodal.shape[1:]) for one in zip(self.masks, masks.boxes, strict=True)]
+        )
+        # Of what is not seen, the share that is the object.
+        unseen = _CAUTION * masks.amodal * masks.hidden
+        unseen = (1 - seen) * unseen / (unseen + 1 - masks.amodal + _SLIVER)
+        amodal, hidden = seen + unseen, unseen / np.maximum(seen + unseen, 1e-6)
+        return InstanceMasks(masks.boxes, self.kept(amodal, masks.amodal), self.kept(hidden, masks.hidden))
+
+    def kept(self, completed: Tensor, settled: Tensor) -> Tensor:
+        return settled if self.masks is None else np.where(self.known, completed, settled)
 
     def crop(self, boxes: Tensor, canvas: Sequence[int], sizes: Tensor = None) -> Tensor:
         """By Pillow itself, since a graph would be compiled for each size of frame on JAX."""
@@ -54,13 +85,20 @@ def explain_boxes(
     frame: np.ndarray,
     boxes: np.ndarray,
     labels: np.ndarray | None,
+    masks: np.ndarray | None,
     visible_only: bool,
     batch_size: int,
 ) -> FrameExplanation:
-    frame_pass, judged = BatchedFramePass(network, frame, batch_size), one_hot_or_none(labels, network.head.num_classes)
-    # Without boxes, the whole frame gives the shapes and types of the result.
-    found = frame_pass(boxes, judged, visible_only) if len(boxes) else frame_pass(frame_pass.bounds[None], None, False)
+    frame_pass = BatchedFramePass(network, frame, masks, batch_size)
+    if len(boxes):
+        found = frame_pass(
+            boxes, one_hot_or_none(labels, network.head.num_classes), visible_only, np.arange(len(boxes))
+        )
+    else:
+        # The whole frame gives the shapes and types of the result.
+        found = frame_pass(frame_pass.bounds[None], None, False)
     checks.finite_scores(found["probabilities"])
     for name, dtype in {"labels": int, "occluded_by": int, "truncated_fraction": np.float32}.items():
         found[name] = found[name].astype(dtype)
-    return FrameExplanation(boxes=boxes, frame_size=frame.shape[:2], **_rows_of(found, slice(len(boxes))))
+    found = _rows_of(found, slice(len(boxes)))
+    return FrameExplanation(boxes=boxes, frame_size=frame.shape[:2], given_masks=masks, **found)

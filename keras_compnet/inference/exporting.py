@@ -15,7 +15,7 @@ from keras_compnet._backend import devices, fusing
 from keras_compnet._core import math
 from keras_compnet._core.types import Tensor
 from keras_compnet.backbones.extractor import in_float32
-from keras_compnet.inference.frames import FramePass, context_size_of
+from keras_compnet.inference.frames import FramePass, Learnt
 from keras_compnet.inference.network import Network, Outputs
 from keras_compnet.layers.base import Float32Layer
 from keras_compnet.structures import geometry
@@ -79,7 +79,7 @@ def _crop_model(network: Network, signature: Signature) -> tuple[list[Tensor], O
 
 
 def _frame_model(network: Network, signature: Signature) -> tuple[list[Tensor], Outputs]:
-    context_size = context_size_of(network)
+    learnt = Learnt.of(network)
 
     def serve(frame: Tensor, boxes: Tensor) -> Outputs:
         count, (height, width) = ops.shape(boxes)[0], ops.shape(frame)[:2]
@@ -91,7 +91,7 @@ def _frame_model(network: Network, signature: Signature) -> tuple[list[Tensor], 
         boxes = ops.clip(ops.where(ops.isnan(boxes), 0.0, boxes), -_FAR, _FAR)
         valid = ops.logical_and(finite, geometry.shared_area(boxes, bounds) > 0)
         boxes = ops.where(valid[:, None], boxes, np.array([0, 0, 1e-3, 1e-3], "float32"))
-        found = FramePass(network, context_size, frame, bounds)(boxes, None, signature.visible_only)
+        found = FramePass(network, learnt, frame, bounds)(boxes, None, signature.visible_only)
         amodal, hidden = found.pop("amodal_maps"), found.pop("hidden_maps")
         found |= {"visible_masks": ops.minimum(amodal, 1 - hidden), "hidden_masks": ops.minimum(amodal, hidden)}
         found |= {"amodal_masks": amodal, "occluded_by": ops.cast(found["occluded_by"], "int32")}

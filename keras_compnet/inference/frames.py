@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
 import keras
 import numpy as np
@@ -12,26 +13,31 @@ from keras_compnet._core import math
 from keras_compnet._core.types import Tensor
 from keras_compnet.backbones.caching import features_of
 from keras_compnet.backbones.shrinking import at_size
+from keras_compnet.backbones.stages import with_stages
 from keras_compnet.inference.network import Network, Outputs
-from keras_compnet.layers import auxiliary_classifier
 from keras_compnet.layers.box_crop import BoxCrop
-from keras_compnet.layers.depth_order import InstanceMasks, overlap
-from keras_compnet.layers.mask_head import MARGIN
+from keras_compnet.layers.box_head import MASKS, NOTHING
+from keras_compnet.layers.depth_order import NEIGHBOURS, InstanceMasks, overlap
+from keras_compnet.layers.mask_head import FAR_BOX, GRID, MARGIN, Layout, nearness
 from keras_compnet.layers.shape_priors import PATCH_MARGIN, PATCH_SIZE, SIZE
 from keras_compnet.structures import geometry, letterbox
 
-# A box is compared with this many others, those that overlap it most, so that the cost is linear.
-NEIGHBOURS = 16
 # A visible box grows over an edge that is at least this likely to cut the object.
 _LIKELY_CUT = 0.3
 # A box is scored again if others cover this share of it, and if this much would be left to score.
 _WORTH_RESCORING, _LEAST_LEFT = 0.05, 0.1
+# The second look at a visible box moves an edge by at most this share.
+_MOST_CORRECTION = 0.2
+# Between these sides, in pixels, a box's own pixels begin to say what is hidden.
+_TOO_SMALL, _LARGE_ENOUGH = 4, 10
+# The compositional head's map is the weaker of the two, but its mistakes are other ones.
+_EVIDENCE_WEIGHT = 0.15
+# Real occluders are harder to tell from background than pasted ones, and blurred masks leave some doubt everywhere.
+_AMODAL_BIAS, _SHARPENING = 1.25, 1.5
 
 
-def _inspect(
-    network: Network, images: Tensor, sizes: Tensor, contexts: Tensor, boxes: Tensor, judged: Tensor
-) -> Outputs:
-    """What each box shows by itself. `contexts` are the boxes with their margins, if the box head has learnt."""
+def _classify(network: Network, images: Tensor, sizes: Tensor, judged: Tensor) -> tuple[Outputs, Tensor]:
+    """What each crop shows, with the map of the class that it is `judged` for; and the map of its best class."""
     found = network.forward(images, None, sizes, judged, explain=True)
     features, hidden = found["features"], math.resize(found["occlusion"], SIZE)
     labels = math.index_of_maximum(
@@ -40,29 +46,60 @@ def _inspect(
     if sizes is not None:
         features = [letterbox.align(grid, letterbox.extents_of(sizes, network.image_shape)) for grid in features]
     seen = {"logits": found["logits"], "unknown_score": found["unknown_score"], "labels": labels, "features": features}
-    if contexts is None:
-        return seen | {"hidden": hidden, "truncation": 0 * boxes, "deltas": 0 * boxes}
     best = hidden if judged is None else math.resize(network.judge(features, explain=True)["occlusion"], SIZE)
+    return seen | {"hidden": hidden}, best
+
+
+def _inspect(
+    network: Network, images: Tensor, sizes: Tensor, judged: Tensor, contexts: Tensor, boxes: Tensor
+) -> Outputs:
+    """Without a mask head. `contexts` are the boxes with their margins, if there is a coarse head."""
+    seen, best = _classify(network, images, sizes, judged)
+    if contexts is None:
+        return seen | {"truncation": 0 * boxes, "growth": 0 * boxes}
     around = features_of(at_size(network.extractor, tuple(contexts.shape[1:3])), contexts)
-    inputs = network.box_head.inputs(around, boxes, labels)
-    read = network.box_head(inputs, best)
+    read = network.box_head.coarse_maps(around, boxes, seen["labels"], best)
     # What the best class explains and the given one cannot is something else, in front.
-    read["hidden"] = 1 - (1 - read["hidden"]) * (1 - ops.relu(hidden - best))
-    return seen | read | {"pooled": auxiliary_classifier.pooled(inputs)}
+    return seen | read | {"hidden": 1 - (1 - read["hidden"]) * (1 - ops.relu(seen["hidden"] - best))}
 
 
-def amodal_masks(
+def _outline(
     network: Network, patches: Tensor, bounds: Tensor, spans: Tensor, wholes: Tensor, labels: Tensor, hidden: Tensor
 ) -> Tensor:
-    """`spans` are the parts of the boxes `wholes` that lie in `bounds`."""
+    """Amodal masks without a mask head. `spans` are the parts of the boxes `wholes` that lie in `bounds`."""
     priors = network.box_head.shape_priors
     shapes = geometry.resampled(priors.of(labels)[0], wholes[:, None], spans[:, None], SIZE)
     in_frame = geometry.covered(bounds, geometry.grown(spans, PATCH_MARGIN), PATCH_SIZE)
-    return priors(shapes, patches, in_frame, hidden, ops.mean(shapes, axis=1))[0]
+    return priors(shapes, patches, in_frame, hidden)
 
 
-def _settle(network: Network, own: InstanceMasks, neighbours: InstanceMasks, numbers: Tensor) -> Outputs:
-    return network.box_head.depth_order(own, neighbours, numbers)
+def _segment(
+    network: Network, images: Tensor, sizes: Tensor, judged: Tensor, contexts: Tensor, layout: Layout, given: Tensor
+) -> Outputs:
+    (seen, best), head = _classify(network, images, sizes, judged), network.box_head
+    stages = features_of(with_stages(network.extractor, tuple(contexts.shape[1:3])), contexts)
+    classes = ops.one_hot(seen["labels"], network.head.num_classes)
+    read = head.segment([*head.looks(stages, contexts, layout), given, classes], layout.windows)
+    return seen | read | {"windows": layout.windows, "unexplained": ops.relu(seen["hidden"] - best), "hidden": best}
+
+
+def _maps(network: Network, seen: Outputs, boxes: Tensor, spans: Tensor) -> list[Tensor]:
+    """The mask head's, over `spans`."""
+    windows = seen["windows"]
+    logits = geometry.resampled(seen["maps"], geometry.grown(windows, MARGIN)[:, None], spans[:, None], SIZE)
+    background, visible, hidden = ops.unstack(logits, 3, axis=1)
+    best, unexplained = (geometry.resampled(seen[name], windows, spans, SIZE) for name in ("hidden", "unexplained"))
+    odds = hidden - visible + _EVIDENCE_WEIGHT * math.logit(best, 1e-2)
+    amodal = ops.sigmoid(visible - background + ops.softplus(odds + _AMODAL_BIAS))
+    hidden = 1 - ops.sigmoid(-_SHARPENING * odds) * (1 - unexplained)
+    legible = (ops.min(geometry.sides(boxes), axis=1) - _TOO_SMALL) / (_LARGE_ENOUGH - _TOO_SMALL)
+    return [amodal, hidden * ops.clip(legible, 0, 1)[:, None, None]]
+
+
+def _settle(
+    network: Network, own: InstanceMasks, neighbours: InstanceMasks, numbers: Tensor, layout: Layout
+) -> Outputs:
+    return network.box_head.depth_order(own, neighbours, numbers, None if layout is None else layout.visible_only)
 
 
 def _rescore(network: Network, features: Tensor, covered: Tensor, judged: Tensor, logits: Tensor) -> Outputs:
@@ -85,12 +122,23 @@ def _conclude(
     }
 
 
-class FramePass:
-    """As one graph, for an export. `network` has `learnt`, and `context_size` is None unless its box head has too."""
+class Learnt(NamedTuple):
+    """What decides the graph, and so is read before it is traced."""
 
-    def __init__(self, network: Network, context_size: Sequence[int] | None, frame: Tensor, bounds: Tensor) -> None:
-        self.network = network if context_size is None else network.replace(refiner=None)
-        self.context_size, self.frame, self.bounds = context_size, frame, bounds
+    kind: int
+    context_size: tuple[int, ...]
+
+    @classmethod
+    def of(cls, network: Network) -> "Learnt":
+        return cls(network.box_head.kind, tuple(map(int, to_numpy(network.box_head.context_size))))
+
+
+class FramePass:
+    """As one graph, for an export. `network` has `learnt`, and `head` says what its box head has."""
+
+    def __init__(self, network: Network, head: Learnt, frame: Tensor, bounds: Tensor) -> None:
+        self.network = network if head.kind == NOTHING else network.replace(refiner=None)
+        self.head, self.frame, self.bounds = head, frame, bounds
 
     def crop(self, boxes: Tensor, canvas: Sequence[int], sizes: Tensor = None) -> Tensor:
         sizes = ops.ones_like(boxes[:, :2]) * np.array(canvas, "float32") if sizes is None else sizes
@@ -112,62 +160,101 @@ class FramePass:
 
         return keras.tree.map_structure(merged, function(*rows), otherwise)
 
-    def _inspect(self, boxes: Tensor, judged: Tensor) -> Outputs:
-        xp, size = geometry.namespace(boxes), self.network.image_shape[:2]
+    def given(self, rows: Tensor, contexts: Tensor) -> Tensor:
+        """`given_planes`. A graph takes no masks."""
+        return 0 * contexts[:, :1, None, None] + np.zeros((*GRID, 2), "float32")
+
+    def completed(self, masks: InstanceMasks) -> InstanceMasks:
+        """In agreement with the given masks."""
+        return masks
+
+    def kept(self, completed: Tensor, settled: Tensor) -> Tensor:
+        """The first for the boxes that were given a mask."""
+        return settled
+
+    def _look(self, windows: Tensor, layout: Layout, judged: Tensor, rows: Tensor) -> Outputs:
+        xp, size = geometry.namespace(windows), self.network.image_shape[:2]
         # As the loaders cut them, to the nearest pixel, unless that leaves none.
-        nearest = xp.round(boxes)
-        windows = xp.where(geometry.area(nearest)[:, None] > 0, nearest, geometry.whole_pixels(boxes))
+        nearest = xp.round(windows)
+        cuts = xp.where(geometry.area(nearest)[:, None] > 0, nearest, geometry.whole_pixels(windows))
         sizes = None
         if self.network.keep_aspect:
-            width, height = (geometry.sides(windows)[:, axis] for axis in (0, 1))
+            width, height = (geometry.sides(cuts)[:, axis] for axis in (0, 1))
             scale = xp.minimum(size[0] / height, size[1] / width)
             sizes = xp.maximum(xp.round(xp.stack([height * scale, width * scale], axis=1)), 1)
-        contexts = self.context_size and self.crop(geometry.grown(boxes, MARGIN), self.context_size)
-        return self.run(_inspect, self.crop(windows, size, sizes), sizes, contexts, boxes, judged)
+        crops, margins = (self.crop(cuts, size, sizes), sizes, judged), geometry.grown(windows, MARGIN)
+        contexts = None if self.head.kind == NOTHING else self.crop(margins, self.head.context_size)
+        if self.head.kind != MASKS:
+            return self.run(_inspect, *crops, contexts, windows)
+        return self.run(_segment, *crops, contexts, layout._replace(windows=windows), self.given(rows, margins))
 
-    def _masks(self, boxes: Tensor, spans: Tensor, wholes: Tensor, labels: Tensor, hidden: Tensor) -> InstanceMasks:
+    def _masks(self, seen: Outputs, boxes: Tensor, spans: Tensor, wholes: Tensor) -> InstanceMasks:
+        segmented = self.head.kind == MASKS
+        amodal, hidden = self.run(_maps, seen, boxes, spans) if segmented else (None, seen["hidden"])
         # What a box has grown by is hidden.
         hidden = 1 - (1 - hidden) * geometry.covered(boxes, spans, SIZE)
-        patches, bounds = self.crop(geometry.grown(spans, PATCH_MARGIN), PATCH_SIZE), self.bounds + 0 * spans
-        return InstanceMasks(spans, self.run(amodal_masks, patches, bounds, spans, wholes, labels, hidden), hidden)
+        if not segmented:
+            patches, bounds = self.crop(geometry.grown(spans, PATCH_MARGIN), PATCH_SIZE), self.bounds + 0 * spans
+            amodal = self.run(_outline, patches, bounds, spans, wholes, seen["labels"], hidden)
+        return InstanceMasks(spans, amodal, hidden)
 
-    def _settle(self, masks: InstanceMasks) -> Outputs:
-        xp = geometry.namespace(masks.boxes)
-        # Rows that meet no box, so that each has a full set of neighbours.
-        outside = xp.concatenate([0 * self.bounds[:2] - 2, 0 * self.bounds[:2] - 1])[None]
-        spare = (outside, 0 * masks.amodal[:1], 0 * masks.hidden[:1])
-        others = [xp.concatenate([part, *[row] * NEIGHBOURS]) for part, row in zip(masks, spare, strict=True)]
+    def _nearest(self, measure: Callable, boxes: Tensor) -> tuple[Tensor, Tensor]:
+        """The boxes with enough spare ones after them, and for each box the numbers of its neighbours among those."""
+        xp = geometry.namespace(boxes)
+        others = xp.concatenate([boxes, 0 * boxes[:1] + np.tile(FAR_BOX, (NEIGHBOURS, 1))])
 
-        def nearest(boxes: Tensor) -> Outputs:
-            shared = overlap(boxes[:, None], others[0][None])
-            numbers = xp.argsort(-shared, axis=1)[:, :NEIGHBOURS]
-            return {"numbers": xp.reshape(numbers, (-1, NEIGHBOURS)), "any": xp.max(shared, axis=1) > 0}
+        def nearest(some: Tensor) -> Tensor:
+            order = xp.argsort(-measure(some[:, None], others[None]), axis=1)
+            return xp.reshape(order[:, :NEIGHBOURS], (-1, NEIGHBOURS))
 
-        def settle(own: InstanceMasks, numbers: Tensor) -> Outputs:
-            return self.run(_settle, own, InstanceMasks(*(xp.take(part, numbers, axis=0) for part in others)), numbers)
+        return others, self.by_rows(nearest, boxes)
 
-        near = self.by_rows(nearest, masks.boxes)
-        alone = {"hidden": masks.hidden, "covered": 0 * masks.hidden, "occluded_by": 0 * masks.boxes[:, 0] - 1}
-        return self.where(near["any"], settle, (masks, near["numbers"]), alone)
+    def _layout(self, boxes: Tensor, visible_only: bool) -> Layout | None:
+        if self.head.kind != MASKS:
+            return None
+        xp = geometry.namespace(boxes)
+        near = xp.take(*self._nearest(nearness, boxes), axis=0)
+        near = xp.where(nearness(boxes[:, None], near)[..., None] > 0, near, 0 * near + FAR_BOX)
+        return Layout(boxes, boxes, self.bounds + 0 * boxes, near, 0 * boxes[:, 0] + float(visible_only))
 
-    def __call__(self, boxes: Tensor, judged: Tensor, visible_only: bool) -> Outputs:
-        """The fields of a `FrameExplanation`, for at least one box."""
+    def _settle(self, masks: InstanceMasks, layout: Layout | None) -> Outputs:
+        xp, (boxes, numbers) = geometry.namespace(masks.boxes), self._nearest(overlap, masks.boxes)
+        others = [boxes, *(xp.concatenate([maps, *[0 * maps[:1]] * NEIGHBOURS]) for maps in masks[1:])]
+
+        def settle(own: InstanceMasks, numbers: Tensor, layout: Layout | None) -> Outputs:
+            neighbours = InstanceMasks(*(xp.take(part, numbers, axis=0) for part in others))
+            return self.run(_settle, own, neighbours, numbers, layout)
+
+        meets = overlap(masks.boxes, xp.take(boxes, numbers[:, 0], axis=0)) > 0
+        alone = {"amodal": masks.amodal, "hidden": masks.hidden, "covered": 0 * masks.hidden}
+        alone["occluded_by"] = 0 * masks.boxes[:, 0] - 1
+        return self.where(meets, settle, (masks, numbers, layout), alone)
+
+    def __call__(self, boxes: Tensor, judged: Tensor, visible_only: bool, rows: Tensor = None) -> Outputs:
+        """The fields of a `FrameExplanation`, for at least one box. `rows` number the given masks."""
         xp, cut = geometry.namespace(boxes), geometry.cut_sides(boxes, self.bounds)
         spans = inside = geometry.intersection(boxes, self.bounds)
-        seen = self.by_rows(self._inspect, inside, judged)
+        facts = self._layout(inside, visible_only), judged, rows
+        seen = self.by_rows(self._look, inside, *facts)
         # Beyond the frame's edge a box is believed if it reaches there, and otherwise estimated.
-        stated, estimated = (
-            geometry.growth(inside, boxes),
-            xp.where(seen["truncation"] > _LIKELY_CUT, seen["deltas"], 0.0),
-        )
+        stated = geometry.growth(inside, boxes)
+        estimated = xp.where(seen["truncation"] > _LIKELY_CUT, xp.maximum(seen["growth"], 0.0), 0.0)
         growth = xp.where(stated > 0, stated, estimated if visible_only else xp.where(cut, estimated, 0.0))
         wholes, amodal_boxes = geometry.grown(inside, growth), boxes
         if visible_only:
-            spans = geometry.intersection(wholes, self.bounds)
+            spans, grew = geometry.intersection(wholes, self.bounds), xp.where(cut, 0.0, growth) > 0
+            seen = self.where(xp.any(grew, axis=1), self._look, (spans, *facts), seen)
+            if self.head.kind == MASKS:
+                again = geometry.grown(spans, xp.clip(seen["growth"], -_MOST_CORRECTION, _MOST_CORRECTION))
+                moved = xp.logical_and(grew, geometry.growth(spans, wholes) <= 0)
+                growth = xp.where(moved, xp.maximum(geometry.growth(inside, again), 0.0), growth)
+                wholes = geometry.grown(inside, growth)
+                spans = geometry.intersection(wholes, self.bounds)
             amodal_boxes = xp.where(stated > 0, boxes, spans)
-            seen = self.where(xp.max(xp.where(cut, 0.0, growth), axis=1) > 0, self._inspect, (spans, judged), seen)
-        masks = self.by_rows(self._masks, boxes, spans, wholes, seen["labels"], seen["hidden"])
-        settled = self._settle(masks)
+        maps = {name: part for name, part in seen.items() if name != "features"}
+        masks = self.completed(self.by_rows(self._masks, maps, boxes, spans, wholes))
+        settled = self._settle(masks, facts[0])
+        settled["hidden"] = self.kept(masks.hidden, settled["hidden"])
         share = xp.mean(settled["covered"], axis=(1, 2))
         scores = self.where(
             xp.logical_and(share > _WORTH_RESCORING, share < 1 - _LEAST_LEFT),
@@ -175,17 +262,13 @@ class FramePass:
             (seen["features"], settled["covered"], judged, seen["logits"]),
             {"logits": seen["logits"], "unknown_score": seen["unknown_score"]},
         )
-        rows = scores["logits"], seen.get("pooled"), masks.amodal, settled["hidden"], scores["unknown_score"]
+        rows = scores["logits"], seen.get("pooled"), settled["amodal"], settled["hidden"], scores["unknown_score"]
         return self.run(_conclude, *rows) | {
             "amodal_boxes": amodal_boxes,
             "truncated_fraction": xp.clip(1 - geometry.area(spans) / geometry.area(wholes), 0, 1),
             "occluded_by": settled["occluded_by"],
             "unknown_score": scores["unknown_score"],
             "mask_boxes": spans,
-            "amodal_maps": masks.amodal,
+            "amodal_maps": settled["amodal"],
             "hidden_maps": settled["hidden"],
         }
-
-
-def context_size_of(network: Network) -> tuple[int, ...] | None:
-    return tuple(map(int, to_numpy(network.box_head.context_size))) if network.box_head.ready else None

@@ -1,22 +1,25 @@
-"""A second opinion on a box's class: a linear one, but learnt behind the frames' own occluders, and with the margin."""
+"""A second opinion on a box's class: a linear one, but on its visible cells, and learnt from occluded boxes too."""
 
 from collections.abc import Sequence
 from typing import Any
 
 from keras import ops
 
+from keras_compnet._core import math
 from keras_compnet._core.types import Tensor
 from keras_compnet.layers.base import Float32Layer
 
-_ASPECT_WEIGHT = 1.5
+_ASPECT_WEIGHT = 3.0
 
 
-def pooled(inputs: Sequence[Tensor]) -> Tensor:
-    """From the mask head's inputs: each layer's mean over the middle of the box, the box's aspect, and a one."""
-    fine, coarse, known = inputs
-    means = [ops.mean(grid, axis=(1, 2)) for grid in (fine[:, 3:11, 3:11], coarse[:, 2:5, 2:5])]
-    aspect = known[:, 0, 0, 1:2]
-    return ops.concatenate([*means, _ASPECT_WEIGHT * aspect, ops.ones_like(aspect)], axis=1)
+def pooled(grids: Sequence[Tensor], visible: Tensor, aspects: Tensor) -> Tensor:
+    """Each grid's mean over the `visible` map, the log of the box's aspect, and a one."""
+    means = []
+    for grid in grids:
+        weights = math.regrid(visible[..., None], int(grid.shape[1])) + 1e-3
+        means.append(ops.sum(grid * weights, axis=(1, 2)) / ops.sum(weights, axis=(1, 2)))
+    aspect = _ASPECT_WEIGHT * ops.clip(aspects, -2, 2)[:, None]
+    return ops.concatenate([*means, aspect, ops.ones_like(aspect)], axis=1)
 
 
 class AuxiliaryClassifier(Float32Layer):

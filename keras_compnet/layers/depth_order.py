@@ -10,7 +10,14 @@ from keras_compnet.layers.base import Float32Layer
 from keras_compnet.structures import geometry
 
 FEATURES = 5
-_SAMPLES, _NEAR, _APPEARANCE_WEIGHT = (12, 12), 0.1, 0.5
+# A box is compared with this many others, those that overlap it most, so that the cost is linear.
+NEIGHBOURS = 16
+_SAMPLES, _NEAR, _APPEARANCE_WEIGHT, _WITHIN = (12, 12), 0.1, 0.5, 4.0
+# Log odds that move a mask head's maps: hidden where a nearer object is seen, not so where a farther one lies, and
+# there at all where a nearer object leaves no background to be seen.
+_UNDER_NEARER, _OVER_FARTHER, _GOES_ON = 8.0, 3.0, 2.0
+# Under a nearer object, a mask head is never surer than this of seeing its own.
+_LEAST_DOUBT = 0.003
 # A box is named as the occluder if it covers this share of an object. Learnt masks run small, so any touch counts.
 _LEAST_COVER = 0.002
 # Boxes with a higher IoU are a detector's two reports of one object.
@@ -25,11 +32,15 @@ class InstanceMasks(NamedTuple):
     hidden: Tensor  # the probability that it is hidden, if it is there
 
 
+def same_object(first: Tensor, second: Tensor) -> Tensor:
+    shared = geometry.shared_area(first, second)
+    return shared > _SAME_OBJECT * (geometry.area(first) + geometry.area(second) - shared)
+
+
 def overlap(first: Tensor, second: Tensor) -> Tensor:
     """The area that two boxes share, or zero if they hold the same object."""
     shared = geometry.shared_area(first, second)
-    union = geometry.area(first) + geometry.area(second) - shared
-    return geometry.namespace(shared).where(shared > _SAME_OBJECT * union, 0.0, shared)
+    return geometry.namespace(shared).where(same_object(first, second), 0.0, shared)
 
 
 def layout_features(first: Tensor, second: Tensor) -> Tensor:
@@ -39,6 +50,13 @@ def layout_features(first: Tensor, second: Tensor) -> Tensor:
     edges = (first - second) / xp.concatenate([scale, scale], axis=-1)
     larger = xp.log(geometry.area(first) / geometry.area(second))
     return xp.tanh(xp.concatenate([edges, larger[..., None]], axis=-1))
+
+
+def prior_odds(first: Tensor, second: Tensor, kernel: Tensor, visible_only: Tensor) -> Tensor:
+    """That the first is in front. What is seen all within another's box is seldom behind that."""
+    xp, shared = geometry.namespace(first, second, kernel), geometry.shared_area(first, second)
+    within = [xp.square(xp.square(shared / geometry.area(box))) for box in (first, second)]
+    return xp.sum(layout_features(first, second) * kernel, axis=-1) + _WITHIN * visible_only * (within[0] - within[1])
 
 
 def appearance_odds(first: InstanceMasks, second: InstanceMasks) -> Tensor:
@@ -51,6 +69,11 @@ def appearance_odds(first: InstanceMasks, second: InstanceMasks) -> Tensor:
     return _APPEARANCE_WEIGHT * math.weighted_mean(odds[1] - odds[0], weights + 1e-3)
 
 
+def _moved(chances: Tensor, log_odds: Tensor) -> Tensor:
+    raised = chances * ops.exp(log_odds)
+    return raised / (raised + ops.relu(1 - chances))
+
+
 class DepthOrder(Float32Layer):
     """Holds the prior on which box is in front, as weights on `layout_features`."""
 
@@ -59,24 +82,39 @@ class DepthOrder(Float32Layer):
         self.kernel = self.add_state("kernel", (FEATURES,), "zeros")
         self.built = True
 
-    def call(self, own: InstanceMasks, neighbours: InstanceMasks, numbers: Tensor) -> dict[str, Tensor]:
-        """For `B` boxes with `(B, K)` neighbours, which have `numbers`.
+    def call(
+        self, own: InstanceMasks, neighbours: InstanceMasks, numbers: Tensor, visible_only: Tensor = None
+    ) -> dict[str, Tensor]:
+        """For `B` boxes with `(B, K)` neighbours, which have `numbers`. Only a mask head's come with `visible_only`.
 
-        It gives where each is `hidden`, where it is `covered` by the others, and the one that hides most of it, or -1.
+        It gives each one's maps, where it is `covered` by the others, and the one that hides most of it, or -1.
         """
-        one = InstanceMasks(*(part[:, None] for part in own))
-        prior = ops.sum(layout_features(neighbours.boxes, one.boxes) * self.kernel, axis=-1)
-        behind = ops.sigmoid(appearance_odds(neighbours, one) + prior)[..., None, None]
+        one, size = InstanceMasks(*(part[:, None] for part in own)), own.amodal.shape[1:]
+        kind = 0.0 if visible_only is None else visible_only[:, None]
+        odds = appearance_odds(neighbours, one) + prior_odds(neighbours.boxes, one.boxes, self.kernel, kind)
+        behind = ops.sigmoid(odds)[..., None, None]
         meets = ops.cast(overlap(one.boxes, neighbours.boxes) > 0, "float32")[..., None, None]
-        theirs = meets * geometry.resampled(neighbours.amodal, neighbours.boxes, one.boxes, own.amodal.shape[1:])
-        free = ops.prod(1 - theirs * ops.clip(2 * behind - 0.5, 0, 1), axis=1)
-        # What looked like an occluder there may be the object behind.
-        hidden = own.hidden * ops.prod(1 - theirs * ops.clip(1 - 2 * behind, 0, 1), axis=1)
-        in_front = theirs * ops.cast(behind > 0.5, "float32")
-        shares = math.weighted_mean(in_front, one.amodal)
+        theirs = meets * geometry.resampled(neighbours.amodal, neighbours.boxes, one.boxes, size)
+        nearer, surely = ops.cast(behind > 0.5, "float32"), ops.clip(2 * behind - 0.5, 0, 1)
+        claims = in_front = theirs * nearer
+        if visible_only is None:
+            # What looked like an occluder there may be the object behind.
+            hidden = own.hidden * ops.prod(1 - theirs * ops.clip(1 - 2 * behind, 0, 1), axis=1)
+            amodal, hidden = own.amodal, 1 - (1 - hidden) * ops.prod(1 - theirs * surely, axis=1)
+        else:
+            # The power leaves out a blurred border, which would eat into what is left of the object behind.
+            seen = ops.square(ops.square(neighbours.amodal * (1 - neighbours.hidden)))
+            under = ops.max(meets * surely * geometry.resampled(seen, neighbours.boxes, one.boxes, size), axis=1)
+            over = ops.max(theirs * (1 - surely), axis=1)
+            amodal = _moved(own.amodal, _GOES_ON * under)
+            hidden = _moved(ops.maximum(own.hidden, _LEAST_DOUBT * under), _UNDER_NEARER * under - _OVER_FARTHER * over)
+            # Two masks may stop short of each other, and what is hidden in a nearer box is most likely hidden by it.
+            claims = in_front + 0.2 * meets * nearer * geometry.coverage(neighbours.boxes, one.boxes, size) * one.hidden
+        shares = math.weighted_mean(claims, one.amodal)
         occluder = ops.sum(math.first_maximum(shares) * ops.cast(numbers, "float32"), axis=1)
         return {
-            "hidden": 1 - (1 - hidden) * free,
+            "amodal": amodal,
+            "hidden": hidden,
             "covered": ops.max(in_front, axis=1),
             "occluded_by": ops.where(ops.max(shares, axis=1) >= _LEAST_COVER, occluder, -1.0),
         }

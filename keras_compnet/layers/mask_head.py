@@ -1,7 +1,7 @@
-"""A small network on the features of a box and its margin: where is the object hidden, and is the box too short?"""
+"""A small U-Net on a box and its margin: where is the object seen, where is it hidden, and is the box too short?"""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import keras
 import numpy as np
@@ -10,78 +10,111 @@ from keras import ops
 from keras_compnet._core import math
 from keras_compnet._core.types import Shape, Tensor
 from keras_compnet.layers.base import Float32Layer
+from keras_compnet.layers.depth_order import prior_odds, same_object
+from keras_compnet.structures import geometry
 
-MARGIN, GRID = 0.25, 14
-# The log ratio by which an object typically reaches beyond an edge that cuts it.
-_TYPICAL_DELTA = 0.35
-_CHANNELS, _WIDTH, _DROPOUT = 128, 32, 0.3
-
-
-def compressed(features: Tensor) -> Tensor:
-    return ops.sign(features) * ops.sqrt(ops.abs(features))
-
-
-class Projection(Float32Layer):
-    """Takes one feature layer to its leading axes, partly whitened, on a grid of `side` cells."""
-
-    def __init__(self, channels: int, side: int, **kwargs: Any) -> None:
-        super().__init__(**kwargs)
-        self.side, self.units, self.built = side, min(channels, _CHANNELS), True
-        self.centre = self.add_state("centre", (channels,), "zeros")
-        self.axes = self.add_state("axes", (channels, self.units), "zeros")
-
-    def call(self, features: Tensor) -> Tensor:
-        planes = ops.transpose(ops.matmul(compressed(features) - self.centre, self.axes), (0, 3, 1, 2))
-        matrices = (
-            (math.area_matrix if size > self.side else math.interpolation_matrix)(size, self.side)
-            for size in features.shape[1:3]
-        )
-        return ops.transpose(math.resample_planes(planes, *matrices), (0, 2, 3, 1))
+MARGIN = 0.25
+SIDES = (32, 16, 8, 4)
+GRID = SIDES[0], SIDES[0]
+# The last axis of its maps.
+BACKGROUND, VISIBLE, HIDDEN = range(3)
+# It stands for a missing neighbour.
+FAR_BOX = np.array([-1e5, -1e5, -9e4, -9e4], "float32")
+_WIDTHS, _GIST, _LAYOUT_PLANES, _COLOUR_PLANES, _DROPOUT = (24, 40, 64, 64), 96, 8, 12, 0.15
+_ACROSS = np.tile(np.linspace(-1, 1, SIDES[0], dtype="float32"), (SIDES[0], 1))
 
 
-def _halved(grid: Tensor) -> Tensor:
-    return ops.average_pool(grid, 2, 2, "same", data_format="channels_last")
+class Layout(NamedTuple):
+    """What is known of some boxes before their pixels are read."""
+
+    windows: Tensor  # the boxes that the head looks at, with `MARGIN`
+    boxes: Tensor  # as they were given
+    bounds: Tensor  # of the frame
+    neighbours: Tensor  # (B, K, 4)
+    visible_only: Tensor  # (B,)
+
+    def planes(self, order_prior: Tensor) -> Tensor:
+        xp, contexts = geometry.namespace(*self, order_prior), geometry.grown(self.windows, MARGIN)
+        odds = prior_odds(self.neighbours, self.boxes[:, None], order_prior, self.visible_only[:, None])
+        in_front = (1 + xp.tanh(odds / 2))[..., None] / 2
+        rows, columns = geometry.plain_profiles(self.neighbours, contexts[:, None], GRID)
+        front, behind = (xp.matmul(xp.swapaxes(rows * share, 1, 2), columns) for share in (in_front, 1 - in_front))
+        in_frame, in_box = (geometry.coverage(one, contexts, GRID) for one in (self.bounds, self.boxes))
+        scalars = self.visible_only, xp.clip(geometry.log_aspect(self.windows), -2, 2)
+        constants = [0 * in_box + one for one in (*(x[:, None, None] for x in scalars), _ACROSS, _ACROSS.T.copy())]
+        return xp.stack([xp.minimum(front, 1), xp.minimum(behind, 1), 1 - in_frame, in_box, *constants], axis=-1)
 
 
-def _resized(grid: Tensor, side: int) -> Tensor:
-    return ops.image.resize(grid, (side, side), data_format="channels_last")
+def nearness(boxes: Tensor, others: Tensor) -> Tensor:
+    """The area of another object's box that the head sees when it looks at a box."""
+    shared = geometry.shared_area(geometry.grown(boxes, MARGIN), others)
+    return geometry.namespace(shared).where(same_object(boxes, others), 0.0, shared)
+
+
+def colours(images: Tensor) -> Tensor:
+    """Two by two pixels for each cell."""
+    side = SIDES[0]
+    pixels = math.regrid(ops.cast(images, "float32") / 64 - 2, 2 * side)
+    blocks = ops.transpose(ops.reshape(pixels, (-1, 2, side, 6)), (0, 2, 1, 3))
+    return ops.reshape(blocks, (-1, side, side, _COLOUR_PLANES))
+
+
+def given_planes(own: np.ndarray, others: np.ndarray, known: np.ndarray | bool) -> np.ndarray:
+    """From a segmenter's visible masks: an object's `own`, if that is `known`, and those of the `others`."""
+    return np.stack([(2 * own - 1) * known, others], axis=-1)
+
+
+def to_deltas(growth: Tensor) -> Tensor:
+    xp = geometry.namespace(growth)
+    return xp.sign(growth) * xp.log1p(xp.abs(growth))
+
+
+def to_growth(deltas: Tensor) -> Tensor:
+    return ops.sign(deltas) * (ops.exp(ops.minimum(ops.abs(deltas), 2.2)) - 1)
+
+
+def _doubled(grid: Tensor) -> Tensor:
+    return ops.image.resize(grid, (2 * int(grid.shape[1]),) * 2, data_format="channels_last")
 
 
 class MaskHead(Float32Layer):
-    """Takes a fine and a coarse projection, and three planes of what the class and the box lead one to expect.
+    """It takes a projection for each of `SIDES`, `colours`, `Layout.planes`, `given_planes`, and one-hot classes.
 
-    It gives, over the box and its margin, the log odds that a cell is hidden; and for each edge, the log odds that it
-    cuts the object, and the log ratio by which the object then reaches beyond it. Only with a `seed` can it be trained.
+    In the last two, zeros say nothing. It gives the logits of each cell, and for each edge the log odds that it cuts
+    the object and the delta from the window to the whole box. Only with a `seed` can it be trained.
     """
 
-    def __init__(self, channels: Sequence[int], seed: int | None = None, **kwargs: Any) -> None:
+    def __init__(self, num_classes: int, channels: Sequence[int], seed: int | None = None, **kwargs: Any) -> None:
         super().__init__(**kwargs)
-        shapes: dict[str, Shape] = {
-            "fine": (channels[0], _WIDTH),
-            "known": (3, _WIDTH),
-            "coarse": (channels[1], _WIDTH),
-            **dict.fromkeys(["near", "far", "merged"], (3, 3, _WIDTH, _WIDTH)),
-            "gist": (16 * _WIDTH, 2 * _WIDTH),
-            "expected": (2 * _WIDTH, 16 * _WIDTH),
-            "hidden": (_WIDTH, 1),
-            "edges": (18 * _WIDTH, 8),
-        }
+        widths, cells = _WIDTHS, SIDES[-1] ** 2
+        shapes: dict[str, Shape] = {"down_0": (3, 3, _COLOUR_PLANES + _LAYOUT_PLANES + 2, widths[0])}
+        for level, width in enumerate(widths):
+            shapes[f"stage_{level}"] = channels[level], width
+            if level:
+                shapes[f"down_{level}"] = 3, 3, widths[level - 1], width
+                shapes[f"narrow_{level}"] = width, widths[level - 1]
+                shapes[f"up_{level}"] = 3, 3, widths[level - 1], widths[level - 1]
+        shapes |= {"gist": (cells * widths[-1], _GIST), "shape": (_GIST, cells * widths[-1])}
+        shapes |= {"maps": (widths[0], 3), "edges": (_GIST + cells * widths[1], 8)}
         learns = seed is not None
         seeds = np.random.default_rng(seed).integers(2**31, size=len(shapes)).tolist()
         for (name, shape), own_seed in zip(shapes.items(), seeds, strict=True):
-            start = keras.initializers.VarianceScaling(1 / 3, distribution="uniform", seed=own_seed)
-            setattr(
-                self, f"{name}_kernel", self.add_state(f"{name}_kernel", shape, start if learns else "zeros", learns)
-            )
+            scale = 0.05 if name in ("maps", "edges") else 1.0
+            start = keras.initializers.VarianceScaling(scale, distribution="uniform", seed=own_seed)
+            kernel = self.add_state(f"{name}_kernel", shape, start if learns else "zeros", learns)
+            setattr(self, f"{name}_kernel", kernel)
             setattr(self, f"{name}_bias", self.add_state(f"{name}_bias", shape[-1:], "zeros", learns))
+        # A gain and a shift of each level's channels.
+        self.embeddings = self.add_state("embeddings", (num_classes, 2, sum(widths)), "zeros", learns)
         self.seed_generator = keras.random.SeedGenerator(seed) if learns else None
         self.built = True
 
-    def _linear(self, name: str, x: Tensor) -> Tensor:
+    def _linear(self, name: str, x: Tensor, strides: int = 1) -> Tensor:
         kernel, bias = getattr(self, f"{name}_kernel"), getattr(self, f"{name}_bias")
-        if len(kernel.shape) == 2:
-            return ops.matmul(x, kernel) + bias
-        return ops.conv(x, kernel, padding="same", data_format="channels_last") + bias
+        if len(kernel.shape) == 4:
+            return ops.conv(x, kernel, strides, "same", data_format="channels_last") + bias
+        flat = ops.matmul(ops.reshape(x, (-1, kernel.shape[0])), kernel) + bias
+        return ops.reshape(flat, (-1, *x.shape[1:-1], kernel.shape[1]))
 
     def _dropped(self, x: Tensor) -> Tensor:
         if self.seed_generator is None:
@@ -89,15 +122,22 @@ class MaskHead(Float32Layer):
         return keras.random.dropout(x, _DROPOUT, (None, *[1] * (len(x.shape) - 2), None), self.seed_generator)
 
     def call(self, inputs: Sequence[Tensor]) -> list[Tensor]:
-        fine, coarse, known = inputs
-        cells = self._linear("fine", self._dropped(fine)) + self._linear("known", known)
-        grid = ops.relu(_halved(ops.relu(cells)) + self._linear("coarse", self._dropped(coarse)))
-        for name in ("near", "far"):
-            grid = grid + ops.relu(self._linear(name, grid))
-        layout = self._dropped(ops.reshape(_halved(grid), (-1, 16 * _WIDTH)))
-        gist = ops.relu(self._linear("gist", layout))
-        expected = ops.reshape(self._linear("expected", gist), (-1, 4, 4, _WIDTH))
-        grid = self._linear("merged", grid + _resized(expected, GRID // 2))
-        hidden = self._linear("hidden", ops.relu(_resized(grid, GRID) + cells))
-        edges = self._linear("edges", ops.concatenate([gist, layout], axis=1))
-        return [hidden[..., 0], edges[:, :4], edges[:, 4:] / 4 + _TYPICAL_DELTA]
+        *stages, pixels, planes, given, classes = inputs
+        # Class by class, they take few steps, so these are longer.
+        styles = 3 * ops.matmul(classes, ops.reshape(self.embeddings, (classes.shape[-1], -1)))
+        gains, shifts = ops.split(styles[:, None, None], 2, axis=-1)
+        grid, skips = ops.concatenate([pixels, 2 * planes, 2 * given], axis=-1), []
+        for level, stage in enumerate(stages):
+            own = slice(sum(_WIDTHS[:level]), sum(_WIDTHS[: level + 1]))
+            grid = self._linear(f"down_{level}", grid, 2 if level else 1)
+            grid = grid + self._linear(f"stage_{level}", self._dropped(stage) if level else stage)
+            grid = ops.relu(grid * (1 + gains[..., own]) + shifts[..., own])
+            skips.append(grid)
+        gist = ops.relu(self._linear("gist", self._dropped(ops.reshape(grid, (-1, SIDES[-1] ** 2 * _WIDTHS[-1])))))
+        grid = grid + ops.reshape(self._linear("shape", gist), (-1, *grid.shape[1:]))
+        for level in (3, 2, 1):
+            grid = skips[level - 1] + _doubled(self._linear(f"narrow_{level}", grid))
+            grid = skips[level - 1] = ops.relu(self._linear(f"up_{level}", grid))
+        pooled = ops.average_pool(skips[1], SIDES[1] // SIDES[-1], data_format="channels_last")
+        edges = self._linear("edges", ops.concatenate([gist, ops.reshape(pooled, (-1, 16 * _WIDTHS[1]))], axis=1))
+        return [self._linear("maps", grid), ops.concatenate([edges[:, :4], edges[:, 4:] / 4], axis=1)]

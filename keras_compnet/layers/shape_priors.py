@@ -1,4 +1,7 @@
-"""Each class's shapes, and a box's amodal mask by them: what lies in a box and is unlike its margin is the object."""
+"""A box's amodal mask without a mask head: what lies in it and is unlike its margin is the object.
+
+The shapes are plain ones, unless a file of formats 6 to 8 brings those of its classes.
+"""
 
 from typing import Any
 
@@ -52,9 +55,10 @@ class ShapePriors(Float32Layer):
     def of(self, labels: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         return tuple(ops.take(weight, labels, axis=0) for weight in (self.shapes, self.aspects, self.known))
 
-    def call(self, shapes: Tensor, patches: Tensor, in_frame: Tensor, hidden: Tensor, guess: Tensor) -> list[Tensor]:
-        """Each box's amodal mask, and, one-hot, which of its `shapes` that is: the best for its visible colours."""
-        odds, shapes = _colour_odds(patches, in_frame, guess, hidden), _SHAPE_FLOOR + (1 - 2 * _SHAPE_FLOOR) * shapes
+    def call(self, shapes: Tensor, patches: Tensor, in_frame: Tensor, hidden: Tensor) -> Tensor:
+        """By that one of each box's `shapes` which suits its visible colours best."""
+        odds = _colour_odds(patches, in_frame, ops.mean(shapes, axis=1), hidden)
+        shapes = _SHAPE_FLOOR + (1 - 2 * _SHAPE_FLOOR) * shapes
         chosen = math.first_maximum(ops.sum(ops.log(1 + shapes * (ops.exp(odds[:, None]) - 1)), axis=(2, 3)))
         prior = math.logit(ops.sum(shapes * chosen[:, :, None, None], axis=1))
-        return [ops.sigmoid(prior + math.resample(odds, _SMOOTH, _SMOOTH)), chosen]
+        return ops.sigmoid(prior + math.resample(odds, _SMOOTH, _SMOOTH))

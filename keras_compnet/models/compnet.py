@@ -31,7 +31,7 @@ from keras_compnet._core.types import (
 from keras_compnet._inputs import reading
 from keras_compnet._inputs.adapter import Data, DataAdapter
 from keras_compnet._inputs.class_order import DataClasses
-from keras_compnet._inputs.frames import checked_boxes, checked_frame, instance_bank_of
+from keras_compnet._inputs.frames import checked_boxes, checked_frame, checked_masks, instance_bank_of
 from keras_compnet._inputs.labels import class_weights, judged_classes
 from keras_compnet.backbones.caching import Cache, as_cache
 from keras_compnet.backbones.extractor import copy_extractor
@@ -130,6 +130,11 @@ class CompNet(keras.Model):
     @property
     def rejection_threshold(self) -> float | None:
         return value if (value := float(devices.to_numpy(self.head.novelty.threshold))) < NO_THRESHOLD else None
+
+    @property
+    def visible_only(self) -> bool:
+        """Whether the boxes that it learnt from hold only what can be seen. False if it has seen no frames."""
+        return bool(devices.to_numpy(self.box_head.visible_only))
 
     # Keras's graph
 
@@ -565,7 +570,7 @@ class CompNet(keras.Model):
         batch_size: int = 32,
         verbose: Verbosity = "auto",
     ) -> None:
-        """Learn from frames what `explain_boxes` needs: the classes' shapes, real occluders, and what is in front.
+        """Learn from frames what `explain_boxes` needs: the objects' masks, real occluders, and what is in front.
 
         `fit` and `adapt` do this when their dataset comes from `data.from_boxes`. Call it for a model that learnt its
         classes from crops.
@@ -654,8 +659,6 @@ class CompNet(keras.Model):
         model = self._with_classes([*self.class_names, *names], dataclasses.replace(self.settings, num_kernels=kernels))
         source = Source(renumbered, own, batch_size, self.seed, verbose, as_cache(cache))
         model._fit_head(adapt_head, source, self.num_classes, given=HeadFit.of(self.head))  # noqa: SLF001
-        if self.box_head.ready and all(set(order) <= set(names) for order in classes.orders):
-            model._learn_frames(update_box_head, x, source)  # noqa: SLF001
         return model
 
     def remove_classes(self, classes: str | int | Sequence[str | int]) -> Self:
@@ -723,10 +726,11 @@ class CompNet(keras.Model):
         if frames and not self._session and devices.to_numpy(self.box_head.stale):
             warnings.warn("The backbone has been trained since it saw frames. Call `learn_scenes` again.", stacklevel=3)
 
-    def _warn_if_frameless(self, visible_only: bool) -> None:
+    def _kind_of_box(self, visible_only: bool | None) -> bool:
         if visible_only and not self.box_head.ready:
             message = "This model has seen no frames, so `amodal_boxes` are the boxes as given. Call `learn_scenes`."
             warnings.warn(message, stacklevel=3)
+        return self.visible_only if visible_only is None else bool(visible_only)
 
     @contextlib.contextmanager
     def _unchecked(self) -> Iterator[None]:
@@ -831,7 +835,8 @@ class CompNet(keras.Model):
         boxes: Tensor,
         labels: Labels | None = None,
         *,
-        visible_only: bool = False,
+        masks: Tensor = None,
+        visible_only: bool | None = None,
         batch_size: int = 32,
     ) -> FrameExplanation:
         """Give each box of a frame its class, how much of it is hidden, and by which other box.
@@ -840,7 +845,10 @@ class CompNet(keras.Model):
             frame: One RGB image in 0..255, of any size.
             boxes: `(N, 4)` of left, top, right and bottom, in pixels; or `supervision.Detections`.
             labels: As for `explain`.
+            masks: A segmenter's visible masks, boolean `(N, H, W)`, to complete. An empty one is not known. By default,
+                those of the `Detections`.
             visible_only: The boxes hold only what can be seen, as a detector's do. Estimate the whole ones.
+                By default, the boxes are of the kind that the model learnt from: see its `visible_only`.
             batch_size: Boxes in each call of the backbone.
 
         Returns:
@@ -852,15 +860,17 @@ class CompNet(keras.Model):
         """
         self._require_adapted()
         self._warn_if_stale(frames=True)
-        self._warn_if_frameless(visible_only)
+        visible_only = self._kind_of_box(visible_only)
         frame, batch_size = checked_frame(frame), checks.count("batch_size", batch_size)
+        masks = getattr(boxes, "mask", None) if masks is None and hasattr(boxes, "xyxy") else masks
         boxes, given = checked_boxes(boxes, frame), judged_classes(labels, self.class_names)
         if given is not None and len(given) != len(boxes):
             raise ValueError(
                 f"`labels` must hold a class for each of {len(boxes)} boxes. Received: {len(given)} labels"
             )
+        masks = checked_masks(masks, boxes, frame)
         with self.network.on_one_device() as network:
-            return batched_frames.explain_boxes(network, frame, boxes, given, visible_only, batch_size)
+            return batched_frames.explain_boxes(network, frame, boxes, given, masks, visible_only, batch_size)
 
     def summary(
         self,
@@ -898,7 +908,7 @@ class CompNet(keras.Model):
         unknown_score: bool = False,
         known_masks: bool = False,
         boxes: bool = False,
-        visible_only: bool = False,
+        visible_only: bool | None = None,
         **kwargs: Any,
     ) -> None:
         """As in Keras, for float32 RGB in 0..255. The export carries `class_names`.
@@ -916,7 +926,7 @@ class CompNet(keras.Model):
         """
         self._require_adapted()
         self._warn_if_stale(frames=boxes)
-        self._warn_if_frameless(boxes and visible_only)
+        visible_only = self._kind_of_box(visible_only) if boxes else bool(visible_only)
         format = format or exporting.FORMATS.get(Path(filepath).suffix.lower(), "tf_saved_model")
         rejects = self.rejection_threshold is not None
         signature = exporting.Signature(occlusion_map, unknown_score, known_masks, boxes, visible_only, rejects)
@@ -934,10 +944,7 @@ class CompNet(keras.Model):
 
     def save_own_variables(self, store: Store) -> None:
         super().save_own_variables(store)
-        groups = {
-            "box_head": self.box_head.arrays() if self.box_head.ready else {},
-            "occluders": self.occluders.arrays(),
-        }
+        groups = {"box_head": self.box_head.arrays(used_only=True), "occluders": self.occluders.arrays()}
         for group, arrays in groups.items():
             for name, value in arrays.items():
                 store[f"{group}.{name}"] = value
@@ -950,10 +957,10 @@ class CompNet(keras.Model):
         )
         super().load_own_variables(saved)
         self.occluders = OwnOccluders.from_arrays(occluders)
+        if self.box_head.ready:
+            self.box_head.assign(BoxHead(self.num_classes, self.head.shapes).arrays())
         if box_head or scenes:
             self.box_head.assign(box_head or migrations.box_head_weights(scenes, self.image_shape[:2]))
-        elif self.box_head.ready:
-            self.box_head.assign(BoxHead(self.num_classes, self.head.shapes).arrays())
 
     def get_compile_config(self) -> Config | None:
         return optimizers.portable(super().get_compile_config())

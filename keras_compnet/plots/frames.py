@@ -1,7 +1,7 @@
 """A frame with its boxes explained."""
 
 import dataclasses
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 import numpy as np
 from matplotlib import colormaps
@@ -17,7 +17,7 @@ from keras_compnet.structures.explanations import FrameExplanation
 _INCHES, _POINTS = 11, 8
 # Enough for 200 dots an inch. Matplotlib takes some fifty bytes for each pixel.
 _LONGEST_SIDE = 2200
-_CAPTIONS_AVOIDED = 100
+_MOST_CAPTIONS, _MOST_COVERED, _WORTH_SAYING = 24, 0.25, 0.03
 _HIDDEN = np.array([255, 0, 153])
 # Without the pink, which is the colour of what is hidden, and the grey.
 _COLOURS = np.delete(colormaps["tab10"](np.arange(10)), [6, 7], axis=0)
@@ -34,25 +34,48 @@ def tinted(image: np.ndarray, found: FrameExplanation, rows: Iterable[int]) -> n
     return canvas
 
 
-def _caption(model: CompNet, found: FrameExplanation, row: int) -> str:
-    label, front, cut = found.labels[row], found.occluded_by[row], found.truncated_fraction[row]
-    verdict = f"{row}: {short(model.class_names[label])} {found.probabilities[row, label]:.0%}"
-    remarks = [f"{found.occluded_fraction[row]:.0%} hidden" + f" by {front}" * int(front >= 0)]
-    remarks += [f"{cut:.0%} cut off"] * int(cut >= 0.005) + ["rejected"] * int(found.rejected[row])
-    return f"{verdict}\n{', '.join(remarks)}"
+def _caption(model: CompNet, found: FrameExplanation, row: int, name: str | None) -> str:
+    label, front = found.labels[row], found.occluded_by[row]
+    hidden, cut = found.occluded_fraction[row], found.truncated_fraction[row]
+    verdict = f"{short(model.class_names[label])} {found.probabilities[row, label]:.0%}"
+    verdict = short(name) if name else "rejected" if found.rejected[row] else verdict
+    remarks = [f"{hidden:.0%} hidden" + f" by {front}" * int(front >= 0)] * int(hidden >= _WORTH_SAYING)
+    remarks += [f"{cut:.0%} cut off"] * int(cut >= _WORTH_SAYING)
+    return f"{row}: {verdict}\n{', '.join(remarks)}".strip()
 
 
-def _free_place(box: np.ndarray, size: np.ndarray, taken: list[np.ndarray], frame: np.ndarray) -> np.ndarray:
-    """Above or below the box, and as near as the earlier captions allow."""
-    tops = [edge + size[1] * step for far in range(4) for edge, step in ((box[1], -1 - far), (box[3], far))]
-    corners = np.clip([(box[0], top) for top in tops], 0, np.maximum(frame - size, 0))
+def _free_place(box: np.ndarray, size: np.ndarray, taken: np.ndarray, frame: np.ndarray) -> np.ndarray | None:
+    """Right above or below the box, where it covers little of what is `taken`."""
+    corners = [(left, top) for top in (box[1] - size[1], box[3]) for left in (box[0], box[2] - size[0])]
+    corners = np.clip(corners, 0, np.maximum(frame - size, 0))
     places = np.hstack([corners, corners + size])
-    return places[
-        geometry.shared_area(places[:, None], np.reshape(taken[-_CAPTIONS_AVOIDED:], (-1, 4))).sum(axis=1).argmin()
-    ]
+    covered = geometry.shared_area(places[:, None], taken).sum(axis=1) / size.prod()
+    return places[covered.round(2).argmin()] if covered.min() <= _MOST_COVERED else None
 
 
-def frame(model: CompNet, image: np.ndarray, found: FrameExplanation, *, captions: bool = True) -> Figure:
+def _placed_captions(texts: Sequence[str], found: FrameExplanation) -> dict[int, np.ndarray]:
+    """Where those captions go that find room, the most hidden objects' first."""
+    frame, boxes = np.array(found.frame_size[::-1]), found.mask_boxes
+    placed: dict[int, np.ndarray] = {}
+    for row in np.argsort(-found.occluded_fraction, kind="stable")[:_MOST_CAPTIONS].tolist():
+        lines = texts[row].splitlines()
+        size = np.array([0.6 * max(map(len, lines)), 1.35 * len(lines)]) * _POINTS / 72 * frame.max() / _INCHES
+        # A far larger box loses little to a caption, and one caption must not lie on another.
+        small = (geometry.area(boxes) < 8 * size.prod()) & (np.arange(len(boxes)) != row)
+        taken = np.vstack([boxes[small], *[*placed.values()] * 5])
+        if (place := _free_place(boxes[row], size, taken, frame)) is not None:
+            placed[row] = place
+    return placed
+
+
+def frame(
+    model: CompNet,
+    image: np.ndarray,
+    found: FrameExplanation,
+    *,
+    captions: bool = True,
+    names: Sequence[str | None] | None = None,
+) -> Figure:
     """Draw each object's box and whole outline, with its hidden part in stripes.
 
     Args:
@@ -60,6 +83,8 @@ def frame(model: CompNet, image: np.ndarray, found: FrameExplanation, *, caption
         image: The frame.
         found: What `explain_boxes` gave for it.
         captions: Write the class, the hidden share and the box in front, and not the box's number alone.
+            In a crowd, only the boxes that have room beside them get that.
+        names: For each box, None or what to call it in place of the model's class, such as one that the model lacks.
 
     Returns:
         A figure of the frame. A box that was estimated from its visible part is dashed.
@@ -69,14 +94,19 @@ def frame(model: CompNet, image: np.ndarray, found: FrameExplanation, *, caption
     image = checked_frame(image)
     if image.shape[:2] != found.frame_size:
         raise ValueError(f"`found` is of a frame of size {found.frame_size}. Received: an image of {image.shape[:2]}")
+    names = [None] * len(found) if names is None else names
+    if isinstance(names, str) or len(names) != len(found):
+        raise ValueError(f"`names` must have an entry for each of {len(found)} boxes. Received: {str(names)[:80]}")
     height, width = found.frame_size
     figure = Figure(figsize=(_INCHES, np.clip(_INCHES * height / width, 2, _INCHES) + 0.4), layout="constrained")
     panel = figure.add_subplot()
     size = letterbox.fitted_size(found.frame_size, (min(_LONGEST_SIDE, max(height, width)),) * 2)
     scale = np.tile(np.divide(size, found.frame_size)[::-1], 2)
-    small = dataclasses.replace(found, frame_size=size, mask_boxes=np.minimum(scale * found.mask_boxes, size[::-1] * 2))
+    mask_boxes = np.minimum(scale * found.mask_boxes, size[::-1] * 2)
+    small = dataclasses.replace(found, frame_size=size, mask_boxes=mask_boxes, given_masks=None)
     panel.imshow(tinted(letterbox.resize(image, size), small, range(len(found))), extent=(0, width, height, 0))
-    taken: list[np.ndarray] = []
+    texts = [_caption(model, found, row, name) for row, name in enumerate(names)]
+    placed = _placed_captions(texts, found) if captions else {}
     for row, (box, whole) in enumerate(zip(found.boxes, found.amodal_boxes, strict=True)):
         colour, amodal = tuple(_COLOURS[row % len(_COLOURS)]), np.pad(found.amodal_maps[row], 1)
         if amodal.max() > 0.5:
@@ -86,12 +116,10 @@ def frame(model: CompNet, image: np.ndarray, found: FrameExplanation, *, caption
             panel.contour(x, y, amodal, [0.5], colors=[colour], linewidths=1.6)
         for edges, style in ((whole, "--"), (box, "-")):
             panel.add_patch(Rectangle(edges[:2], *(edges[2:] - edges[:2]), fill=False, color=colour, ls=style, lw=1))
-        text, plate = _caption(model, found, row) if captions else str(row), {"fc": colour, "ec": "none", "pad": 1.5}
-        lines = text.splitlines()
-        room = np.array([0.6 * max(map(len, lines)), 1.3 * len(lines)]) * _POINTS / 72 * max(width, height) / _INCHES
-        taken.append(_free_place(whole, room, taken, np.array([width, height])))
-        x, y = taken[-1][:2]
-        panel.text(x, y, text, color="white", size=_POINTS, va="top", bbox=plate, clip_on=True, **PLAIN)
+        text, corner = (texts[row], placed[row][:2]) if row in placed else (str(row), found.mask_boxes[row, :2])
+        pad, points = (1.5, _POINTS) if row in placed else (0.5, _POINTS - 1)
+        plate = {"fc": colour, "ec": "none", "pad": pad}
+        panel.text(corner[0], corner[1], text, color="white", size=points, va="top", bbox=plate, clip_on=True, **PLAIN)
     panel.set(xlim=(0, width), ylim=(height, 0))
     panel.set_axis_off()
     key = Patch(facecolor="none", edgecolor=tuple(_HIDDEN / 255), hatch="/////", label="hidden part of an object")

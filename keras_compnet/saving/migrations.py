@@ -93,5 +93,5 @@ def box_head_weights(scenes: Mapping[str, np.ndarray], image_size: tuple[int, ..
         weights |= {f"{level}.{name}": scenes[f"{level}_{name}"] for name in ("centre", "axes")}
     for key, value in scenes.items():
         if key.startswith("reader."):
-            weights["mask_head." + key.removeprefix("reader.").replace(".", "_")] = value
+            weights["coarse_head." + key.removeprefix("reader.").replace(".", "_")] = value
     return weights

@@ -7,6 +7,8 @@ import numpy as np
 
 from keras_compnet.structures import geometry
 
+_PARTLY = 0.15
+
 
 @dataclass(frozen=True)
 class Explanation:
@@ -45,18 +47,27 @@ class FrameExplanation:
     mask_boxes: np.ndarray  # (N, 4), the part of the frame that each of the small maps spans
     amodal_maps: np.ndarray  # (N, 48, 48), the probability that the object is there, seen or not
     hidden_maps: np.ndarray  # (N, 48, 48), the probability that it is hidden, if it is there
+    given_masks: np.ndarray | None = None  # (N, H, W), the `masks` that were given, if any
 
     def __len__(self) -> int:
         return len(self.boxes)
 
     def masks_of(self, row: int) -> tuple[tuple[slice, slice], np.ndarray, np.ndarray]:
         """A window of the frame, and in it the visible and the hidden part of one object."""
-        left, top, right, bottom = window = geometry.whole_pixels(self.mask_boxes[row])
+        window, given = geometry.whole_pixels(self.mask_boxes[row]), None
+        if self.given_masks is not None and self.given_masks[row].any():
+            given = self.given_masks[row]
+            window = geometry.hull(window, geometry.extent(given))
+        left, top, right, bottom = window
         amodal, hidden = (
-            geometry.resampled(maps[row], self.mask_boxes[row], window, (bottom - top, right - left)) > 0.5
+            geometry.resampled(maps[row], self.mask_boxes[row], window, (bottom - top, right - left))
             for maps in (self.amodal_maps, self.hidden_maps)
         )
-        return np.s_[top:bottom, left:right], amodal & ~hidden, amodal & hidden
+        place = np.s_[top:bottom, left:right]
+        if given is None:
+            return place, (amodal > 0.5) & (hidden <= 0.5), (amodal > 0.5) & (hidden > 0.5)
+        # The given mask draws the border with what is hidden, within the cells that hold some of each.
+        return place, given[place], (amodal > 0.5) & (hidden > _PARTLY) & ~given[place]
 
     def _on_frame(self, visible: bool, hidden: bool) -> np.ndarray:
         masks = np.zeros((len(self), *self.frame_size), bool)

@@ -40,6 +40,16 @@ def intersection(first: Tensor, second: Tensor) -> Tensor:
     return xp.concatenate(corners, axis=-1)
 
 
+def hull(first: np.ndarray, second: np.ndarray) -> np.ndarray:
+    return np.concatenate([np.minimum(first, second)[:2], np.maximum(first, second)[2:]])
+
+
+def extent(mask: np.ndarray) -> np.ndarray:
+    """The box of a mask that is not empty."""
+    rows, columns = np.flatnonzero(mask.any(axis=1)), np.flatnonzero(mask.any(axis=0))
+    return np.array([columns[0], rows[0], columns[-1] + 1, rows[-1] + 1])
+
+
 def shared_area(first: Tensor, second: Tensor) -> Tensor:
     return area(intersection(first, second))
 
@@ -94,6 +104,32 @@ def resampled(maps: Tensor, source: Tensor, target: Tensor, size: Sequence[int])
 def covered(source: Tensor, target: Tensor, size: Sequence[int]) -> Tensor:
     """One at those of `size` places of `target` that lie in `source`."""
     return resampled(namespace(source).ones((1, 1), dtype="float32"), source, target, size)
+
+
+def _places(boxes: Tensor, target: Tensor, size: Sequence[int]) -> list[tuple[Tensor, Tensor]]:
+    """Down and across: the centres of `size` cells of `target`, where `boxes` run from 0 to 1, and a cell's length."""
+    found = []
+    for axis, count in zip((1, 0), size, strict=True):
+        length = namespace(boxes).maximum(sides(boxes)[..., axis, None], 1e-6)
+        cell, steps = sides(target)[..., axis, None] / count, np.arange(count, dtype="float32") + 0.5
+        found.append(((target[..., axis, None] + cell * steps - boxes[..., axis, None]) / length, cell / length))
+    return found
+
+
+def coverage(boxes: Tensor, target: Tensor, size: Sequence[int]) -> Tensor:
+    """The share of each of `size` cells of `target` that lies in its box."""
+    xp = namespace(boxes, target)
+    rows, columns = (
+        (xp.clip(at + cell / 2, 0, 1) - xp.clip(at - cell / 2, 0, 1)) / cell
+        for at, cell in _places(boxes, target, size)
+    )
+    return rows[..., :, None] * columns[..., None, :]
+
+
+def plain_profiles(boxes: Tensor, target: Tensor, size: Sequence[int]) -> list[Tensor]:
+    """Down and across `target`: where the object of a box tends to be. It fills the middle, and seldom the corners."""
+    xp = namespace(boxes, target)
+    return [1 - xp.square(xp.square(xp.clip(2 * at - 1, -1, 1))) for at, _ in _places(boxes, target, size)]
 
 
 def bounds(picture: np.ndarray) -> np.ndarray:

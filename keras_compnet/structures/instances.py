@@ -13,17 +13,30 @@ _MARGIN = 0.35
 
 class InstanceCrop(NamedTuple):
     pixels: np.ndarray
-    box: np.ndarray  # in `pixels`
+    box: np.ndarray  # in `pixels`, as are the `neighbours` and the `mask`
     label: int
+    grade: int
+    beyond: np.ndarray  # how far the object goes on past the frame, as growth of each edge. NaN if that is not known
+    visible_only: bool
+    neighbours: np.ndarray
+    mask: np.ndarray | None  # the labels' visible mask
+
+    @property
+    def truncated(self) -> bool:
+        return bool(self.beyond.any())
 
     @classmethod
-    def of(cls, frame: np.ndarray, box: np.ndarray, label: int) -> "InstanceCrop":
-        """Never enlarged, so that what is pasted on it later is as blurred as it is."""
+    def of(
+        cls, frame: np.ndarray, box: np.ndarray, others: np.ndarray, mask: np.ndarray | None, *facts: object
+    ) -> "InstanceCrop":
+        """Never enlarged, so that what is pasted on it later is as blurred as it is. `facts` are the next fields."""
         window = geometry.whole_pixels(geometry.intersection(geometry.grown(box, _MARGIN), geometry.bounds(frame)))
         scale = min(1, LONGEST_SIDE / geometry.sides(box).max())
         size = np.maximum(np.rint(scale * geometry.sides(window)), 1).astype(int)
-        inner = (box - np.tile(window[:2], 2)) * np.tile(size / geometry.sides(window), 2)
-        return cls(geometry.crop(frame, window, size[::-1]), inner, label)
+        boxes = (np.vstack([box, others]) - np.tile(window[:2], 2)) * np.tile(size / geometry.sides(window), 2)
+        mask = None if mask is None else geometry.crop(mask, window, size[::-1]) > 0.5
+        known = mask if mask is not None and mask.any() else None
+        return cls._make([geometry.crop(frame, window, size[::-1]), boxes[0], *facts, boxes[1:], known])
 
 
 class Pair(NamedTuple):
@@ -41,6 +54,11 @@ class InstanceBank(NamedTuple):
     @property
     def labels(self) -> np.ndarray:
         return np.array([one.label for one in self.objects], int)
+
+    @property
+    def visible_only(self) -> bool:
+        """The kind of most of its boxes."""
+        return bool(np.mean([one.visible_only for one in self.objects]) > 0.5)
 
     def renumbered(self, numbers: Mapping[int, int]) -> "InstanceBank":
         """With each label replaced by its entry in `numbers`, and without the classes that have none."""

@@ -54,5 +54,6 @@ def save_frames(frames: Iterable[DrawnFrame], folder: Path) -> Path:
             annotations.append(entry | {"bbox": bbox, "attributes": {"occluded": bool(cover > _OCCLUDED)}})
     categories = [{"id": label, "name": name} for label, name in enumerate(CLASS_NAMES)]
     path = folder / "instances.json"
-    path.write_text(json.dumps({"images": images, "annotations": annotations, "categories": categories}))
+    lists = {"images": images, "annotations": annotations, "categories": categories}
+    path.write_text(json.dumps({"info": {"visible_only": False}, **lists}))
     return path

@@ -278,7 +278,9 @@ def test_what_is_left_out_is_counted(tmp_path):
     with pytest.warns(UserWarning, match="Skipped.*b.png"):
         splits = data.from_boxes(tmp_path, class_names=["car"], skip_broken=True, **SIZE)
     assert splits.left_out == {"crowd": 1, "ignore": 1, "other class": 1, "occluded": 1, "tiny": 1, "broken": 2}
-    assert crops(splits)[1] == ["car"] and len(crops(data.from_boxes(tmp_path, grades=[1], **SIZE))[1]) == 1
+    with pytest.warns(UserWarning, match="Skipped.*b.png"):
+        occluded = data.from_boxes(tmp_path, grades=[1], skip_broken=True, **SIZE)
+    assert crops(splits)[1] == ["car"] and len(crops(occluded)[1]) == 1
     with pytest.raises(ValueError, match="No box is left.*'other class': 6"):
         data.from_boxes(tmp_path, class_names=["Car"])
 

@@ -210,10 +210,8 @@ def test_the_picture_captions_each_box_and_tints_only_what_is_hidden(home, model
     )
     found = model.explain_boxes(frame.image, frame.boxes)
     [panel] = plots.frame(model, frame.image, found).axes
-    assert [
-        f"{share:.0%} hidden" in text.get_text()
-        for share, text in zip(found.occluded_fraction, panel.texts, strict=True)
-    ] == [True] * 2
+    for share, text in zip(found.occluded_fraction, panel.texts, strict=True):
+        assert (f"{share:.0%} hidden" in text.get_text()) == (share >= 0.03)
     changed = (np.asarray(panel.images[0].get_array()) != frame.image).any(axis=-1)
     assert changed.any() and not (changed & ~found.hidden_masks.any(axis=0)).any()
     assert not plots.frame(model, frame.image, model.explain_boxes(frame.image, [])).axes[0].texts
@@ -231,3 +229,16 @@ def test_detections_go_both_ways(home, model):
         np.array_equal(detections.mask, found.visible_masks[1:]) and detections["occluded_by"] == found.occluded_by[1]
     )
     assert not len(data.to_detections(model.explain_boxes(frame.image, detections[[]]), model.class_names))
+
+
+def test_captions_leave_a_crowd_visible_and_take_given_names(model):
+    image, corners = np.full((300, 900, 3), 99, np.uint8), np.random.default_rng(0).uniform(0, (200, 100), (30, 2))
+    found = model.explain_boxes(image, [*np.hstack([corners, corners + 30]), [700, 150, 800, 250]])
+    figure = plots.frame(model, image, found, names=[None] * 30 + ["tram"])
+    figure.draw_without_rendering()
+    captions = [text.get_window_extent() for text in figure.axes[0].texts if ":" in text.get_text()]
+    assert 1 <= len(captions) < 12 and all(one.shrunk(0.7, 0.7).count_overlaps(captions) <= 2 for one in captions)
+    alone = plots.frame(model, image, model.explain_boxes(image, found.boxes[30:]), names=["tram"])
+    assert alone.axes[0].texts[0].get_text().startswith("0: tram")
+    with pytest.raises(ValueError, match="each of 31 boxes"):
+        plots.frame(model, image, found, names=["tram"])

@@ -144,7 +144,7 @@ def answers(model, images, labels):
         boxes = [[2, 2, 30, 30], [20, 4, 62, 28], [66, 1, 85, 31], [170, 0, 200, 32]]
         for mode in (False, True):
             framed = vars(model.explain_boxes(np.hstack(images), boxes, visible_only=mode))
-            found |= {f"{name}_{mode}": np.asarray(value) for name, value in framed.items()}
+            found |= {f"{name}_{mode}": np.asarray(value) for name, value in framed.items() if value is not None}
     if model.compiled:
         found["loss"] = model.train_on_batch(x, labels, return_dict=True)["loss"]
         found["predict_after_a_step"] = model.predict(x, verbose=0)

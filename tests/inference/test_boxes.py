@@ -7,7 +7,7 @@ import keras
 import numpy as np
 import pytest
 from conftest import copy_of, like, make_model, values
-from drawn_frames import crops_of, drawn_frames
+from drawn_frames import crops_of, drawn_frames, iou
 
 from keras_compnet.inference import frames
 from keras_compnet.layers.depth_order import DepthOrder
@@ -18,17 +18,54 @@ def pairs():
     return [one for one in drawn_frames(1, 30, size=(64, 72)) if 0.25 < one.cover[0] < 0.6][:6]
 
 
-def iou(first, second):
-    return (first & second).sum() / (first | second).sum()
-
-
-def test_outlines_are_learnt_from_boxes_alone(framed, pairs):
-    """This backbone is random, so benchmarks/frames.py measures the rest."""
-    found = [framed.explain_boxes(one.image, one.boxes, one.labels) for one in pairs]
-    assert np.mean([iou(x.amodal_masks[0], one.outlines[0]) for x, one in zip(found, pairs, strict=True)]) > 0.8
+def test_masks_are_learnt_from_boxes_alone(framed, adapted_model, pairs):
+    """This backbone is random, so test_real_frames.py and benchmarks/frames.py measure the rest."""
+    scores = []
+    for model in (adapted_model, framed):
+        found = [model.explain_boxes(one.image, one.boxes, one.labels) for one in pairs]
+        rows = [
+            (iou(x.amodal_masks[0], one.outlines[0]), -np.abs(x.occluded_fraction - one.cover).mean())
+            for x, one in zip(found, pairs, strict=True)
+        ]
+        scores.append(np.mean(rows, axis=0))
+    assert (scores[1] > scores[0] + 0.03).all(), scores
+    assert np.mean([iou(x.hidden_masks[0], one.hidden[0]) for x, one in zip(found, pairs, strict=True)]) > 0.4
     for x in found:
         assert np.array_equal(x.visible_masks ^ x.hidden_masks, x.amodal_masks)
         assert np.array_equal(x.amodal_boxes, x.boxes)
+
+
+@pytest.mark.parametrize("name", ["framed", "adapted_model"])
+def test_given_masks_are_kept_and_completed(name, pairs, request):
+    model, errors = request.getfixturevalue(name), []
+    for one in pairs:
+        visible = one.outlines & ~one.hidden
+        detections = types.SimpleNamespace(xyxy=one.boxes, mask=visible)
+        found, plain = (model.explain_boxes(one.image, boxes, one.labels) for boxes in (detections, one.boxes))
+        assert np.array_equal(found.visible_masks, visible) and not (found.hidden_masks & visible).any()
+        errors.append([np.abs(x.occluded_fraction - one.cover).mean() for x in (found, plain)])
+    assert np.less(*np.mean(errors, axis=0))
+    partly = model.explain_boxes(one.image, one.boxes, masks=255 * np.stack([visible[0], 0 * visible[1]]))
+    assert np.array_equal(partly.visible_masks[0], visible[0]) and partly.amodal_masks[1].any()
+
+
+@pytest.mark.parametrize(
+    ("masks", "message"),
+    [
+        (np.ones((1, 8, 8)), r"shape \(1, 20, 30\)"),
+        (np.linspace(0, 1, 600).reshape(1, 20, 30), "threshold them"),
+        (np.full((1, 20, 30), np.nan), "threshold them"),
+        (np.arange(600).reshape(1, 20, 30) > 590, r"masks\[0\], outside"),
+    ],
+)
+def test_bad_masks_are_named(adapted_model, masks, message):
+    with pytest.raises(ValueError, match=message):
+        adapted_model.explain_boxes(GREY, BOX, masks=masks)
+
+
+def test_a_box_that_is_too_small_to_read_is_not_called_hidden(framed):
+    (model := copy_of(framed)).box_head.mask_head.maps_bias.assign([0, 0, 30.0])
+    assert model.explain_boxes(GREY, [[3, 3, 5, 5], [10, 3, 25, 18]]).occluded_fraction.round(2).tolist() == [0, 1]
 
 
 @pytest.mark.traced
@@ -57,13 +94,14 @@ def test_a_box_is_scored_as_its_crop_until_another_is_in_front(framed, pairs):
     assert abs(together.unknown_score[0] - crops.unknown_score[0]) > 1e-3
 
 
-def test_a_visible_box_grows_over_what_hides_it_and_the_frame_is_no_occluder(framed):
+def test_a_visible_box_grows_over_what_hides_it_and_the_frame_is_no_occluder(framed, monkeypatch):
+    monkeypatch.setattr(frames, "_MOST_CORRECTION", 0.0)
     framed = copy_of(framed)
     head = framed.box_head.mask_head
     head.set_weights([0 * weight for weight in head.get_weights()])
     # Nothing is hidden, and each object goes on to the right by its box's width.
-    head.hidden_bias.assign([-9.0])
-    head.edges_bias.assign([-2.2, -9, 2.2, -9, *[4 * (np.log(2) - 0.35)] * 4])
+    head.maps_bias.assign([-9, 9, -9.0])
+    head.edges_bias.assign([-2.2, -9, 2.2, -9, *[4 * np.log(2)] * 4])
     image = np.full((70, 100, 3), 99, np.uint8)
     boxes = [[10, 2, 30, 20], [80, 25, 100, 45], [70, 50, 110, 68], [70, 2, 90, 20]]
     whole, visible = (framed.explain_boxes(image, boxes, ["b"] * 4, visible_only=mode) for mode in (False, True))
@@ -71,8 +109,10 @@ def test_a_visible_box_grows_over_what_hides_it_and_the_frame_is_no_occluder(fra
     assert visible.truncated_fraction == pytest.approx([0, 0.5, 0.25, 0.25], abs=1e-5)
     assert visible.amodal_boxes.round(3).tolist() == [[10, 2, 50, 20], boxes[1], boxes[2], [70, 2, 100, 20]]
     assert visible.hidden_masks[0, 5:15, 32:45].all() and not visible.hidden_masks[0, :, :29].any()
-    plain = framed.explain_boxes(image, boxes, visible_only=True)
-    assert plain.occluded_fraction == pytest.approx([0.5, 0, 0, 1 / 3], abs=0.1)
+    # By default, the boxes are of the kind that it learnt from.
+    assert not framed.explain_boxes(image, boxes).occluded_fraction.round(2).any()
+    framed.box_head.visible_only.assign(1.0)
+    assert framed.explain_boxes(image, boxes).occluded_fraction == pytest.approx([0.5, 0, 0, 1 / 3], abs=0.02)
 
 
 def test_a_wrong_label_reads_as_more_hidden(framed):
@@ -155,7 +195,7 @@ def test_what_was_learnt_is_saved(framed, pairs, name, tmp_path):
         (loaded := make_model()).load_weights(tmp_path / name)
     first, second = (vars(one.explain_boxes(*pairs[0][:2], visible_only=True)) for one in (framed, loaded))
     for key, value in first.items():
-        np.testing.assert_allclose(second[key], value, atol=1e-4, err_msg=key)
+        assert value is second[key] is None or np.allclose(second[key], value, atol=1e-4), key
 
 
 def test_weights_without_frames_replace_those_with_them(framed, adapted_model, tmp_path):
@@ -164,11 +204,11 @@ def test_weights_without_frames_replace_those_with_them(framed, adapted_model, t
     np.testing.assert_equal(model.get_weights(), adapted_model.get_weights())
 
 
-def test_a_new_class_leaves_the_old_ones_their_shapes_and_their_classifier(framed, drawn):
+def test_a_new_class_leaves_the_old_ones_their_masks_and_their_classifier(framed, drawn):
     [frame], fewer = drawn_frames(7, 1, 1), framed.remove_classes("a")
     more = fewer.add_classes(drawn[0][:8], ["d"] * 8, verbose=0)
-    (shapes, *_), (old_shapes, *_) = (one.box_head.shape_priors.get_weights() for one in (more, framed))
-    assert np.array_equal(shapes[:2], old_shapes[1:]) and not np.array_equal(shapes[2], old_shapes[0])
+    new, old = (values(one.box_head.mask_head.embeddings) for one in (more, framed))
+    assert np.array_equal(new[:2], old[1:]) and old.any(axis=(1, 2)).all() and not new[2].any()
     assert np.isfinite(more.explain_boxes(GREY, BOX, ["d"]).occluded_fraction).all()
 
     def shift(model):
@@ -184,9 +224,9 @@ def test_a_new_class_leaves_the_old_ones_their_shapes_and_their_classifier(frame
 def test_in_a_pile_each_box_meets_only_its_nearest_neighbours(framed, monkeypatch):
     pairs, call, rng = [], DepthOrder.call, np.random.default_rng(0)
 
-    def counted(layer, own, neighbours, numbers):
+    def counted(layer, own, neighbours, numbers, *kind):
         pairs.append(numbers.shape[0] * numbers.shape[1])
-        return call(layer, own, neighbours, numbers)
+        return call(layer, own, neighbours, numbers, *kind)
 
     monkeypatch.setattr(DepthOrder, "call", counted)
     boxes = np.array([10, 10, 50, 50]) + rng.uniform(-9, 9, (64, 4))
@@ -196,7 +236,7 @@ def test_in_a_pile_each_box_meets_only_its_nearest_neighbours(framed, monkeypatc
 
 
 @pytest.mark.every_backend
-def test_a_copy_of_a_model_whose_mask_head_sees_smaller_images_explains_boxes():
+def test_a_copy_of_a_model_whose_coarse_head_sees_smaller_images_explains_boxes():
     model = keras.saving.load_model(Path(__file__).parents[1] / "golden" / "format_7" / "large_scenes.keras")
     [one], kept = drawn_frames(0, 1, 1), model.class_names[:2]
     assert values(model.box_head.context_size).tolist() == [128, 128]

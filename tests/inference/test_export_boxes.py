@@ -96,14 +96,14 @@ def test_the_example_needs_no_keras(framed, exported, tmp_path):
 @pytest.mark.parametrize("kind", ["visible_only", "keep_aspect", "no_frames"])
 def test_other_models_and_formats(framed, tmp_path, name, load, kind):
     model = copy_of(framed) if kind == "visible_only" else like(framed, keep_aspect=kind == "keep_aspect")
-    options = {"visible_only": kind == "visible_only"}
     if kind == "keep_aspect":
         model.box_head.set_weights(framed.box_head.get_weights())
     if kind == "visible_only":
-        model.box_head.mask_head.edges_bias.assign([-9, -9, 9, -9, 0, 0, 0, 0])
-    model.export(tmp_path / name, boxes=True, verbose=False, **options)
+        model.box_head.visible_only.assign(1.0)
+        model.box_head.mask_head.edges_bias.assign([-9, -9, 9, -9, 0, 0, 3, 0])
+    model.export(tmp_path / name, boxes=True, verbose=False)
     [one] = drawn_frames(2, 1, 4)
-    found = compare(load(tmp_path / name), model, one.image, one.boxes, **options)
+    found = compare(load(tmp_path / name), model, one.image, one.boxes)
     assert (found["amodal_boxes"][:, 2] > one.boxes[:, 2] + 1).any() == (kind == "visible_only")
 
 

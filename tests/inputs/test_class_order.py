@@ -7,6 +7,7 @@ from conftest import draw_stripes, make_model
 from PIL import Image
 
 from keras_compnet import data, evaluation, plots
+from keras_compnet._inputs.frames import instance_bank_of
 from keras_compnet.callbacks import OcclusionMonitor
 from keras_compnet.synthetic.frames import draw_frame, save_frames
 
@@ -122,13 +123,11 @@ def test_a_model_without_names_goes_by_place_while_that_is_sure(loaded):
         make_model(class_names=None, num_classes=11).adapt(loaded([0, 1, 2], ["0", "10", "2"]))
 
 
-def test_frames_are_matched_too(tmp_path, few_samples):
+def test_frames_are_matched_too(tmp_path):
     rng = np.random.default_rng(0)
     path = save_frames((draw_frame(rng, 2, (48, 96), 32, classes=3) for _ in range(12)), tmp_path)
     found = []
     for names in (None, NAMES[:3]):
-        model = make_model(class_names=NAMES[:3])
-        model.adapt(data.from_boxes(path, image_size=(32, 32), class_names=names).train, verbose=0)
-        found.append(model.box_head.shape_priors.aspects.numpy())
-    np.testing.assert_allclose(*found)
-    assert len(set(found[0])) == 3
+        bank = instance_bank_of(data.from_boxes(path, image_size=(32, 32), class_names=names).train, NAMES[:3])
+        found.append([sorted(one.box.sum() for one in bank.objects if one.label == label) for label in range(3)])
+    assert found[0] == found[1] and all(found[0])

@@ -6,7 +6,8 @@ from scipy import special
 
 from keras_compnet.layers.auxiliary_classifier import AuxiliaryClassifier
 from keras_compnet.layers.box_crop import BoxCrop
-from keras_compnet.layers.depth_order import DepthOrder, InstanceMasks
+from keras_compnet.layers.depth_order import DepthOrder, InstanceMasks, prior_odds
+from keras_compnet.layers.mask_head import FAR_BOX, Layout
 from keras_compnet.structures import geometry, letterbox
 
 
@@ -54,3 +55,30 @@ def test_the_front_box_takes_the_shared_pixels_but_a_duplicate_takes_none():
     assert occluders == [1, -1] and hidden == pytest.approx([0.257, 0], abs=0.005)
     hidden, occluders = settled([front, front + 0.2], [clear, clear], 1)
     assert occluders == [-1, -1] and not hidden.any()
+
+
+def test_a_visible_box_all_within_a_lower_one_is_in_front_of_it():
+    person, truck, lower_is_nearer = np.array([40.0, 30, 60, 80]), np.array([0.0, 0, 200, 90]), 2 * np.eye(5)[3]
+    assert prior_odds(person, truck, lower_is_nearer, 0) < -1 and prior_odds(person, truck, lower_is_nearer, 1) > 2
+
+
+def test_the_layout_draws_the_box_the_frame_and_the_neighbours_in_numpy_as_in_a_graph():
+    box, neighbours = np.array([[8.0, 8, 40, 40]]), np.array([[[24, 24, 60, 60], [0, 0, 20, 20], FAR_BOX]])
+    layout, prior = Layout(box, box, np.array([[3.0, 0, 99, 99]]), neighbours, np.zeros(1)), 9 * np.eye(5)[3]
+    planes = layout.planes(prior)
+    np.testing.assert_allclose(values(Layout(*tensors(*layout)).planes(*tensors(prior))), planes, atol=1e-4)
+    # A cell is 1.5 pixels, from the frame's corner.
+    front, behind, outside, in_box = np.moveaxis(planes[0, ..., :4], -1, 0)
+    assert front[27, 27] > 0.99 and front[:16].max() < 0.01 and behind[6, 6] > 0.99 and behind[14:].max() < 0.01
+    assert outside.sum() == pytest.approx(2 * 32) and in_box.sum() == pytest.approx((32 / 1.5) ** 2)
+
+
+def test_a_mask_head_s_doubt_is_settled_by_the_order():
+    layer, boxes = DepthOrder(), np.array([[0.0, 0, 40, 40], [20, 0, 60, 60]])
+    layer.kernel.assign(9 * np.eye(5, dtype="float32")[3])
+    own = [boxes, np.ones((2, 48, 48)) * [[[0.4]], [[1]]], np.ones((2, 48, 48)) * [[[0.3]], [[0.02]]]]
+    others = InstanceMasks(*tensors(*(part[::-1, None].copy() for part in own)))
+    found = layer(InstanceMasks(*tensors(*own)), others, *tensors([[1], [0]], [0, 0]))
+    amodal, hidden = values(found["amodal"]), values(found["hidden"])
+    assert amodal[0, :, 26:].min() > 0.75 and hidden[0, :, 26:].min() > 0.99 and hidden[1, :30, :22].max() < 0.02
+    assert amodal[0, :, :22] == pytest.approx(0.4) and hidden[0, :, :22] == pytest.approx(0.3)

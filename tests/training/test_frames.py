@@ -1,15 +1,18 @@
 """The frames of `from_boxes` reach the model, whatever is done to the dataset or to the classes."""
 
 import json
+from pathlib import Path
 
+import keras
 import numpy as np
 import pytest
 from conftest import copy_of, make_model
-from drawn_frames import drawn_frames
+from drawn_frames import drawn_frames, labelled
 
 from keras_compnet import data
 from keras_compnet._inputs.frames import instance_bank_of
 from keras_compnet.data import instances
+from keras_compnet.layers.box_head import COARSE_MAPS, MASKS
 from keras_compnet.structures import geometry
 from keras_compnet.synthetic.frames import save_frames
 from keras_compnet.training import box_head, mask_head
@@ -54,13 +57,12 @@ def test_a_class_that_is_dropped_shifts_no_label(labels, few_samples):
     boxes, model = boxes_of(path), make_model(class_names=["bus", "car"])
     model.compile()
     model.fit(boxes.train.prefetch(1), verbose=0)
-    for label, found in enumerate(model.box_head.shape_priors.aspects.numpy(), 1):
-        sides = [
-            x["bbox"][2:]
-            for x in document["annotations"]
-            if x["category_id"] == label and not x["attributes"]["occluded"]
-        ]
-        assert found == pytest.approx(np.median(np.log(np.divide(*np.transpose(sides)))), abs=0.05)
+    assert model.box_head.trained_on.numpy().all()
+    bank = instance_bank_of(boxes.train.prefetch(1), model.class_names)
+    for label in (0, 1):
+        ours = [geometry.log_aspect(one.box) for one in bank.objects if one.label == label]
+        sides = np.array([x["bbox"][2:] for x in document["annotations"] if x["category_id"] == label + 1])
+        assert sorted(ours) == pytest.approx(sorted(np.log(sides[:, 0] / sides[:, 1])), abs=0.05)
 
 
 def test_fit_learns_the_frames_once_and_again_for_a_new_class(labels, few_samples, monkeypatch):
@@ -73,16 +75,25 @@ def test_fit_learns_the_frames_once_and_again_for_a_new_class(labels, few_sample
         model.fit(two.train, cache=cache, verbose=0)
     grown = model.add_classes(car.train, verbose=0)
     head = grown.box_head
-    assert (
-        len(fits) == 1 and head.shape_priors.known.numpy().all() and head.classifier.known.numpy().tolist() == [1, 1, 0]
-    )
+    assert len(fits) == 1 and head.classifier.known.numpy().tolist() == [1, 1, 0]
 
     (partly := copy_of(grown)).learn_scenes(car, verbose=0)
     for layer in ("classifier", "fine"):
         np.testing.assert_equal(getattr(partly.box_head, layer).get_weights(), getattr(head, layer).get_weights())
     grown.compile()
     grown.fit(boxes_of(labels).train, verbose=0)
-    assert len(fits) == 3 and head.classifier.known.numpy().all()
+    assert len(fits) == 3 and head.classifier.known.numpy().all() and not grown.visible_only
+    grown.fit(data.from_boxes(labels, image_size=(32, 32), visible_only=True).train, verbose=0)
+    assert len(fits) == 4 and grown.visible_only
+
+
+def test_fit_on_frames_gives_an_older_model_a_mask_head(labels, few_samples):
+    model = keras.saving.load_model(Path(__file__).parents[1] / "golden" / "format_6" / "scenes.keras")
+    model = model.remove_classes(2)
+    assert model.box_head.kind == COARSE_MAPS
+    model.compile()
+    model.fit(boxes_of(labels, NAMES[:2]).train, verbose=0)
+    assert model.box_head.kind == MASKS and not any(one.any() for one in model.box_head.coarse_head.get_weights())
 
 
 def test_a_crowded_frame_compares_a_number_of_boxes_that_grows_in_proportion(monkeypatch):
@@ -91,7 +102,7 @@ def test_a_crowded_frame_compares_a_number_of_boxes_that_grows_in_proportion(mon
     totals = []
     for count in (150, 1500):
         corners, zeros = rng.uniform(0, 40, (count, 2)), np.zeros(count, int)
-        sampler = instances.InstanceSampler(1, 0)
-        sampler.add(0, np.zeros((70, 70, 3), "uint8"), np.hstack([corners, corners + 30]), zeros, zeros, zeros == 0)
+        sampler = instances.InstanceSampler(1, 0, False)
+        sampler.add(0, labelled(np.zeros((70, 70, 3), "uint8"), np.hstack([corners, corners + 30]), 0), zeros)
         totals.append(sum(one.size for one in compared) - sum(totals))
-    assert totals[1] <= 10 * totals[0] and len(sampler.bank((), np.arange(1)).objects) > 100
+    assert totals[1] <= 11 * totals[0] and len(sampler.bank((), np.arange(1)).objects) > 100

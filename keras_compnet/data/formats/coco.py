@@ -5,6 +5,7 @@ import math
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 
+from keras_compnet.data.formats import segmentations
 from keras_compnet.data.formats.listed import ListedBox, ListedFrame, corners, flag, numbers, read_text, stated_size
 
 
@@ -54,13 +55,17 @@ def _box(entry: dict, place: int, label: str, origin: str) -> ListedBox:
     x, y, width, height = numbers(entry["bbox"], "`bbox`", origin)
     crowd, ignore = (flag(entry.get(name), name, origin) > 0 for name in ("iscrowd", "ignore"))
     grade = flag(_attributes(entry, origin).get("occluded", entry.get("occluded")), "occluded", origin)
+    # `segment_boxes` keeps KITTI's finer grades. Someone may have changed the flag since.
+    if grade == 1 and _attributes(entry, origin).get("grade") in (2, 3):
+        grade = int(entry["attributes"]["grade"])
     box = corners([x, y, x + width, y + height], origin)
     if angle := math.radians(*numbers([_attributes(entry, origin).get("rotation") or 0], "`rotation`", origin)):
         # CVAT turns a box about its centre.
         cosine, sine = abs(math.cos(angle)), abs(math.sin(angle))
         wider, taller = (cosine * width + sine * height - width) / 2, (sine * width + cosine * height - height) / 2
         box = x - wider, y - taller, x + width + wider, y + height + taller
-    return ListedBox(_key(entry.get("id", place)), label, box, grade, "crowd" if crowd else "ignore" * ignore, place)
+    mask, ignored = segmentations.of_coco(entry.get("segmentation"), origin), "crowd" if crowd else "ignore" * ignore
+    return ListedBox(_key(entry.get("id", place)), label, box, grade, ignored, place, mask)
 
 
 def read(path: Path) -> list[ListedFrame]:
@@ -75,10 +80,13 @@ def read(path: Path) -> list[ListedFrame]:
                 raise ValueError(f"{origin}: its {field} {entry[field]!r} is not among the {name}.")
         label = str(categories[_key(entry["category_id"])][0]["name"]).strip()
         boxes[_key(entry["image_id"])].append(_box(entry, place, label, origin))
-    return [
+    info = document["info"] if isinstance(document.get("info"), dict) else {}
+    visible_only = flag(info.get("visible_only"), "visible_only", f"{path}, info") != 0
+    frames = [
         ListedFrame(path, (str(one["file_name"]),), boxes[key], stated_size(one.get("width"), one.get("height"), at))
         for key, (one, at) in images.items()
     ]
+    return [frame._replace(visible_only=visible_only) for frame in frames]
 
 
 def regraded(path: Path, grades: Mapping[int, int]) -> bytes:
@@ -86,6 +94,8 @@ def regraded(path: Path, grades: Mapping[int, int]) -> bytes:
     for place, grade in grades.items():
         entry = document["annotations"][place]
         entry["attributes"] = _attributes(entry, str(path)) | {"occluded": grade > 0}
+        if entry["attributes"].get("grade") in range(4):
+            entry["attributes"]["grade"] = grade
         if "occluded" in entry:
             entry["occluded"] = grade > 0
     # In ASCII, since pycocotools opens a file in the system's own encoding.

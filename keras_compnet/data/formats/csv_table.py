@@ -12,7 +12,8 @@ from keras_compnet._inputs.class_order import composed
 from keras_compnet._inputs.image_files import Box
 from keras_compnet.data.formats import csv_columns
 from keras_compnet.data.formats.csv_columns import AXES, BOX_ROLES, NUMBER, Columns
-from keras_compnet.data.formats.listed import FLAGS, UNGRADED, Entry, ListedBox, ListedFrame, corners, stated_size
+from keras_compnet.data.formats.listed import FLAGS, Entry, ListedBox, ListedFrame, corners, stated_size
+from keras_compnet.structures.frames import UNGRADED
 
 _GRADES = FLAGS | {"2": 2, "3": 3}
 DELIMITERS = ",;\t|"

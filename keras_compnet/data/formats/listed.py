@@ -5,11 +5,12 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from keras_compnet._inputs.image_files import Box
+import numpy as np
 
-UNGRADED = -1
-# KITTI's fourth grade: its labellers could not tell.
-UNCLEAR = 3
+from keras_compnet._inputs.image_files import Box
+from keras_compnet.structures.frames import UNGRADED
+
+Segmentation = list[np.ndarray] | dict  # polygons as rows of x and y, in the units of the boxes; or run lengths
 FLAGS = {"1": 1, "1.0": 1, "true": 1, "yes": 1, "0": 0, "0.0": 0, "false": 0, "no": 0}
 
 
@@ -20,6 +21,8 @@ class ListedBox(NamedTuple):
     grade: int = UNGRADED
     ignored: str = ""  # "crowd" or "ignore", if the box is not one object
     place: int = 0  # where a writer finds it in its file
+    segmentation: Segmentation | None = None
+    truncation: float = math.nan
 
 
 class ListedFrame(NamedTuple):
@@ -28,6 +31,7 @@ class ListedFrame(NamedTuple):
     boxes: Sequence[ListedBox]
     size: tuple[float, float] | None = None  # the width and height that the file states
     in_shares: bool = False  # boxes are shares of the image's sides, and not pixels
+    visible_only: bool = True  # boxes hold what can be seen, and not the whole object
 
 
 class Entry(NamedTuple):

@@ -5,6 +5,7 @@ from pathlib import Path
 
 import yaml
 
+from keras_compnet.data.formats import segmentations
 from keras_compnet.data.formats.listed import ListedBox, ListedFrame, corners, numbers, read_text, rows_of
 
 NAME_LISTS = ("classes.txt", "obj.names", "classes.names", "_darknet.labels")
@@ -36,11 +37,13 @@ def has_keypoints(path: Path) -> bool:
 
 def _box(index: int, words: list[str], names: Mapping[str, str], origin: str) -> ListedBox:
     number, *values = numbers(words, "a YOLO row's values", origin)
+    outline = None
     if len(values) in (4, 5):  # the fifth is a detector's score
         x, y, width, height = values[:4]
         edges = [x - width / 2, y - height / 2, x + width / 2, y + height / 2]
     elif len(values) >= 6 and len(values) % 2 == 0 and max(values) < 1.9:
         edges = [min(values[::2]), min(values[1::2]), max(values[::2]), max(values[1::2])]
+        outline = segmentations.polygons([values], origin)
     else:
         raise ValueError(
             f"{origin}: a YOLO row is a class and then x, y, width and height, or a polygon's points, in shares of the "
@@ -52,7 +55,7 @@ def _box(index: int, words: list[str], names: Mapping[str, str], origin: str) ->
     if number < 0 or number % 1 or (names and key not in names):
         known = f" among {list(names)[:20]}. The names must be those of all classes, in order" * bool(names)
         raise ValueError(f"{origin}: {words[0]} is not a class number{known}.")
-    return ListedBox(str(index), names.get(key, key), corners(edges, origin))
+    return ListedBox(str(index), names.get(key, key), corners(edges, origin), segmentation=outline)
 
 
 def read(path: Path, names: Mapping[str, str], keypoints: bool) -> list[ListedFrame]:
