@@ -73,7 +73,12 @@ class Compiled:
 
         def flat(*inputs: Tensor) -> Tensor:
             stream = iter(inputs)
-            fill = functools.partial(keras.tree.map_structure, lambda leaf: next(stream) if _is_data(leaf) else leaf)
+
+            # Not by `map_structure`, which on PyTorch walks a dict in another order than `flatten` does.
+            def fill(value: Any) -> Any:
+                leaves = [next(stream) if _is_data(leaf) else leaf for leaf in keras.tree.flatten(value)]
+                return keras.tree.pack_sequence_as(value, leaves)
+
             return self.function(**{name: fill(value) for name, value in given.items()})
 
         if backend == "torch":

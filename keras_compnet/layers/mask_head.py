@@ -138,6 +138,7 @@ class MaskHead(Float32Layer):
         for level in (3, 2, 1):
             grid = skips[level - 1] + _doubled(self._linear(f"narrow_{level}", grid))
             grid = skips[level - 1] = ops.relu(self._linear(f"up_{level}", grid))
-        pooled = ops.average_pool(skips[1], SIDES[1] // SIDES[-1], data_format="channels_last")
+        step = SIDES[1] // SIDES[-1]
+        pooled = ops.average_pool(skips[1], step, step, data_format="channels_last")
         edges = self._linear("edges", ops.concatenate([gist, ops.reshape(pooled, (-1, 16 * _WIDTHS[1]))], axis=1))
         return [self._linear("maps", grid), ops.concatenate([edges[:, :4], edges[:, 4:] / 4], axis=1)]

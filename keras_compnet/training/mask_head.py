@@ -96,9 +96,8 @@ def loss_of(logits: Tensor, edges: Tensor, truth: Truth) -> Tensor:
         for axis in (1, 2)
     )
     share = math.weighted_mean(hidden / (visible + hidden), amodal)
-    grades = _known_crossentropy(
-        truth.above, 2 * (math.logit(share[:, None], 1e-3) - np.log(_BORDERS / (1 - _BORDERS)))
-    )
+    past_borders = ops.subtract(math.logit(share[:, None], 1e-3), np.log(_BORDERS / (1 - _BORDERS)))
+    grades = _known_crossentropy(truth.above, 2 * past_borders)
     deltas = ops.mean(ops.relu(truth.cut) * ops.abs(edges[:, 4:] - truth.deltas), axis=1)
     of_edges = _known_crossentropy(truth.cut, edges[:, :4]) + 3 * deltas
     return ops.mean(cells, axis=(1, 2)) + _PROJECTION_WEIGHT * gaps + _GRADE_WEIGHT * grades + _EDGE_WEIGHT * of_edges

@@ -65,6 +65,7 @@ def test_a_class_that_is_dropped_shifts_no_label(labels, few_samples):
         assert sorted(ours) == pytest.approx(sorted(np.log(sides[:, 0] / sides[:, 1])), abs=0.05)
 
 
+@pytest.mark.slow
 def test_fit_learns_the_frames_once_and_again_for_a_new_class(labels, few_samples, monkeypatch):
     fits = []
     monkeypatch.setattr(box_head, "fit_mask_head", lambda *given: fits.append(None) or mask_head.fit_mask_head(*given))
