@@ -2,7 +2,6 @@
 
 from argparse import Namespace
 
-from keras_compnet import data
 from keras_compnet.evaluation.review import review_boxes, targets_of
 from keras_compnet.saving.files import replacing
 
@@ -12,13 +11,7 @@ from .preflight import check_writable
 
 def run(arguments: Namespace) -> str:
     model = inputs.load_compnet(arguments.model)
-    annotations = data.read_boxes(
-        arguments.data,
-        arguments.frames,
-        split=arguments.split,
-        class_names=model.class_names,
-        columns=arguments.columns,
-    )
+    annotations = inputs.read_labels(arguments.data, arguments, arguments.split, model.class_names)
     targets_of(annotations, arguments.out)
     page = arguments.html or arguments.out.resolve().with_name(f"{arguments.out.resolve().stem}-doubtful.html")
     check_writable("--html", page, ".html", ".htm")

@@ -63,11 +63,15 @@ def holds_boxes(path: Path, split: str, columns: Columns | None = None) -> bool:
     return path.exists() and looks_like_labels(path)
 
 
+def read_labels(path: Path, arguments: Namespace, split: str, names: list[str] | None) -> data.Annotations:
+    return data.read_boxes(path, arguments.frames, split=split, class_names=names, columns=arguments.columns)
+
+
 def read_frames(path: Path, arguments: Namespace, split: str, names: list[str] | None) -> data.Annotations | None:
     """None for crops."""
     # A broken label file must get its own reader's message.
     if holds_boxes(path, split, arguments.columns) or path.suffix.lower() in (".json", ".xml", ".yaml", ".yml"):
-        return data.read_boxes(path, arguments.frames, split=split, class_names=names, columns=arguments.columns)
+        return read_labels(path, arguments, split, names)
     if arguments.columns and path.is_dir():
         raise ValueError(f"--columns goes with a CSV file, and {path} is none.")
     if arguments.frames:

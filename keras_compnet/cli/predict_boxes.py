@@ -7,21 +7,20 @@ from pathlib import Path
 import numpy as np
 from PIL import Image, PngImagePlugin
 
-from keras_compnet import CompNet, FrameExplanation, data
+from keras_compnet import CompNet, FrameExplanation
 from keras_compnet._inputs.class_order import composed
 from keras_compnet._inputs.listing import RESULT_SOFTWARE
 from keras_compnet.evaluation.framewise import explain_frames, measures_of, place_of, rounded
 from keras_compnet.saving.files import replacing
 
+from .inputs import read_labels
 from .outputs import PictureNames
 
 VISIBLE, HIDDEN = 255, 128
 
 
 def rows_of(model: CompNet, arguments: Namespace) -> Iterator[dict]:
-    annotations = data.read_boxes(
-        arguments.images[0], arguments.frames, split=arguments.split, columns=arguments.columns
-    )
+    annotations = read_labels(arguments.images[0], arguments, arguments.split, None)
     unused_name = PictureNames()
     shares_classes = {*map(composed, annotations.class_names)} & {*map(composed, model.class_names)}
     options = arguments.visible_only, arguments.skip_broken, not arguments.quiet

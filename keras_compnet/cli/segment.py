@@ -4,15 +4,11 @@ from argparse import Namespace
 
 from keras_compnet import data
 
+from . import inputs
+
 
 def run(arguments: Namespace) -> str:
-    annotations = data.read_boxes(
-        arguments.data,
-        arguments.frames,
-        split=arguments.split,
-        class_names=arguments.classes,
-        columns=arguments.columns,
-    )
+    annotations = inputs.read_labels(arguments.data, arguments, arguments.split, arguments.classes)
     options = {"visible_only": arguments.visible_only, "skip_broken": arguments.skip_broken}
     count = data.segment_boxes(annotations, arguments.out, model=arguments.sam, verbose=not arguments.quiet, **options)
     return f"Saved {arguments.out}, with {count} masks"
