@@ -25,6 +25,9 @@ ABLATIONS: dict[str, dict] = {
     "No norm weighting": {"weight_by_norm": False},
     "No smoothing": {"smoothing": 0.0},
     "One mixture": {"num_mixtures": 1},
+    "No discriminant": {"discriminant": False},
+    "No colour": {"colour": False},
+    "No presence": {"learn_presence": False},
     "Uncalibrated map": {"calibrate_map": False},
     "Sparse, 16 kernels a class": {"kernels_per_class": 16},
 }

@@ -1,3 +1,4 @@
+import contextlib
 import os
 import subprocess
 import sys
@@ -11,7 +12,7 @@ from drawn_frames import Crops, drawn_frames
 
 from keras_compnet import build_compnet
 from keras_compnet._backend import compiling
-from keras_compnet.training import box_head, mask_head
+from keras_compnet.training import box_head, fence_finder, map_refiner, mask_head
 
 
 def draw_stripes(count=48, classes=3, seed=0, size=(32, 32)):
@@ -78,6 +79,8 @@ def run_python(code, *arguments, **environment):
 # torch.compile needs a C++ toolchain and minutes for each model.
 JIT_MODES = [False] if keras.backend.backend() == "torch" else [False, True]
 
+FEW_FENCES = (fence_finder, "_STEPS_PER_SIDE", 0), (fence_finder, "_GATE_ROUNDS", 1), (map_refiner, "_SAMPLES", 16)
+
 _RUN_EAGERLY, _PROGRAM = keras.Model.run_eagerly, compiling.Compiled._program
 
 
@@ -135,12 +138,26 @@ def few_samples(monkeypatch):
     monkeypatch.setattr(mask_head, "_EPOCHS", 1)
 
 
+@pytest.fixture
+def few_fences(monkeypatch):
+    """Likewise for the fence finder and the refiner."""
+    for module, name, value in FEW_FENCES:
+        monkeypatch.setattr(module, name, value)
+
+
+@contextlib.contextmanager
+def in_graph_mode():
+    """For fits of many steps. It gives a `MonkeyPatch`."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(keras.Model, "run_eagerly", property(lambda model: False, lambda model, value: None))
+        yield patch
+
+
 @pytest.fixture(scope="session")
 def framed():
     """A model that has learnt from frames."""
     model = make_model()
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(keras.Model, "run_eagerly", property(lambda model: False, lambda model, value: None))
+    with in_graph_mode() as patch:
         patch.setattr(box_head, "_MOST_SAMPLES", 512)
         patch.setattr(mask_head, "_EPOCHS", 6)
         model.adapt(Crops(drawn_frames(0, 40)), verbose=0)

@@ -23,15 +23,14 @@ elif mode == "process":
 
 import keras  # noqa: E402
 import numpy as np  # noqa: E402
-from conftest import draw_stripes, make_backbone, make_model  # noqa: E402
-
-from keras_compnet.training import fences  # noqa: E402
+from conftest import FEW_FENCES, draw_stripes, make_backbone, make_model  # noqa: E402
 
 if mode in ("devices", "process"):
     keras.distribution.set_distribution(keras.distribution.DataParallel())
 scope = tf.distribute.MirroredStrategy(["CPU:0", "CPU:1"]).scope if mode == "mirrored" else contextlib.nullcontext
 size = (int(os.environ.get("SIDE", 32)),) * 2
-fences._FENCE_SAMPLES = fences._MAP_SAMPLES = 16
+for setting in FEW_FENCES:
+    setattr(*setting)
 images, labels = draw_stripes(size=size)
 with scope():
     options = {"feature_layers": "coarse", "trainable_backbone": True, "temperature": 0.2, "weight_decay": 0.01}

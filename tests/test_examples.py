@@ -54,13 +54,11 @@ def test_example(name, arguments, result, monkeypatch):
 
 
 @pytest.fixture
-def small_resnet(monkeypatch):
+def small_resnet(monkeypatch, few_fences):
     # ResNet50's weights would need a download, so a small network stands in for it.
     small = keras.Sequential([keras.Input((224, 224, 3)), keras.layers.AveragePooling2D(7), make_backbone()])
     build = functools.partial(keras_compnet.build_compnet, small)
     monkeypatch.setattr(keras_compnet, "build_compnet", lambda name, **options: build(**options))
-    for count in ("_FENCE_SAMPLES", "_MAP_SAMPLES"):
-        monkeypatch.setattr(f"keras_compnet.training.fences.{count}", 16)
 
 
 @pytest.mark.slow

@@ -11,6 +11,9 @@ import numpy as np
 
 from keras_compnet._core.types import T, Tensor
 
+# One row in this many counts as few.
+_FEW = 8
+
 
 def to_numpy(value: Tensor) -> Tensor:
     if value is None or isinstance(value, np.ndarray):
@@ -58,14 +61,43 @@ def shape_errors() -> tuple[type[Exception], ...]:
     return ValueError, tf.errors.InvalidArgumentError
 
 
-def only_if(condition: Tensor, compute: Callable[[], Tensor], otherwise: Tensor) -> Tensor:
-    """Spares a computation that would give `otherwise`. PyTorch's export would keep only the branch that it saw."""
-    if keras.backend.backend() == "torch":
-        import torch
+def _keeps_one_branch() -> bool:
+    """PyTorch's export would keep only the branch that it saw."""
+    if keras.backend.backend() != "torch":
+        return False
+    import torch
 
-        if torch.jit.is_tracing() or torch.compiler.is_exporting():
-            return compute()
-    return keras.ops.cond(condition, compute, lambda: otherwise)
+    return torch.jit.is_tracing() or torch.compiler.is_exporting()
+
+
+def only_if(condition: Tensor, compute: Callable[[], Tensor], otherwise: Tensor) -> Tensor:
+    """Spares a computation that would give `otherwise`."""
+    return compute() if _keeps_one_branch() else keras.ops.cond(condition, compute, lambda: otherwise)
+
+
+def only_for(chosen: Tensor, function: Callable[..., list], rows: list[Tensor], otherwise: list[Tensor]) -> list:
+    """`function(*rows)` in the rows that are `chosen`, and `otherwise` in the rest.
+
+    A compiler needs fixed shapes, so it runs on no rows, on a fixed share of them, or on all.
+    """
+    ops, flags = keras.ops, keras.ops.cast(chosen, "int32")
+
+    def on_all() -> list[Tensor]:
+        pairs = zip(function(*rows), otherwise, strict=True)
+        return [ops.where(ops.reshape(chosen, (-1, *[1] * (len(new.shape) - 1))), new, old) for new, old in pairs]
+
+    if _keeps_one_branch():
+        return on_all()
+    count, places = ops.shape(flags)[0], ops.cumsum(ops.ones_like(flags)) - 1
+    room = (count + _FEW - 1) // _FEW
+
+    def on_few() -> list[Tensor]:
+        first = ops.argsort(ops.cast(places - count * flags, "float32"))[:room]
+        pairs = zip(function(*(ops.take(part, first, axis=0) for part in rows)), otherwise, strict=True)
+        source = places + flags * (count + ops.cumsum(flags) - 1 - places)
+        return [ops.take(ops.concatenate([old, new]), source, axis=0) for new, old in pairs]
+
+    return only_if(ops.sum(flags) > 0, lambda: ops.cond(ops.sum(flags) > room, on_all, on_few), otherwise)
 
 
 @contextlib.contextmanager

@@ -11,12 +11,13 @@ from keras_compnet._backend.devices import to_numpy
 from keras_compnet._core import checks, math
 from keras_compnet._core.types import Tensor
 from keras_compnet.backbones.caching import FeatureCache, feature_function
-from keras_compnet.inference.network import Network, Outputs
+from keras_compnet.inference.network import MAPS, Network, Outputs
 from keras_compnet.inference.search import best_of_views
+from keras_compnet.layers.fence_finder import Fence
 from keras_compnet.structures.batches import Batch
 from keras_compnet.structures.explanations import Explanation
 
-_KEPT = "logits", "mixtures", "occlusion", "evidence", "parts", "part_similarity", "unknown_score"
+_KEPT = "logits", "mixtures", "occlusion", "presence", "evidence", "parts", "part_similarity", "unknown_score"
 
 
 def _enlarged(network: Network, occlusion: Tensor) -> Tensor:
@@ -24,7 +25,6 @@ def _enlarged(network: Network, occlusion: Tensor) -> Tensor:
 
 
 def _at_once(network: Network, images: Tensor, judged: Tensor, hidden: Tensor = None, sizes: Tensor = None) -> Outputs:
-    """In one graph, the finder and the refiner share most of their work."""
     found = network.forward(images, hidden, sizes, judged, explain=True)
     return {name: found[name] for name in _KEPT} | {"occlusion": _enlarged(network, found["occlusion"])}
 
@@ -33,13 +33,13 @@ def _judge(
     network: Network, features: Tensor, judged: Tensor, view: Tensor, hidden: Tensor = None, sizes: Tensor = None
 ) -> Outputs:
     found = network.judge(features, hidden, sizes, judged, True, view)
-    return {name: found[name] for name in _KEPT}
+    return {name: found[name] for name in (*_KEPT, *MAPS)}
 
 
 def _refine(
-    network: Network, images: Tensor, occlusion: Tensor, fence: Tensor, hidden: Tensor = None, sizes: Tensor = None
+    network: Network, images: Tensor, maps: Outputs, fence: Fence | None, hidden: Tensor = None, sizes: Tensor = None
 ) -> Tensor:
-    return _enlarged(network, network.refine(network.pixels(images, hidden, sizes), occlusion, fence, hidden, sizes))
+    return _enlarged(network, network.refine(network.pixels(images, hidden, sizes), maps, fence, hidden, sizes))
 
 
 def _on_host(outputs: Outputs) -> Outputs:
@@ -53,12 +53,18 @@ def unrefined(
 ) -> Outputs:
     """The head's outputs and the finder's `fence`, with the features that `extract` gives."""
     cleared, fence = network.before_backbone(batch)
-    judge = functools.partial(network.compiled(_judge), extract(cleared.images), judged, **batch.hints)
+    features = network.head.with_colours(extract(cleared.images), cleared.images)
+    judge = functools.partial(network.compiled(_judge), features, judged, **batch.hints)
 
     def head(view: np.ndarray | None = None) -> Outputs:
         return _on_host(judge(None if view is None else np.tile(view, (len(batch), 1))))
 
     return (best_of_views(head, judged) if search else head()) | {"fence": fence}
+
+
+def _hidden_share(occlusion: np.ndarray, presence: np.ndarray) -> np.ndarray:
+    rows, columns = map(math.area_matrix, occlusion.shape[1:], presence.shape[1:])
+    return np.average(rows @ occlusion @ columns.T, axis=(1, 2), weights=presence).clip(0, 1)
 
 
 def one_hot_or_none(labels: np.ndarray | None, classes: int) -> np.ndarray | None:
@@ -78,9 +84,8 @@ def explain(
         judged = one_hot_or_none(given, network.head.num_classes)
         if search or cache:
             found = unrefined(network, batch, extract, judged, search)
-            found["occlusion"] = network.compiled(_refine)(
-                batch.images, found["occlusion"], found.pop("fence"), **batch.hints
-            )
+            maps = {name: found.pop(name) for name in MAPS}
+            found["occlusion"] = network.compiled(_refine)(batch.images, maps, found.pop("fence"), **batch.hints)
         else:
             found = network.compiled(_at_once)(batch.images, judged, **batch.hints)
         outputs.append(_on_host(found))
@@ -93,7 +98,7 @@ def explain(
         probabilities=special.softmax(logits, axis=1),
         labels=best,
         mixtures=mixtures[np.arange(done), best if labels is None else np.where(labels < 0, best, labels)],
-        occluded_fraction=found["occlusion"].mean(axis=(1, 2)),
+        occluded_fraction=_hidden_share(found["occlusion"], found["presence"]),
         rejected=found["unknown_score"] > to_numpy(network.head.novelty.threshold),
         **found,
     )

@@ -6,22 +6,28 @@ import functools
 from collections.abc import Callable, Iterator, Sequence
 
 import keras
-import numpy as np
 from keras import ops
 
 from keras_compnet._backend import devices
 from keras_compnet._backend.compiling import kept_program
+from keras_compnet._core import math
 from keras_compnet._core.types import Tensor
 from keras_compnet._inputs.inpainting import backbone_pixels
 from keras_compnet.backbones.caching import features_of
 from keras_compnet.backbones.extractor import copy_extractor
 from keras_compnet.layers.box_head import BoxHead
 from keras_compnet.layers.compnet_head import CompNetHead, head_with
-from keras_compnet.layers.fences import FenceFinder, MapRefiner
+from keras_compnet.layers.fence_finder import Fence, FenceFinder
+from keras_compnet.layers.map_refiner import MapRefiner
 from keras_compnet.structures import letterbox
 from keras_compnet.structures.batches import Batch
 
 Outputs = dict[str, Tensor]
+MAPS = "occlusion", "surfaces", "objects", "gate"
+
+
+def _any(maps: Tensor) -> Tensor:
+    return ops.cast(ops.max(maps, axis=(1, 2), keepdims=True) > 0, "float32")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -35,7 +41,7 @@ class Network:
     refiner: MapRefiner | None
     fill_hidden: bool
     keep_aspect: bool
-    is_learnt: bool = False  # or else the graph asks the finder, so that one trace serves before `fit` and after
+    finder_kind: int | None = None  # or else the graph asks it, so that one trace serves before `fit` and after
 
     @property
     def image_shape(self) -> tuple[int, int, int]:
@@ -52,7 +58,7 @@ class Network:
     def learnt(self) -> "Network":
         """Without a finder or a refiner that `fit` has not trained yet."""
         finder, refiner = (one if one is not None and one.ready else None for one in (self.finder, self.refiner))
-        return self.replace(finder=finder, refiner=refiner, is_learnt=True)
+        return self.replace(finder=finder, refiner=refiner, finder_kind=finder and finder.kind)
 
     @contextlib.contextmanager
     def on_one_device(self) -> Iterator["Network"]:
@@ -75,7 +81,7 @@ class Network:
 
     def compiled(self, function: Callable[..., Tensor]) -> Callable[..., Tensor]:
         """`function(network, ...)`, for batches of any size."""
-        key = function, self.is_learnt, *map(id, self.layers)
+        key = function, self.finder_kind, *map(id, self.layers)
         return kept_program(self.box_head, key, functools.partial(function, self), self.layers)
 
     def forward(
@@ -84,23 +90,19 @@ class Network:
         """The head's details, and the `features`. A cache or a search runs the same stages one at a time."""
         pixels = self.pixels(images, hidden, sizes)
         cleared, fence = self.without_fences(pixels, sizes)
-        features = features_of(self.extractor, cleared)
+        features = self.head.with_colours(features_of(self.extractor, cleared), cleared)
         found = self.judge(features, hidden, sizes, judged, explain)
         if explain:
-            found["occlusion"] = self.refine(pixels, found["occlusion"], fence, hidden, sizes)
+            found["occlusion"] = self.refine(pixels, found, fence, hidden, sizes)
         return found | {"features": features}
 
     def pixels(self, images: Tensor, hidden: Tensor = None, sizes: Tensor = None) -> Tensor:
         """With known occluders inpainted, and with blank padding."""
         return backbone_pixels(images, hidden if self.fill_hidden else None, sizes)
 
-    def without_fences(self, pixels: Tensor, sizes: Tensor = None) -> tuple[Tensor, Tensor]:
+    def without_fences(self, pixels: Tensor, sizes: Tensor = None) -> tuple[Tensor, Fence | None]:
         """What the backbone sees, and the map of the fences that were inpainted for it."""
-        if (finder := self.finder) is None:
-            return pixels, None
-        find, shape = functools.partial(finder.find, pixels, sizes), (ops.shape(pixels)[0], 1, *finder.grid)
-        fence = find() if self.is_learnt else ops.cond(finder.learnt > 0, find, lambda: ops.zeros(shape, "float32"))
-        return devices.only_if(ops.max(fence) > 0, lambda: finder.inpainted(pixels, fence, sizes), pixels), fence
+        return (pixels, None) if self.finder is None else self.finder.clear(pixels, sizes, self.finder_kind)
 
     def judge(
         self,
@@ -115,16 +117,28 @@ class Network:
         extents = None if sizes is None else letterbox.extents_of(sizes, self.image_shape)
         return self.head.details(features, hidden, extents, None if view is None else view[0], explain, judged)
 
-    def refine(self, pixels: Tensor, occlusion: Tensor, fence: Tensor, hidden: Tensor, sizes: Tensor) -> Tensor:
-        return occlusion if self.refiner is None else self.refiner.refine(pixels, occlusion, fence, sizes, hidden)
+    def refine(self, pixels: Tensor, maps: Outputs, fence: Fence | None, hidden: Tensor, sizes: Tensor) -> Tensor:
+        """The final map, from the head's `MAPS`."""
+        occlusion, gate = maps["occlusion"], maps["gate"]
+        if self.refiner is not None:
+            surfaces = self.refiner.refine(pixels, maps["surfaces"], fence and fence.cells, sizes, hidden)
+            # Only the refiner has the outline of a known mask.
+            gate = gate if hidden is None else ops.maximum(gate, _any(hidden))
+            occlusion = gate * surfaces + (1 - gate) * math.resize(maps["objects"], self.refiner.grid)
+        if fence is None:
+            return occlusion
+        occlusion = math.resize(occlusion, self.image_shape[:2])
+        # The smears of inpainting look somewhat hidden, so beside a fence only what is surely hidden counts.
+        sure = ops.square(ops.square(occlusion))
+        return ops.maximum(fence.pixels, occlusion + _any(fence.pixels) * (sure - occlusion))
 
-    def before_backbone(self, batch: Batch) -> tuple[Batch, np.ndarray | None]:
+    def before_backbone(self, batch: Batch) -> tuple[Batch, Fence | None]:
         """The first two stages, for a cache. Images keep their type, so that it knows those that have not changed."""
         if self.finder is None and not batch.hints:
             return batch, None
         found = self.compiled(Network._before_backbone)(batch.images, **batch.hints)
-        images, fence = (devices.to_numpy(found.get(name)) for name in ("images", "fence"))
-        return batch.replace(images=images.astype(batch.images.dtype)), fence
+        fence = Fence(*map(devices.to_numpy, found["fence"])) if "fence" in found else None
+        return batch.replace(images=devices.to_numpy(found["images"]).astype(batch.images.dtype)), fence
 
     def _before_backbone(self, images: Tensor, hidden: Tensor = None, sizes: Tensor = None) -> Outputs:
         cleared, fence = self.without_fences(self.pixels(images, hidden, sizes), sizes)

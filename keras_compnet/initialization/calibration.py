@@ -12,12 +12,14 @@ from keras_compnet._backend.devices import to_numpy
 from keras_compnet._core.types import Tensor
 from keras_compnet.initialization import trial
 from keras_compnet.initialization.counts import Counts
+from keras_compnet.initialization.discriminant import Moments
 from keras_compnet.initialization.features import Level
-from keras_compnet.initialization.regression import fit_logistic, fit_temperatures
-from keras_compnet.initialization.result import NOT_MEASURED, Calibration, Parts
+from keras_compnet.initialization.regression import fit_blend, fit_logistic, fit_temperatures
+from keras_compnet.initialization.result import NOT_MEASURED, Analysis, Calibration, Parts
 from keras_compnet.initialization.trial import Form, HeldOut
 from keras_compnet.layers.head_settings import HeadSettings
 from keras_compnet.layers.occlusion_map import ROUNDS
+from keras_compnet.layers.presence import Presence
 
 # The first of each is the starting point. Concentrations are for the finest layer, prior log odds for each layer.
 _CONCENTRATIONS = (20.0, 14.0, 28.0)
@@ -26,6 +28,10 @@ _PRIOR_LOG_ODDS = (1.5, 0.5, 1.0, 2.0, 2.5)
 _COARSE_CONCENTRATION = 0.75
 # In the map's fit, all clean images together weigh this much beside the occluded ones.
 _CLEAN_WEIGHT = 0.1
+# Likewise for the map of objects in front, which would otherwise doubt every clean image.
+_CLEAR_OF_OBJECTS = 2.0
+# The head will have more images than the trial, and be right more often. Its temperature grows by this power of that.
+_GAIN_FROM_IMAGES = 0.25
 _MOST_CLEAN, _FEWEST_TO_SEARCH = 192, 32
 
 
@@ -45,6 +51,7 @@ class Rows(NamedTuple):
     occluders: np.ndarray
     copies: np.ndarray
     sources: np.ndarray  # the rows that those are copies of
+    upright: int  # how many of the copies, the last ones, are behind another object
 
     def by_class(self, without: Sequence[int] | np.ndarray = ()) -> list[np.ndarray]:
         return [np.setdiff1d(np.flatnonzero(self.labels == label), without) for label in np.unique(self.labels)]
@@ -88,10 +95,16 @@ def _choose(
     return min(found, key=lambda one: one[0].loss)
 
 
+def _image_weights(held: HeldOut, clean: float, surfaces: float, upright: float) -> np.ndarray:
+    """From what each kind of image weighs in all, as a number of images."""
+    sizes = np.array([held.clean, len(held.rows) - held.clean - held.upright, held.upright])
+    return np.repeat(np.array([clean, surfaces, upright]) / np.maximum(sizes, 1), sizes)
+
+
 def _fit_map(form: Form, held: HeldOut, features: Tensor, maps: Tensor) -> tuple[np.ndarray, np.ndarray, Tensor]:
     """Fit each round on the maps of the round before. Returns the kernel, the bias and the last maps."""
-    hidden, sizes = held.levels[0].hidden[held.rows], [held.clean, len(held.rows) - held.clean]
-    weights = np.repeat([_CLEAN_WEIGHT * sizes[1] / sizes[0], 1], sizes)[:, None, None] * np.ones_like(hidden)
+    hidden, copies = held.levels[0].hidden[held.rows], len(held.rows) - held.clean - held.upright
+    weights = _image_weights(held, _CLEAN_WEIGHT * copies, copies, 0)[:, None, None] * np.ones_like(hidden)
     kernels, biases = [], []
     for _ in range(ROUNDS):
         [terms] = held._replace(levels=held.levels[:1]).through(
@@ -103,18 +116,57 @@ def _fit_map(form: Form, held: HeldOut, features: Tensor, maps: Tensor) -> tuple
     return np.array(kernels), np.array(biases), maps
 
 
-def _with_explanations(scales: Calibration, form: Form, parts: Sequence[Parts], held: HeldOut) -> Calibration:
-    """`scales`, with the map, the unknown score's allowance and the accuracy that they give."""
-    weights = parts, np.array(scales.log_concentrations), np.array(scales.prior_log_odds)
-    scores, maps, features, mismatches = held.through(functools.partial(trial.explanations, form, *weights))
+def _with_objects(scales: Calibration, held: HeldOut, terms: Tensor, surfaces: Tensor) -> Calibration:
+    """With the map of objects in front, and the gate between it and that of `surfaces`."""
+    hidden, count = held.levels[0].hidden[held.rows], held.upright
+    weights = _image_weights(held, _CLEAR_OF_OBJECTS * count, 0, count)[:, None, None] * np.ones_like(hidden)
+    objects = fit_logistic(terms, hidden, weights)[:2]
+    is_surface, weights = _image_weights(held, 0, 1, 0) > 0, _image_weights(held, 2 * count, 3 * count, count)
+    gate = fit_logistic(Presence.gate_terms(surfaces), is_surface, weights)[:2]
+    names = "objects_kernel", "objects_bias", "gate_kernel", "gate_bias"
+    return scales._replace(**dict(zip(names, map(to_numpy, (*objects, *gate)), strict=True)))
+
+
+def _with_blend(
+    scales: Calibration, form: Form, analysis: Analysis, held: HeldOut, scores: np.ndarray, maps: Tensor
+) -> tuple[Calibration, np.ndarray]:
+    """With weights that suit the mixtures' own temperature, so that a given one keeps its meaning. And the logits."""
+    colours = [held.levels[0].colours[held.rows]] if form.head.settings.colour else []
+    [terms] = held.through(functools.partial(trial.discriminant_terms, form, analysis), maps, *colours)
+    terms = np.concatenate([scores[:, None], to_numpy(terms)], axis=1)
+    weights = held.levels[0].weight[held.rows]
+    factors = fit_blend(terms, held.labels, weights, scales.temperature)
+    # Behind an object of another class either answer is fair, so those copies have no say in the confidence.
+    weights = weights * (_image_weights(held, 1, 1, 0) > 0)
+    factors *= fit_blend((factors @ terms)[:, None], held.labels, weights, 1.0)
+    blend = factors / scales.temperature
+    return scales._replace(blend=np.array([1 - blend[0], *blend[1:]])), factors @ terms
+
+
+def _with_explanations(
+    scales: Calibration,
+    form: Form,
+    parts: Sequence[Parts],
+    held: HeldOut,
+    evidence: np.ndarray,
+    analysis: Analysis | None,
+) -> Calibration:
+    """`scales`, with the maps, the blend, the unknown score's allowance and the accuracy that they give."""
+    weights = parts, np.array(scales.log_concentrations), np.array(scales.prior_log_odds), evidence
+    scores, maps, features, terms, mismatches = held.through(functools.partial(trial.explanations, form, *weights))
     if form.head.settings.calibrate_map:
         kernel, bias, maps = _fit_map(form, held, features, maps)
         scales = scales._replace(map_kernel=kernel, map_bias=bias)
-    correct = to_numpy(scores).argmax(axis=1) == held.labels
-    if correct.any():
-        shares = to_numpy(maps).mean(axis=(1, 2))[correct]
+    if held.upright:
+        scales = _with_objects(scales, held, terms, maps)
+    scores = to_numpy(scores)
+    if analysis:
+        scales, scores = _with_blend(scales, form, analysis, held, scores, maps)
+    correct = (scores.argmax(axis=1) == held.labels)[: len(held.rows) - held.upright]
+    if len(right := np.flatnonzero(correct)):
+        shares = to_numpy(maps).mean(axis=(1, 2))[right]
         shares -= shares.mean()
-        slope = shares @ to_numpy(mismatches)[correct] / (shares @ shares + 1e-9)
+        slope = shares @ to_numpy(mismatches)[right] / (shares @ shares + 1e-9)
         scales = scales._replace(allowance=np.clip(slope, 0, 1))
     kinds = np.split(correct, [held.clean])
     accuracy, images = np.array([[one.mean(), len(one)] for one in kinds]).T
@@ -134,14 +186,20 @@ def calibrate(
     counts = Counts.of(levels, rows.by_class(rows.held), rows.occluders, settings, rng)
     clean = rows.held[:_MOST_CLEAN] if len(rows.held) else np.unique(rows.sources)
     labels = rows.labels[np.concatenate([clean, rows.sources])]
-    held = HeldOut(levels, np.concatenate([clean, rows.copies]), labels, len(clean))
+    held = HeldOut(levels, np.concatenate([clean, rows.copies]), labels, len(clean), rows.upright)
     if form.head.num_classes > 1:
-        choice, parts = _choose(form, counts, held, scales, smoothings, priors)
+        choice, parts = _choose(form, counts, held.without_upright(), scales, smoothings, priors)
     else:
         # One class has no cross-entropy to choose by. The map's regression makes up for a prior that is off.
         choice, parts = Choice(0, scales[0], smoothings[0], priors[0], 1), trial.as_stored(counts.parts(smoothings[0]))
-    chosen = Calibration(*choice[1:-1], settings.temperature or choice.temperature)
-    found = _with_explanations(chosen, form, parts, held)
+    expected, analysis = counts.expectation(), None
+    # On its own training images the discriminant would look perfect.
+    if settings.discriminant and len(rows.held) and form.head.num_classes > 1:
+        rest = np.setdiff1d(np.arange(len(rows.labels)), rows.held)
+        analysis = Moments(form.head.num_classes, expected, settings, levels, rest, rows.labels[rest]).analysis()
+    found = _with_explanations(Calibration(*choice[1:]), form, parts, held, expected.evidence, analysis)
+    gain = (len(rows.labels) / (len(rows.labels) - len(rows.held))) ** _GAIN_FROM_IMAGES
+    found = found._replace(temperature=settings.temperature or gain * found.temperature)
     return found if len(rows.held) else found._replace(held_out_accuracy=NOT_MEASURED, held_out_images=NOT_MEASURED)
 
 

@@ -7,17 +7,33 @@ import numpy as np
 from keras import ops
 
 from keras_compnet._backend.compiling import compiled, stacked
+from keras_compnet._backend.devices import to_numpy
+from keras_compnet._core import math
 from keras_compnet._core.types import Tensor
 from keras_compnet.initialization.features import Level
 from keras_compnet.initialization.mixtures import ClassFit, add_images, coefficients, fit_class
 from keras_compnet.initialization.parts import fit_added_kernels, fit_class_kernels, fit_kernels, fit_occluders
-from keras_compnet.initialization.result import Parts
+from keras_compnet.initialization.result import Expectation, Parts
 from keras_compnet.layers.head_settings import HeadSettings
+
+# A position that gives this share of the best one's evidence surely holds the object.
+_PLAINLY_THERE, _EXPECTED_SMOOTHING = 0.7, 2.0
 
 
 @compiled()
 def _by_position(counts: Tensor, smoothing: Tensor) -> Tensor:
     return ops.transpose(coefficients(counts, smoothing), (1, 2, 0, 3))
+
+
+@compiled()
+def _expected_evidence(counts: Sequence[Tensor], betas: Sequence[Tensor]) -> Tensor:
+    """The divergence of `α` from `β` at each position, times that position's share in the counts."""
+    grid, divergence = counts[0].shape[1:3], 0.0
+    for level, beta in zip(counts, betas, strict=True):
+        alpha = coefficients(ops.sum(level, axis=0, keepdims=True), _EXPECTED_SMOOTHING)
+        divergence = divergence + math.resize(ops.sum(alpha * ops.log(alpha / beta), axis=-1), grid)
+    weights = math.resize(ops.sum(counts[-1], axis=(0, 3))[None], grid) + 1e-9
+    return (ops.relu(divergence) * weights / ops.sum(weights))[0]
 
 
 @dataclass
@@ -67,3 +83,16 @@ class Counts:
             supports = [fit.supports[level] for fit in self.classes if fit.supports]
             found.append(Parts(kernels, alpha, stacked(supports) if supports else None, beta))
         return found
+
+    def expectation(self) -> Expectation:
+        """A class's object is where its cells are strong, and unlike an occluder's."""
+        evidence = []
+        for fit in self.classes:
+            betas = [beta.mean(axis=0) for beta in self.occluders]
+            betas = (
+                [beta[to_numpy(own)] for beta, own in zip(betas, fit.supports, strict=True)] if fit.supports else betas
+            )
+            evidence.append(to_numpy(_expected_evidence(fit.counts, betas)))
+        maps = np.stack(evidence) + 1e-9
+        presence = np.minimum(maps / (_PLAINLY_THERE * maps.max(axis=(1, 2), keepdims=True)), 1)
+        return Expectation(presence if self.settings.learn_presence else np.ones_like(maps), maps)

@@ -10,6 +10,7 @@ import numpy as np
 from scipy import ndimage
 
 from keras_compnet._core.types import Shape
+from keras_compnet.initialization.sampling import labels_of
 from keras_compnet.occlusion import recipes
 from keras_compnet.occlusion.pictures import OwnPictures
 from keras_compnet.occlusion.sampler import OccluderSampler, listed
@@ -29,6 +30,7 @@ class Drawing(NamedTuple):
     recipe: recipes.Recipe
     seed: int
     edges: bool  # whether the occluders are patches with an outline, or fill their images
+    upright: int = 0  # how many of the copies, the last ones, are behind another training image
 
     @property
     def surface_count(self) -> int:
@@ -49,19 +51,28 @@ class Drawing(NamedTuple):
             drawn.append(self._patch(sampler, fill) if self.edges else Batch(fill[None]))
         own = self.recipe._replace(own_share=1)
         drawn += [Batch(sampler.surface(own, size)[None]) for _ in range(self.surface_count - len(drawn))]
-        copies = (sampler.occlude(photos[row], self.recipe) for row in self.sources)
+        surfaces, behind = np.split(self.sources, [len(self.sources) - self.upright])
+        copies = [sampler.occlude(photos[row], self.recipe) for row in surfaces]
+        labels, others = labels_of(self.sample), np.unique(self.sources)
+        for turn, row in enumerate(behind):
+            # Of the held-out images, which the trial does not know. Every other one is of the same class.
+            fronts = others[(labels[others] == labels[row]) | bool(turn % 2)]
+            sampler.photos = [photos[one] for one in fronts if one != row or len(fronts) == 1]
+            copies.append(sampler.occlude(photos[row], recipes.UPRIGHT))
         return drawn + [Batch(image[None], hidden=mask[None]) for image, mask in copies]
 
     def digest(self) -> bytes:
         pictures = [(one.mode, one.size, zlib.crc32(one.tobytes())) for one in itertools.chain(*self.own)]
         sample = [(one.images.shape, zlib.crc32(np.ascontiguousarray(one.images).data)) for one in self.sample]
         fields = sample, self.sources.tolist(), self.shape, pictures, self.recipe, self.seed, self.edges
-        return repr((fields, self.surface_count, _code_checksum())).encode()
+        return repr(
+            (fields, self.upright, labels_of(self.sample).tolist(), self.surface_count, _code_checksum())
+        ).encode()
 
 
 @functools.cache
 def _code_checksum() -> int:
     """Changes with the code that draws, so that a cache does not outlive it."""
-    image = Batch(np.arange(768).reshape(1, 16, 16, 3).astype("uint8"))
-    drawing = Drawing([image], np.zeros(24, int), (16, 16, 3), OwnPictures(), recipes.SOLID_OR_DIFFUSE, 0, True)
+    image = Batch(np.arange(768).reshape(1, 16, 16, 3).astype("uint8"), np.zeros(1, int))
+    drawing = Drawing([image], np.zeros(24, int), (16, 16, 3), OwnPictures(), recipes.SOLID_OR_DIFFUSE, 0, True, 4)
     return zlib.crc32(b"".join(part.tobytes() for one in drawing.images() for part in one.parts.values()))

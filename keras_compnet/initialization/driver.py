@@ -1,7 +1,7 @@
 """The closed-form fit, as stages. It changes no layer: the caller assigns the result."""
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -9,9 +9,10 @@ from tqdm.auto import tqdm
 
 from keras_compnet._inputs import sketch
 from keras_compnet.inference.crop_features import CropFeatures
-from keras_compnet.initialization import sampling, updating
+from keras_compnet.initialization import sampling, screening, updating
 from keras_compnet.initialization.calibration import Rows, as_set, calibrate
 from keras_compnet.initialization.counts import Counts
+from keras_compnet.initialization.discriminant import Moments
 from keras_compnet.initialization.drawing import Drawing
 from keras_compnet.initialization.features import (
     Level,
@@ -23,7 +24,7 @@ from keras_compnet.initialization.features import (
     joined,
 )
 from keras_compnet.initialization.parts import fit_occluders
-from keras_compnet.initialization.result import HeadFit
+from keras_compnet.initialization.result import Analysis, Expectation, HeadFit
 from keras_compnet.initialization.sampling import TrainingData
 from keras_compnet.initialization.trial import Form
 from keras_compnet.layers.compnet_head import CompNetHead
@@ -32,6 +33,8 @@ from keras_compnet.occlusion import recipes
 from keras_compnet.occlusion.layer import occlusion_suspended
 from keras_compnet.saving.migrations import UNKNOWN
 from keras_compnet.structures.batches import Batch, in_groups
+
+_UPRIGHT_SHARE = 0.3
 
 
 class _Stock:
@@ -51,15 +54,20 @@ class _Stock:
         labels, shape = sampling.labels_of(self.sample), data.image_shape or self.sample[0].images.shape[1:]
         held, sources = sampling.hold_out(self.sample, rng) if calibrates else (labels[:0], labels[:0])
         self.given = sampling.given_occluders(data.occluder_images, shape, data.are_pixels)
-        self.drawing = Drawing(self.sample, sources, shape, data.own, recipe, data.seed, settings.occluder_edges)
+        upright = int(_UPRIGHT_SHARE * len(sources)) * (settings.learn_presence and settings.calibrate_map)
+        self.drawing = Drawing(
+            self.sample, sources, shape, data.own, recipe, data.seed, settings.occluder_edges, upright
+        )
+        self.colour, self.screens = settings.colour, calibrates and settings.calibrate_map
+        self.screen: screening.Screen | None = None
         sizes = len(labels), len(self.given), self.drawing.surface_count * data.are_pixels, len(sources)
         own, given, surfaces, copies = np.split(np.arange(sum(sizes)), np.cumsum(sizes)[:-1])
         # Nothing can be drawn for feature maps, so the sample may have to stand in.
         occluders = np.concatenate([surfaces, given]) if len(surfaces) + len(given) else own
-        self.rows, self.extra = Rows(labels, held, occluders, copies, sources), sum(sizes[1:])
+        self.rows, self.extra = Rows(labels, held, occluders, copies, sources, upright), sum(sizes[1:])
 
     def batches(self, images: Sequence[Batch], report: Callable[[int], object]) -> list[list[Level]]:
-        return list(extract_batches(self.data.extract, images, self.data.batch_size, report))
+        return list(extract_batches(self.data.extract, images, self.data.batch_size, report, self.colour))
 
     def levels(
         self, whitenings: Sequence[Whitening], units: int, rng: np.random.Generator, bar: tqdm
@@ -72,14 +80,26 @@ class _Stock:
         levels = joined(sample + self.batches(self.given, bar.update) + drawn, whitenings)
         for level in levels:
             level.weight[self.rows.copies] = level.weight[self.rows.sources]
+        rows = self.rows
+        if self.screens:
+            self.screen = screening.fit_screen(
+                levels[0], rows.labels, rows.copies[: len(rows.copies) - rows.upright], rng
+            )
+        if self.screen:
+            covered = self.screen.covered(levels[0], rows.labels)
+            screening.hide(levels, np.arange(len(covered)), covered)
+            screening.hide(levels, rows.copies, covered[rows.sources])
         return levels, whitenings
 
-    def add_the_rest(self, counts: Counts, whitenings: Sequence[Whitening], bar: tqdm) -> None:
-        """Streams the images beyond the sample into `counts`."""
+    def the_rest(self, whitenings: Sequence[Whitening], bar: tqdm) -> Iterator[tuple[list[Level], np.ndarray]]:
+        """The images beyond the sample, in groups, with their labels."""
         drawn = self.drawn
         rest = sampling.beyond(drawn.images, self.data) if drawn.totals.sum() > len(drawn.images) else []
         for group in map(drawn.scaled, in_groups(rest, self.data.group_size)):
-            counts.add(joined(self.batches(group, bar.update), whitenings), sampling.labels_of(group))
+            levels, labels = joined(self.batches(group, bar.update), whitenings), sampling.labels_of(group)
+            if self.screen:
+                screening.hide(levels, np.arange(len(labels)), self.screen.covered(levels[0], labels))
+            yield levels, labels
 
     def _features(self, report: Callable[[int], object]) -> tuple[list[list[Level]], list[list[Level]]]:
         """Of the sample and of the drawn images. The host draws while the device runs the backbone."""
@@ -87,17 +107,37 @@ class _Stock:
             return self.batches(self.sample, report), []
         extract, cache = self.data.extract, None
         if isinstance(extract, CropFeatures) and (cache := extract.cache):
-            key, extract = extract.key_of(self.drawing.digest()), functools.partial(extract, cached=False)
+            key, extract = (
+                extract.key_of(self.drawing.digest() + bytes([self.colour])),
+                functools.partial(extract, cached=False),
+            )
             if arrays := cache.read(key):
                 report(len(arrays[0]))
                 return self.batches(self.sample, report), from_arrays(arrays, self.data.batch_size)
         with ThreadPoolExecutor(1) as pool:
             images = pool.submit(self.drawing.images)
             sample = self.batches(self.sample, report)
-        drawn = list(extract_batches(extract, images.result(), self.data.batch_size, report))
+        drawn = list(extract_batches(extract, images.result(), self.data.batch_size, report, self.colour))
         if cache:
             cache.write(key, as_arrays(drawn))
         return sample, drawn
+
+
+def _moments(
+    stock: _Stock, levels: Sequence[Level], settings: HeadSettings, source: Expectation | Analysis | None
+) -> Moments | None:
+    """Of the sample."""
+    if source is None or not settings.discriminant:
+        return None
+    labels = stock.rows.labels
+    return Moments(len(stock.data.class_names), source, settings, levels, np.arange(len(labels)), labels)
+
+
+def _add(levels: Sequence[Level], labels: np.ndarray, counts: Counts | None, moments: Moments | None) -> None:
+    if counts:
+        counts.add(levels, labels)
+    if moments:
+        moments.add(levels, np.arange(len(labels)), labels)
 
 
 @occlusion_suspended()
@@ -119,14 +159,19 @@ def fit_head(
             given = HeadFit(whitenings, calibrate(Form(head), levels, rows, rng))
         given = given or HeadFit(whitenings, as_set(settings, len(levels)))
         counts = Counts.of(levels, rows.by_class(), rows.occluders, settings, rng, given.parts)
+        moments = _moments(stock, levels, settings, given.analysis or counts.expectation())
         del levels
-        stock.add_the_rest(counts, whitenings, bar)
+        for group in stock.the_rest(whitenings, bar):
+            _add(*group, counts, moments)
 
-    parts = [one.on_host() for one in counts.parts(float(given.calibration.smoothing))]
-    parts = [new.after(old) for new, old in zip(parts, given.parts, strict=True)] if given.parts else parts
-    totals = np.concatenate([given.images_per_class, drawn.totals])
-    hashes = sketch.with_hashes(given.image_hashes, drawn.hashes)
-    return given._replace(parts=parts, images_per_class=totals, image_hashes=hashes)
+    found = given._replace(
+        parts=[one.on_host() for one in counts.parts(float(given.calibration.smoothing))],
+        images_per_class=drawn.totals,
+        image_hashes=sketch.with_hashes(given.image_hashes, drawn.hashes),
+        expectation=counts.expectation(),
+        analysis=moments.analysis() if moments else None,
+    )
+    return found.after(given)
 
 
 def adapt_head(data: TrainingData, head: CompNetHead, given: HeadFit | None = None) -> HeadFit:
@@ -157,10 +202,13 @@ def update_head(data: TrainingData, head: CompNetHead, added: np.ndarray | None 
         occluders = fit_occluders(levels, rows.occluders, kernels, settings, rng)
         counts = Counts(kernels, updating.as_counts(given.parts, known), occluders, settings)
         counts.add(levels, rows.labels)
+        moments = _moments(stock, levels, settings, given.analysis)
         del levels
-        stock.add_the_rest(counts, given.whitenings, bar)
+        for group in stock.the_rest(given.whitenings, bar):
+            _add(*group, counts, moments)
     return given._replace(
         parts=updating.blended(given.parts, counts, known, added, float(given.calibration.smoothing)),
+        analysis=moments.blended(known, added) if moments else None,
         images_per_class=np.where(recorded, np.rint(known + added), UNKNOWN),
         image_hashes=sketch.with_hashes(given.image_hashes, drawn.hashes),
     )
@@ -168,16 +216,22 @@ def update_head(data: TrainingData, head: CompNetHead, added: np.ndarray | None 
 
 @occlusion_suspended()
 def recalibrate_head(data: TrainingData, head: CompNetHead) -> HeadFit:
-    """What `head` holds, with its occluders, prior, temperature, map and unknown score fitted to moved features."""
+    """What `head` holds, with its occluders, discriminant and calibration fitted to moved features."""
     rng, given = np.random.default_rng(data.seed), HeadFit.of(head)
     stock = _Stock(data, head.settings, rng, calibrates=True, recipe=recipes.SOLID_OR_DIFFUSE)
-    total = len(stock.sample) + stock.extra
+    total = (stock.drawn.totals.sum() if head.discriminant else len(stock.sample)) + stock.extra
     with tqdm(total=total, desc="recalibrate", unit=" images", disable=not data.verbose) as bar:
         levels, _ = stock.levels(given.whitenings, 0, rng, bar)
         found = calibrate(Form(head), levels, stock.rows, rng, given.calibration)
-    kernels = [one.directions for one in given.parts]
-    betas = fit_occluders(levels, stock.rows.occluders, kernels, head.settings, rng)
+        kernels = [one.directions for one in given.parts]
+        betas = fit_occluders(levels, stock.rows.occluders, kernels, head.settings, rng)
+        moments = _moments(stock, levels, head.settings, given.expectation)
+        del levels
+        for group in stock.the_rest(given.whitenings, bar) if moments else []:
+            _add(*group, None, moments)
     parts = [one._replace(occluders=beta) for one, beta in zip(given.parts, betas, strict=True)]
     return given._replace(
-        parts=parts, calibration=found._replace(log_concentrations=given.calibration.log_concentrations)
+        parts=parts,
+        calibration=found._replace(log_concentrations=given.calibration.log_concentrations),
+        analysis=moments.analysis() if moments else None,
     )

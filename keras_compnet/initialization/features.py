@@ -12,6 +12,7 @@ from keras_compnet._backend.devices import to_numpy
 from keras_compnet._core import checks, math
 from keras_compnet._core.types import Tensor
 from keras_compnet.initialization.clustering import draw
+from keras_compnet.layers.colour_histogram import sampled
 from keras_compnet.structures.batches import Batch
 
 Extract = Callable[[Sequence[np.ndarray]], Sequence[Tensor]]
@@ -30,6 +31,7 @@ class Level:
     hidden: np.ndarray  # (N, H, W), the share of each cell known to be occluded
     weight: np.ndarray  # (N,), how many images each counts for
     norms: np.ndarray = None  # type: ignore[assignment]  # (N, H, W), before scaling
+    colours: np.ndarray = None  # type: ignore[assignment]  # pixels for the discriminant, with the finest layer
 
     def __len__(self) -> int:
         return len(self.weight)
@@ -70,31 +72,37 @@ def hidden_cells(images: Sequence[Batch], grid: Sequence[int]) -> np.ndarray:
 
 
 def extract_batches(
-    extract: Extract, images: Sequence[Batch], batch_size: int, report: Callable[[int], object]
+    extract: Extract, images: Sequence[Batch], batch_size: int, report: Callable[[int], object], colour: bool
 ) -> Iterator[list[Level]]:
     """Run the backbone over `images`, and `report` the size of each finished batch."""
     for start in range(0, len(images), batch_size):
         group = images[start : start + batch_size]
         weight = np.array([one.weight for one in group], "float32")
         grids = extract([one.images[0] for one in group])
-        yield [Level(grid, hidden_cells(group, grid.shape[1:3]), weight) for grid in grids]
+        levels = [Level(grid, hidden_cells(group, grid.shape[1:3]), weight) for grid in grids]
+        if colour:
+            levels[0].colours = np.concatenate([sampled(one.images, grids[0].shape[1:3]) for one in group])
+        yield levels
         report(len(group))
 
 
 def as_arrays(batches: Sequence[Sequence[Level]]) -> list[np.ndarray]:
-    """For a cache: each layer's vectors, and then its hidden shares."""
+    """For a cache: each layer's vectors and hidden shares, and then any colours."""
     levels = list(zip(*batches, strict=True))
-    return [
-        np.concatenate([to_numpy(getattr(x, name)) for x in level])
-        for name in ("vectors", "hidden")
-        for level in levels
-    ]
+    parts = [[getattr(x, name) for x in level] for level in levels for name in ("vectors", "hidden")]
+    parts += [] if levels[0][0].colours is None else [[x.colours for x in levels[0]]]
+    return [np.concatenate(list(map(to_numpy, part))) for part in parts]
 
 
 def from_arrays(arrays: Sequence[np.ndarray], batch_size: int) -> list[list[Level]]:
-    pairs = list(zip(arrays[: len(arrays) // 2], arrays[len(arrays) // 2 :], strict=True))
-    batches = (slice(start, start + batch_size) for start in range(0, len(arrays[0]), batch_size))
-    return [[Level(x[rows], hidden[rows], np.ones(len(x[rows]), "float32")) for x, hidden in pairs] for rows in batches]
+    batches = []
+    for start in range(0, len(arrays[0]), batch_size):
+        parts = [one[start : start + batch_size] for one in arrays]
+        pairs = zip(parts[::2], parts[1::2], strict=False)
+        batches.append([Level(vectors, hidden, np.ones(len(hidden), "float32")) for vectors, hidden in pairs])
+        if len(parts) % 2:
+            batches[-1][0].colours = parts[-1]
+    return batches
 
 
 @compiled("grids")
@@ -122,6 +130,8 @@ def joined(batches: list[list[Level]], whitenings: Sequence[Whitening]) -> list[
         levels.append(
             Level(concatenated([part.vectors for part in parts]), hidden, weight, checks.finite_features(norms))
         )
+        if parts[0].colours is not None:
+            levels[-1].colours = np.concatenate([part.colours for part in parts])
     return levels
 
 

@@ -1,13 +1,16 @@
-"""The two small convex fits of the calibration, with fixed numbers of steps so that they compile."""
+"""The small convex fits of the calibration. The larger two take fixed numbers of steps, so that they compile."""
 
 import numpy as np
 from keras import ops
+from scipy import optimize, special
 
 from keras_compnet._backend.compiling import compiled
 from keras_compnet._core.math import first_maximum
 from keras_compnet._core.types import Tensor
 
 _LOG_TEMPERATURES, _HALVINGS = (-3.0, 6.0), 16
+# The mixtures keep this share of the temperature that they would have alone, since only they reason about occluders.
+_LEAST_SAY = 0.2
 _NEWTON_STEPS, _STEP_LENGTHS = 12, np.array([2, 1, 0.25, 0], "float32")
 
 
@@ -56,3 +59,19 @@ def fit_logistic(terms: Tensor, targets: Tensor, weights: Tensor) -> tuple[Tenso
     found = ops.fori_loop(0, _NEWTON_STEPS, step, ops.zeros((size + 1,), "float32"))
     predictions = ops.reshape(ops.sigmoid(ops.matmul(found[None], x)), (-1, *terms.shape[1:-1]))
     return found[:-1], found[-1] - ops.sum(found[:-1] * mean), predictions
+
+
+def fit_blend(terms: np.ndarray, labels: np.ndarray, weights: np.ndarray, start: float) -> np.ndarray:
+    """Factors for `(N, terms, C)` scores, by cross-entropy. None is negative, and the first is a temperature."""
+    terms, shares = (terms - terms.mean(axis=2, keepdims=True)).astype("float64"), weights / weights.sum()
+    scales = np.sqrt(np.square(terms).mean(axis=(0, 2))) + 1e-9
+    terms /= scales[:, None]
+    wanted = (1 - 1 / (weights.sum() + 2)) * terms[np.arange(len(labels)), :, labels]
+
+    def loss(factors: np.ndarray) -> tuple[float, np.ndarray]:
+        logits = factors @ terms
+        expected = np.einsum("ntc,nc->nt", terms, special.softmax(logits, axis=1))
+        return shares @ (special.logsumexp(logits, axis=1) - wanted @ factors), shares @ (expected - wanted)
+
+    first = start * scales[0] * np.eye(len(scales))[0]
+    return optimize.minimize(loss, first, jac=True, bounds=[(_LEAST_SAY * one, None) for one in first]).x / scales

@@ -9,6 +9,7 @@ from keras_compnet._backend.devices import to_numpy
 from keras_compnet._inputs import sketch
 from keras_compnet.layers import CompNetHead, CompositionalMixture, OccluderModel, VMFKernel
 from keras_compnet.layers.novelty import NO_THRESHOLD
+from keras_compnet.layers.presence import CERTAIN
 from keras_compnet.saving.migrations import UNKNOWN
 
 NOT_MEASURED = np.full(2, UNKNOWN)
@@ -52,24 +53,51 @@ class Calibration(NamedTuple):
     temperature: float = 1.0
     map_kernel: np.ndarray | float = 0.0
     map_bias: np.ndarray | float = 0.0
+    objects_kernel: np.ndarray | float = 0.0
+    objects_bias: float = 0.0
+    gate_kernel: np.ndarray | float = 0.0
+    gate_bias: float = CERTAIN
     allowance: float = 0.0
     stale: float = 0.0
     held_out_accuracy: np.ndarray = NOT_MEASURED
     held_out_images: np.ndarray = NOT_MEASURED
+    blend: np.ndarray = np.zeros(3)
 
     def assign(self, head: CompNetHead) -> None:
         for part, known in zip(head.parts, map(np.atleast_1d, self.log_concentrations), strict=True):
             weight = part.kernels.log_concentration
             weight.assign(np.pad(known, (0, weight.shape[0] - len(known)), "mean"))
-        for weight, value in zip(_calibrated_weights(head), self[1:], strict=True):
+        for weight, value in zip(_calibrated_weights(head), self[1:-1], strict=True):
             weight.assign(np.full(weight.shape, value, "float32"))
+        if head.discriminant:
+            head.discriminant.blend.assign(self.blend.astype("float32"))
 
 
 def _calibrated_weights(head: CompNetHead) -> list:
-    """In the order of `Calibration`'s fields, from the second on."""
+    """In the order of `Calibration`'s fields, but for the first and the last."""
     scales, regression = (head.smoothing, head.reasoning.prior_log_odds, head.temperature), head.occlusion_map
     measured = head.held_out_accuracy, head.held_out_images
-    return [*scales, regression.kernel, regression.bias, head.novelty.allowance, head.stale, *measured]
+    objects = head.presence.kernel, head.presence.bias, head.presence.gate_kernel, head.presence.gate_bias
+    return [*scales, regression.kernel, regression.bias, *objects, head.novelty.allowance, head.stale, *measured]
+
+
+class Expectation(NamedTuple):
+    """`(C, h, w)` maps of an unoccluded object."""
+
+    probabilities: np.ndarray
+    evidence: np.ndarray
+
+
+class Analysis(NamedTuple):
+    """The weights of a `Discriminant`, but for its `blend`."""
+
+    region: np.ndarray
+    centre: np.ndarray
+    projection: np.ndarray
+    means: np.ndarray
+
+    def weights_in(self, head: CompNetHead) -> list[tuple]:
+        return [(getattr(head.discriminant, name), value) for name, value in self._asdict().items()]
 
 
 class HeadFit(NamedTuple):
@@ -80,6 +108,8 @@ class HeadFit(NamedTuple):
     parts: Sequence[Parts] = ()
     images_per_class: np.ndarray = np.zeros(0)
     image_hashes: np.ndarray = sketch.EMPTY
+    expectation: Expectation | None = None
+    analysis: Analysis | None = None
 
     @classmethod
     def of(cls, head: CompNetHead) -> "HeadFit":
@@ -92,12 +122,38 @@ class HeadFit(NamedTuple):
         concentrations = [to_numpy(part.kernels.log_concentration) for part in head.parts]
         calibration = Calibration(concentrations, *map(to_numpy, _calibrated_weights(head)[:-2]))
         whitenings = [(to_numpy(layer.centre), to_numpy(layer.projection)) for layer in head.whitenings]
-        return cls(whitenings, calibration, parts, to_numpy(head.images_per_class), to_numpy(head.image_hashes))
+        expectation = Expectation(to_numpy(head.presence.probabilities), to_numpy(head.presence.expected_evidence))
+        analysis = None
+        if head.discriminant:
+            analysis = Analysis(*(to_numpy(getattr(head.discriminant, name)) for name in Analysis._fields))
+            calibration = calibration._replace(blend=to_numpy(head.discriminant.blend))
+        images = to_numpy(head.images_per_class), to_numpy(head.image_hashes)
+        return cls(whitenings, calibration, parts, *images, expectation, analysis)
 
     def keeping(self, labels: list[int]) -> "HeadFit":
         """All kernels stay, since the classes that remain may use any of them."""
         parts = [one.keeping(labels) for one in self.parts]
-        return self._replace(parts=parts, images_per_class=self.images_per_class[labels])
+        return self._replace(
+            parts=parts,
+            images_per_class=self.images_per_class[labels],
+            expectation=self.expectation and Expectation(*(maps[labels] for maps in self.expectation)),
+            analysis=self.analysis and self.analysis._replace(means=self.analysis.means[..., labels]),
+        )
+
+    def after(self, old: "HeadFit") -> "HeadFit":
+        """With the classes of `old` ahead of these."""
+        if old.expectation is None or self.expectation is None:
+            return self
+        both = self._replace(
+            parts=[new.after(kept) for new, kept in zip(self.parts, old.parts, strict=True)],
+            images_per_class=np.concatenate([old.images_per_class, self.images_per_class]),
+            expectation=Expectation(*map(np.concatenate, zip(old.expectation, self.expectation, strict=True))),
+        )
+        if old.analysis and self.analysis:
+            return both._replace(
+                analysis=old.analysis._replace(means=np.dstack([old.analysis.means, self.analysis.means]))
+            )
+        return both
 
     def assign(self, head: CompNetHead) -> None:
         """Sets every weight of `head`."""
@@ -107,6 +163,12 @@ class HeadFit(NamedTuple):
         for layer, found in zip(head.parts, self.parts, strict=True):
             found.assign(layer.kernels, layer.mixtures, layer.occluders)
         self.calibration.assign(head)
+        for weight, value in zip(
+            (head.presence.probabilities, head.presence.expected_evidence), self.expectation or (), strict=True
+        ):
+            weight.assign(value.astype("float32"))
+        for weight, value in self.analysis.weights_in(head) if self.analysis else []:
+            weight.assign(value.astype("float32"))
         head.images_per_class.assign(self.images_per_class.astype("float32"))
         head.image_hashes.assign(self.image_hashes)
         head.novelty.threshold.assign(NO_THRESHOLD)

@@ -22,7 +22,7 @@ _LEAST_PER_CLASS = 4
 # An image that weighs less than this share of its class's usual weight is kept out of the sample.
 _NEGLIGIBLE = 0.02
 _OWN_OCCLUDERS = 256
-_OCCLUDED_COPIES, _COPIES_EACH = 288, 6
+_OCCLUDED_COPIES, _COPIES_EACH = 320, 8
 
 
 class TrainingData(NamedTuple):

@@ -12,7 +12,7 @@ from keras import ops
 from keras_compnet._backend.compiling import compiled
 from keras_compnet._core.types import Tensor
 from keras_compnet.initialization.features import Level, concatenated, in_chunks, take
-from keras_compnet.initialization.result import Parts
+from keras_compnet.initialization.result import Analysis, Parts
 from keras_compnet.layers.compnet_head import CompNetHead
 from keras_compnet.layers.head_settings import HOOKS
 
@@ -61,6 +61,11 @@ class HeldOut(NamedTuple):
     rows: np.ndarray
     labels: np.ndarray
     clean: int  # how many of them are clean; those come first
+    upright: int = 0  # and how many are behind another object; those come last
+
+    def without_upright(self) -> "HeldOut":
+        kept = slice(len(self.rows) - self.upright)
+        return HeldOut(self.levels, self.rows[kept], self.labels[kept], self.clean)
 
     def through(self, function: Callable[..., Sequence[Tensor]], *more: Tensor) -> list[Tensor]:
         """`function(vectors, norms, *more)`, a chunk at a time. `more` have a row for each image."""
@@ -102,21 +107,33 @@ def explanations(
     parts: Sequence[Parts],
     log_concentrations: Tensor,
     prior_log_odds: Tensor,
+    expected_evidence: Tensor,
     vectors: Sequence[Tensor],
     norms: Sequence[Tensor],
 ) -> list[Tensor]:
-    """The scores, the posterior map, the features of the calibrated one, and the mismatch."""
+    """The scores, the posterior map, the features of both calibrated ones, and the mismatch."""
     head = form.head
     with form.having(parts, log_concentrations, prior_log_odds):
         found = head.likelihoods(vectors)
         result = head.reason(head.combine(found, norms))
         features = head.occlusion_map.features(found, norms, vectors[0], result)
-        return [
-            result["scores"],
-            result["occlusion"],
-            features,
-            head.novelty.mismatch(head.parts[-1], vectors[-1], result),
-        ]
+        mismatch = head.novelty.mismatch(head.parts[-1], vectors[-1], result)
+    with keras.StatelessScope([(head.presence.expected_evidence, expected_evidence)]):
+        terms = head.presence.terms(features, result["evidence"], result["is_class"])
+    return [result["scores"], result["occlusion"], features, terms, mismatch]
+
+
+@compiled()
+def discriminant_terms(
+    form: Form,
+    analysis: Analysis,
+    vectors: Sequence[Tensor],
+    norms: Sequence[Tensor],
+    maps: Tensor,
+    colours: Tensor = None,
+) -> list[Tensor]:
+    with keras.StatelessScope(analysis.weights_in(form.head)):
+        return [form.head.discriminant.terms(form.head.pooled(vectors, norms, colours, maps))]
 
 
 @compiled()

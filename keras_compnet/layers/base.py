@@ -79,9 +79,9 @@ class Float32Layer(keras.layers.Layer):
         weights, saved = self._weights_by_name(), {key: store[key] for key in list(store.keys())}
         version = int(saved.pop("format_version", 1))
         added = migrations.since(version).weights
-        filled = {
-            n: np.full(w.shape, added[key]) for n, w in weights.items() if (key := f"{self.saved_as}/{n}") in added
-        }
+        rest = added.get(f"{self.saved_as}/*")
+        fills = {name: added.get(f"{self.saved_as}/{name}", rest) for name in weights}
+        filled = {name: np.full(weights[name].shape, value) for name, value in fills.items() if value is not None}
         expected = [name for name in weights if name not in filled]
         if version == 1 and len(saved) == len(expected):
             saved = {name: saved[str(place)] for place, name in enumerate(expected)}

@@ -8,12 +8,15 @@ from keras_compnet._backend.private import resolved_seed
 from keras_compnet._core import checks, math
 from keras_compnet._core.types import Config, Shape, Tensor
 from keras_compnet._inputs import sketch
+from keras_compnet.layers import colour_histogram
 from keras_compnet.layers.base import Float32Layer, LayerList
+from keras_compnet.layers.discriminant import Discriminant, Pooled, pool
 from keras_compnet.layers.head_settings import HOOKS, HeadSettings
 from keras_compnet.layers.novelty import Novelty
 from keras_compnet.layers.occlusion_map import OcclusionMap
 from keras_compnet.layers.occlusion_reasoning import OcclusionReasoning
 from keras_compnet.layers.part_model import Likelihoods, PartModel
+from keras_compnet.layers.presence import Presence
 from keras_compnet.layers.whitening import Whitening
 from keras_compnet.saving import migrations
 from keras_compnet.structures import letterbox
@@ -34,6 +37,16 @@ def _enlarge(values: Tensor, grid: Shape) -> Tensor:
     return values
 
 
+def _either(hidden: Tensor, known: Tensor) -> Tensor:
+    return hidden if known is None else 1 - (1 - known) * (1 - hidden)
+
+
+def _or_best(judged: Tensor, scores: Tensor) -> Tensor:
+    """One-hot classes: those of `judged`, and the best where it has none."""
+    best = math.first_maximum(scores)
+    return best if judged is None else judged + (1 - ops.sum(judged, axis=1, keepdims=True)) * best
+
+
 def _mean_distance(closest: Tensor, hidden: Tensor) -> Tensor:
     if hidden is None:
         return 1 - ops.mean(closest, (1, 2))
@@ -49,13 +62,14 @@ class CompNetHead(Float32Layer):
     grid has its own whitening and `parts`. Their log-likelihoods add on the finest grid, so that all share one
     viewpoint, and one occlusion variable at each position. With `joint_layers=False` each has its own, and their
     scores add. The call also takes `hidden`, a `(B, height, width)` mask of known occlusion at any resolution.
+    With `colour=True` it needs the `images` as well, RGB in 0..255.
 
     Args:
         num_classes: `C`.
         return_maps: Return a dict of `probabilities`; `occlusion`, the calibrated map on the finest grid;
             `unknown_score`, `(B,)`; and `mixtures` and `visible_likelihood`, as from `OcclusionReasoning`.
-        **kwargs: The head's settings in docs/api.md, with the default recipe's defaults. They include the layers'
-            regularizers and constraints, such as `kernel_regularizer`, which apply to every grid.
+        **kwargs: The head's settings in docs/api.md, with the default recipe's defaults but for `colour`. They include
+            the layers' regularizers and constraints, such as `kernel_regularizer`, which apply to every grid.
 
     >>> CompNetHead(4, num_kernels=8)([keras.ops.ones((2, 6, 6, 8)), keras.ops.ones((2, 3, 3, 16))]).shape == (2, 4)
     True
@@ -79,7 +93,7 @@ class CompNetHead(Float32Layer):
         if any(shape[1] * shape[2] > self.grid[0] * self.grid[1] for shape in shapes):
             raise ValueError(f"CompNetHead takes the finest grid first. Received: input_shape={input_shape}")
         self.input_spec = [keras.InputSpec(shape=shape) for shape in self.shapes]
-        whitenings, parts = [], []
+        whitenings, parts, prepared = [], [], []
         for level, shape in enumerate(self.shapes):
             if settings.whiten:
                 whitenings.append(Whitening(min(shape[-1], settings.whitened_channels), name=f"whitening_{level}"))
@@ -101,12 +115,17 @@ class CompNetHead(Float32Layer):
             )
             part.build(shape)
             parts.append(part)
+            prepared.append(shape)
         self.whitenings, self.parts = LayerList("whitening", whitenings), LayerList("part_model", parts)
         self.reasoning = OcclusionReasoning(
             prior=settings.prior or 0.5, occluder_choice=settings.occluder_choice, name="reasoning"
         )
         self.reasoning.build([x.compute_output_shape(self.shapes[0]) for x in (parts[0].mixtures, parts[0].occluders)])
         self.occlusion_map = OcclusionMap(len(shapes), self.grid, name="occlusion_map")
+        self.presence = Presence(self.num_classes, self.grid, self.occlusion_map.feature_count, name="presence")
+        self.discriminant: Any = None
+        if settings.discriminant:
+            self.discriminant = Discriminant(self.num_classes, prepared, settings.colour, name="discriminant")
         self.novelty = Novelty(name="novelty")
         self.temperature = self.add_state("temperature", (), settings.temperature or 1.0)
         self.smoothing = self.add_state("smoothing", (), "ones")
@@ -148,11 +167,13 @@ class CompNetHead(Float32Layer):
         """`OcclusionReasoning.reason` for all groups, with a `winner` and `winning_occluder` for each feature layer."""
         if len(groups) > 1:
             # Every group explains the class that they choose together.
-            best = math.first_maximum(sum(self.reasoning.scores(*group, hidden) for group in groups))
-            judged = best if judged is None else judged + (1 - ops.sum(judged, axis=1, keepdims=True)) * best
+            judged = _or_best(judged, sum(self.reasoning.scores(*group, hidden) for group in groups))
         found = [self.reasoning.reason(*group, hidden, judged, revive) for group in groups]
         result = {name: sum(one[name] for one in found) for name in ("scores", "visible_likelihood", "evidence")}
-        result |= {"occlusion": sum(one["occlusion"] for one in found) / len(found), "mixtures": found[0]["mixtures"]}
+        result |= {
+            "occlusion": sum(one["occlusion"] for one in found) / len(found),
+            **{name: found[0][name] for name in ("mixtures", "is_class")},
+        }
         by_layer = found * (len(self.shapes) // len(groups))
         return result | {name: [one[name] for one in by_layer] for name in ("winner", "winning_occluder")}
 
@@ -162,6 +183,30 @@ class CompNetHead(Float32Layer):
             return None
         hidden = hidden if extents is None else letterbox.align(hidden[..., None], extents)[..., 0]
         return math.resize(ops.cast(hidden, "float32"), self.grid, math.area_matrix)
+
+    def with_colours(self, features: Sequence[Tensor], images: Tensor) -> list[Tensor]:
+        """The inputs of `details`."""
+        if not self.settings.colour:
+            return list(features)
+        if images is None:
+            raise ValueError(
+                "With `colour=True`, call the head with the `images` too: `head(features, images=images)`."
+            )
+        return [*features, colour_histogram.sampled(images, self.grid)]
+
+    def surfaces(
+        self, levels: Sequence[Likelihoods], norms: Sequence[Tensor], vectors: Sequence[Tensor], result: dict
+    ) -> tuple[Tensor, Tensor]:
+        """The map of what is unlike any class, and the features that it is made from."""
+        if not self.settings.calibrate_map:
+            return result["occlusion"], None
+        features = self.occlusion_map.features(levels, norms, vectors[0], result)
+        return self.occlusion_map(features, vectors[0], result["occlusion"]), features
+
+    def pooled(self, vectors: Sequence[Tensor], norms: Sequence[Tensor], colours: Tensor, hidden: Tensor) -> Pooled:
+        """The discriminant's input. A cell that may be hidden counts for little."""
+        importance = math.resize(norms[-1], self.grid) if self.settings.weight_by_norm else ops.ones_like(hidden)
+        return pool(vectors, colours, importance, ops.square(1 - ops.stop_gradient(hidden)), self.discriminant.region)
 
     def details(
         self,
@@ -176,36 +221,58 @@ class CompNetHead(Float32Layer):
         """The logits, with what the loss needs or, if `explain`, with what an `Explanation` needs."""
         if extents is not None:
             inputs = [letterbox.align(level, extents) for level in inputs]
-        vectors, norms = self.prepare(inputs)
+        vectors, norms = self.prepare(inputs[: len(self.shapes)])
         levels, hidden = self.likelihoods(vectors, view, explain), self.cells(hidden, extents)
         groups = self.combine(levels, norms)
-        result = self.reason(groups, hidden, judged, revive)
-        outputs = {"logits": self.temperature * result["scores"], "visible_likelihood": result["visible_likelihood"]}
+        result = self.reason(groups, hidden, None if self.discriminant else judged, revive)
+        scores, pooled = result["scores"], None
+        if self.discriminant:
+            covered = _either(self.surfaces(levels, norms, vectors, result)[0], hidden)
+            pooled = self.pooled(vectors, norms, inputs[-1] if self.settings.colour else None, covered)
+            scores = self.discriminant.scores(pooled, scores)
+        outputs = {"logits": self.temperature * scores, "visible_likelihood": result["visible_likelihood"]}
         outputs["closest"] = [level.closest for level in levels]
         if not explain:
             distance = sum(_mean_distance(level.closest, hidden) for level in levels)
             return outputs | {"kernel_distance": distance, "groups": groups}
-        occlusion = result["occlusion"]
-        if self.settings.calibrate_map:
-            features = self.occlusion_map.features(levels, norms, vectors[0], result)
-            occlusion = self.occlusion_map(features, vectors[0], occlusion)
-            occlusion = occlusion if hidden is None else 1 - (1 - hidden) * (1 - occlusion)
+        evidence = result["evidence"]
+        if pooled is not None:
+            # The maps are those of the class that both terms choose together.
+            result = self.reason(groups, hidden, _or_best(judged, scores))
+            evidence = self.discriminant.evidence(pooled, result["is_class"], result["evidence"])
+        maps = self._maps(*self.surfaces(levels, norms, vectors, result), result, hidden)
         mismatch = self.novelty.mismatch(self.parts[-1], vectors[-1], result, view)
-        return outputs | {
-            "mixtures": result["mixtures"],
-            "occlusion": occlusion,
-            "evidence": result["evidence"],
-            "unknown_score": self.novelty(mismatch, ops.mean(occlusion, axis=(1, 2))),
-            "parts": self.parts[0].closest_kernels(vectors[0]),
-            "part_similarity": levels[0].closest,
-        }
+        return (
+            outputs
+            | maps
+            | {
+                "mixtures": result["mixtures"],
+                "evidence": evidence,
+                "unknown_score": self.novelty(mismatch, ops.mean(maps["surfaces"], axis=(1, 2))),
+                "parts": self.parts[0].closest_kernels(vectors[0]),
+                "part_similarity": levels[0].closest,
+            }
+        )
+
+    def _maps(self, surfaces: Tensor, features: Tensor, result: dict, hidden: Tensor) -> dict[str, Tensor]:
+        """`occlusion` is the maps of `surfaces` and of `objects`, mixed by the `gate`."""
+        presence, objects, gate = self.presence, surfaces, ops.ones_like(surfaces[:, :1, :1])
+        if features is not None:
+            surfaces = objects = _either(surfaces, hidden)
+            if self.settings.learn_presence:
+                objects = presence.objects(presence.terms(features, result["evidence"], result["is_class"]))
+                objects, gate = _either(objects, hidden), presence.gate(surfaces)
+        maps = {"surfaces": surfaces, "objects": objects, "gate": gate}
+        maps["presence"] = presence.of_class(presence.probabilities, result["is_class"])
+        return maps | {"occlusion": objects + gate * (surfaces - objects)}
 
     def regularize(self, details: dict[str, Tensor]) -> None:
         for part, closest in zip(self.parts, details["closest"], strict=True):
             part.kernels.regularize(closest)
 
-    def call(self, inputs: Tensor, hidden: Tensor = None) -> Tensor:
-        found = self.details(keras.tree.flatten(inputs), hidden, explain=self.return_maps, revive=True)
+    def call(self, inputs: Tensor, hidden: Tensor = None, images: Tensor = None) -> Tensor:
+        inputs = self.with_colours(keras.tree.flatten(inputs), images)
+        found = self.details(inputs, hidden, explain=self.return_maps, revive=True)
         self.regularize(found)
         probabilities = math.class_probabilities(found["logits"])
         if not self.return_maps:

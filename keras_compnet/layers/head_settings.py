@@ -46,6 +46,9 @@ class HeadSettings:
     joint_layers: bool = True
     occluder_edges: bool = False
     simplex_gradient: bool = False
+    discriminant: bool = True
+    colour: bool = False
+    learn_presence: bool = True
     kernel_regularizer: Hook = None
     kernel_constraint: Hook = None
     similarity_regularizer: Hook = None
@@ -63,6 +66,7 @@ class HeadSettings:
         for name, high in (("concentration", 1e4), ("temperature", 1e6), ("prior", 1), ("smoothing", 8)):
             if values[name] is not None:
                 values[name] = checks.between(name, values[name], 0, high, closed=name == "smoothing")
+        values["colour"] = self.colour and self.discriminant
         checks.one_of("occluder_choice", self.occluder_choice, ["position", "image"])
         for name in HOOKS:
             values[name] = (keras.constraints if name.endswith("constraint") else keras.regularizers).get(values[name])
@@ -75,7 +79,7 @@ class HeadSettings:
     def calibrated(self) -> bool:
         """Whether anything is fitted to held-out images."""
         chosen = None in (self.concentration, self.prior, self.temperature, self.smoothing)
-        return chosen or self.whiten or self.calibrate_map
+        return chosen or self.whiten or self.calibrate_map or self.discriminant
 
     def sized(self, num_classes: int) -> Self:
         if self.num_kernels is not None:

@@ -29,8 +29,8 @@ class OcclusionMap(Float32Layer):
 
     def __init__(self, levels: int, grid: Shape, **kwargs: Any) -> None:
         super().__init__(**kwargs)
-        self.grid = grid
-        self.kernel = self.add_state("kernel", (ROUNDS, 6 * levels + 2), "zeros")
+        self.grid, self.feature_count = grid, 6 * levels
+        self.kernel = self.add_state("kernel", (ROUNDS, self.feature_count + 2), "zeros")
         self.bias = self.add_state("bias", (ROUNDS,), "zeros")
         self.built = True
 

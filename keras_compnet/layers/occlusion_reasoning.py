@@ -151,6 +151,7 @@ class OcclusionReasoning(Float32Layer):
             "mixtures": ops.argmax(by_mixture, axis=-1),
             "visible_likelihood": ops.sum(ops.reshape(seen, (-1, classes, mixtures)) * is_best, axis=-1),
             "evidence": share * visible * ops.relu(margin),
+            "is_class": is_class,
             "winner": is_winner,
             "winning_occluder": winning_occluder,
         }

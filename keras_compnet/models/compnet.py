@@ -43,9 +43,11 @@ from keras_compnet.initialization.result import HeadFit
 from keras_compnet.layers.base import Store
 from keras_compnet.layers.box_head import BoxHead
 from keras_compnet.layers.compnet_head import head_with
-from keras_compnet.layers.fences import SMALLEST_SIDE, FenceFinder, MapRefiner
+from keras_compnet.layers.fence_finder import FenceFinder
+from keras_compnet.layers.map_refiner import MapRefiner
 from keras_compnet.layers.novelty import NO_THRESHOLD
 from keras_compnet.layers.part_model import PartModel
+from keras_compnet.layers.pixel_classifier import SMALLEST_SIDE
 from keras_compnet.losses import ClassLoss
 from keras_compnet.models import naming
 from keras_compnet.models.adaptation import Adaptation, adaptation_of
@@ -54,12 +56,15 @@ from keras_compnet.occlusion.generator import Occluders
 from keras_compnet.saving import migrations
 from keras_compnet.saving.files import write_whole
 from keras_compnet.structures.explanations import Explanation, FrameExplanation
-from keras_compnet.training import fences, optimizers, stock_callbacks
+from keras_compnet.training import optimizers, stock_callbacks
 from keras_compnet.training.box_head import fit_box_head, update_box_head
 from keras_compnet.training.distillation import Distiller
+from keras_compnet.training.fence_finder import fit_finder
+from keras_compnet.training.map_refiner import fit_refiner
 from keras_compnet.training.new_images import new_images_in
 from keras_compnet.training.objective import Objective, log_terms
 from keras_compnet.training.own_occluders import OwnOccluders
+from keras_compnet.training.photos import sample_photos
 from keras_compnet.training.recipes import Settings
 from keras_compnet.training.session import FitSession, split_off_validation
 from keras_compnet.training.source import Source
@@ -452,14 +457,20 @@ class CompNet(keras.Model):
 
     def _learn_frames(self, fitter: Callable[..., Config], x: object, source: Source) -> None:
         if found := self._fit_frames(fitter, x, source):
-            self.box_head.assign(found)
+            self._assign_frames(found)
+
+    def _assign_frames(self, found: Config) -> None:
+        masks, presence = found.pop("presence"), self.head.presence.probabilities
+        self.box_head.assign(found)
+        if self.settings.learn_presence:
+            presence.assign(np.where(np.isnan(masks), devices.to_numpy(presence), masks))
 
     def _learn_fences(self, source: Source, finder_too: bool) -> None:
         """The refiner, after the finder if that is asked for or has not learnt yet."""
         finder = self.fence_finder if self.fence_finder and (finder_too or not self.fence_finder.ready) else None
-        pairs = (finder, fences.fit_finder), (self.map_refiner, fences.fit_refiner)
+        pairs = (finder, fit_finder), (self.map_refiner, fit_refiner)
         stages = [(layer, fitter) for layer, fitter in pairs if layer is not None]
-        if stages and (photos := fences.sample_photos(source, self.image_shape)):
+        if stages and (photos := sample_photos(source, self.image_shape)):
             for layer, fitter in tqdm(stages, "fences and outlines", disable=not source.verbose):
                 with self.network.on_one_device() as network:
                     found = fitter(network, photos, source)
@@ -531,7 +542,7 @@ class CompNet(keras.Model):
         frames = self._fit_frames(fit_box_head, x, source)
         self._fit_head(adapt_head, source)
         if frames:
-            self.box_head.assign(frames)
+            self._assign_frames(frames)
 
     def recalibrate(
         self,
@@ -544,9 +555,9 @@ class CompNet(keras.Model):
         steps: int | None = None,
         verbose: Verbosity = "auto",
     ) -> None:
-        """Fit the occluders, prior, temperature, map and unknown score to a backbone that has been trained.
+        """Fit the occluders, discriminant, prior, temperature, map and unknown score to a trained backbone.
 
-        The classes keep what they have learnt.
+        The mixtures keep what they have learnt.
         `fit` ends with this. Call it yourself on a checkpoint from the middle of `fit`, and after `train_on_batch`.
 
         Args:
@@ -585,7 +596,7 @@ class CompNet(keras.Model):
         source = self._source(Data(boxes, None, batch_size), self.occluders.updated(occluders), verbose)
         if not (found := self._fit_frames(fit_box_head, boxes, source)):
             raise ValueError(f"`boxes` must be what `data.from_boxes` returned. Received: a {type(boxes).__name__}")
-        self.box_head.assign(found)
+        self._assign_frames(found)
         self.occluders = source.occluders
 
     def add_images(

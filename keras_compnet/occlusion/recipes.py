@@ -1,4 +1,7 @@
-"""Which occluders each use draws. Outlines are functions of `synthetic.shapes`; `OccluderSampler` has the fills."""
+"""Which occluders each use draws. Outlines are functions of `synthetic.shapes`; `OccluderSampler` has the fills.
+
+A fill without outlines brings its own.
+"""
 
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
@@ -39,9 +42,12 @@ PATCHES = Recipe([Row({"box": 1, "blobs": 1}, {"material": 2, "dead_leaves": 3})
 _PLAIN, _LIFELIKE = {"white": 1, "noise": 1, "material": 2}, {"dead_leaves": 1, "scrambled": 3}
 SOLID = Recipe([Row({"box": 0.7, "blobs": 0.3}, _PLAIN), Row({"box": 0.15, "blobs": 0.85}, _LIFELIKE)])
 SOLID_OR_DIFFUSE = Recipe([*SOLID.rows, Row({"bars": 1, "speckle": 1}, _PLAIN | _LIFELIKE)])
+# Real occluders are mostly other objects, and often of a known class.
+UPRIGHT = Recipe([Row({}, {"neighbour": 1})], (0.15, 0.75), own=())
 
 # What the fence finder and the refiner learn from, beside `SOLID`.
 FENCE = Recipe([Row({"bars": 1}, {"material": 1, "faded": 1})], (0.15, 0.8), own=["textures"])
+WIRE = Recipe([Row({}, {"wires": 1})], own=())
 BUSH = Recipe([Row({"bush": 1}, {"dappled": 1})], (0.15, 0.8), own=())
 
 # What copy-paste puts before an object, beside other objects.

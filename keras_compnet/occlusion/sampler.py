@@ -10,11 +10,13 @@ from keras_compnet.occlusion.pictures import OwnPictures, pile_cutouts, texture_
 from keras_compnet.occlusion.recipes import Odds, Recipe, Row
 from keras_compnet.structures import letterbox
 from keras_compnet.synthetic import shapes, textures
+from keras_compnet.synthetic.neighbours import neighbour
 from keras_compnet.synthetic.textures import Size, with_channels
+from keras_compnet.synthetic.wires import wires
 
 
 class Occluder(NamedTuple):
-    mask: np.ndarray
+    mask: np.ndarray  # boolean, or the covered share of each pixel
     paint: Callable[[], np.ndarray]  # gives its colours, which is slow, and needless if the mask is rejected
 
 
@@ -81,6 +83,12 @@ class OccluderSampler:
             # The last piece overshoots, so stopping early keeps the covers spread over the range.
             pile, mask = pile_cutouts(self.own.cutouts, region, (low + cover) / 2, high, self.rng)
             return Occluder(mask, lambda: pile)
+        if fill == "wires":
+            alpha, colours = wires(size, self.rng)
+            return Occluder(alpha, lambda: colours)
+        if fill == "neighbour":
+            mask, colours = neighbour(self.fill("photo", size), cover, self.rng)
+            return Occluder(mask, lambda: colours)
         mask = shapes.cut(self.outline(self._pick(row.outlines), size), cover, region)
         return Occluder(mask, functools.partial(self.fill, fill, size))
 
@@ -89,4 +97,7 @@ class OccluderSampler:
     ) -> tuple[np.ndarray, np.ndarray]:
         """A copy of `image` behind an occluder, and its mask."""
         mask, paint = self.draw(recipe, image.shape[:2], region)
-        return np.where(mask[..., None], with_channels(paint(), image.shape[2]), image), mask
+        colours = with_channels(paint(), image.shape[2])
+        if mask.dtype == bool:
+            return np.where(mask[..., None], colours, image), mask
+        return np.rint(image + mask[..., None] * (colours.astype("float32") - image)).astype(image.dtype), mask > 0.5

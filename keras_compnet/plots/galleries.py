@@ -58,7 +58,7 @@ def kernel_patches(
     totals = np.zeros(total)
     for index, (image, _, found, at) in enumerate(_explain_each(model, x, None, steps, cache, False)):
         parts, similarity = found.parts[at], found.part_similarity[at]
-        totals += np.bincount(parts.ravel(), found.evidence[at].ravel(), total)
+        totals += np.bincount(parts.ravel(), found.evidence[at].clip(0).ravel(), total)
         for kernel in np.intersect1d(parts, listed or parts).tolist():
             cell = np.unravel_index(np.argmax(np.where(parts == kernel, similarity, -np.inf)), parts.shape)
             _keep_best(best[kernel], count, float(similarity[cell]), index, _patch(image, cell, parts.shape))

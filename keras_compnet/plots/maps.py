@@ -76,7 +76,7 @@ def evidence(
     images, explanation = _explained(model, images, explanation)
     figure, panels = _captioned_panels(model, images, explanation, columns)
     height, width = images.shape[1:3]
-    for panel, shares, kernels in zip(panels, explanation.evidence, explanation.parts, strict=True):
+    for panel, shares, kernels in zip(panels, explanation.evidence.clip(0), explanation.parts, strict=True):
         extent = (-0.5, width - 0.5, height - 0.5, -0.5)
         panel.imshow(shares, cmap=_SHADE, vmin=0, vmax=shares.max() or 1, extent=extent, interpolation="bilinear")
         cell_height, cell_width = height / shares.shape[0], width / shares.shape[1]

@@ -16,7 +16,7 @@ class Migration(NamedTuple):
     """What a format added, each with the value that reproduces the formats before it."""
 
     settings: Mapping[str, object] = {}
-    weights: Mapping[str, float] = {}  # by the layer's `saved_as` and the weight's name
+    weights: Mapping[str, float] = {}  # by the layer's `saved_as` and the weight's name, or * for its others
 
 
 MIGRATIONS = {
@@ -27,12 +27,7 @@ MIGRATIONS = {
     ),
     4: Migration(
         {"find_fences": False, "refine_map": False},
-        {"fence_finder/threshold": 1.0}
-        | {
-            f"{layer}/{name}": 0.0
-            for layer in ("fence_finder", "map_refiner")
-            for name in ("kernel", "bias", "output_kernel", "output_bias", "learnt")
-        },
+        {"fence_finder/threshold": 1.0} | {"fence_finder/*": 0.0, "map_refiner/*": 0.0},
     ),
     5: Migration({"cell_weight": 0.0}),
     6: Migration(),  # a model may hold what it learnt from frames, as its own variables
@@ -44,6 +39,18 @@ MIGRATIONS = {
         {"head/held_out_images": UNKNOWN, "head/image_hashes": UNKNOWN},
     ),
     9: Migration(),  # what it learnt from frames is the weights of its box head; see `box_head_weights`
+    10: Migration(
+        {"discriminant": False, "colour": False, "learn_presence": False},
+        {
+            "fence_finder/gates": 0.0,
+            "fence_finder/gate_thresholds": 0.0,
+            "fence_segmenter/*": 0.0,
+            "discriminant/*": 0.0,
+            "discriminant/region": 1.0,
+            "presence/*": 0.0,
+        }
+        | {"presence/probabilities": 1.0, "presence/expected_evidence": 1.0, "presence/gate_bias": 30.0},
+    ),
 }
 
 

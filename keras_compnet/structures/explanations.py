@@ -18,12 +18,15 @@ class Explanation:
     labels: np.ndarray  # (N,)
     mixtures: np.ndarray  # (N,), the winning class's viewpoint
     occlusion: np.ndarray  # (N, H, W), the probability that a pixel is hidden
-    occluded_fraction: np.ndarray  # (N,), the mean of `occlusion`
+    occluded_fraction: (
+        np.ndarray
+    )  # (N,), the hidden share of the object: the mean of `occlusion`, weighted by `presence`
     evidence: np.ndarray  # (N, h, w), what each cell adds to the winning score
     parts: np.ndarray  # (N, h, w), the closest kernel of `heads[0]`
     part_similarity: np.ndarray  # (N, h, w), its cosine
     unknown_score: np.ndarray  # (N,), high if this is none of the classes or too little is visible
     rejected: np.ndarray  # (N,), whether that score is above the model's `rejection_threshold`
+    presence: np.ndarray = None  # type: ignore[assignment]  # (N, h, w), the probability that the object is there
 
 
 @dataclass(frozen=True)

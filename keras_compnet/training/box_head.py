@@ -84,6 +84,7 @@ class _Fit:
 
     def __init__(self, network: Network, bank: InstanceBank, source: Source) -> None:
         self.classes, self.bank, self.source = network.head.num_classes, bank, source
+        self.grid = network.head.grid
         self.head = head = BoxHead(self.classes, network.head.shapes)
         self.rng, self.present = np.random.default_rng(source.seed), np.isin(np.arange(self.classes), bank.labels)
         old = network.box_head
@@ -148,6 +149,15 @@ class _Fit:
             windows.append(sample.window)
         return examples, np.array(windows)
 
+    def presence(self, copy_paste: CopyPaste) -> np.ndarray:
+        """The mean mask of each class's unoccluded objects, over their boxes. NaN for a class without any."""
+        totals, counts = np.zeros((self.classes, *self.grid)), np.zeros((self.classes, 1, 1))
+        for row in np.flatnonzero(copy_paste.clear).tolist():
+            one = self.bank.objects[row]
+            totals[one.label] += geometry.crop(copy_paste.masks[row], one.box, self.grid)
+            counts[one.label] += 1
+        return np.where(counts > 0, np.maximum(totals / np.maximum(counts, 1), 1e-3), np.nan)
+
     def classifier(self, examples: Sequence[Example], windows: np.ndarray) -> None:
         pooled = []
         for rows in in_groups(range(len(examples)), self.source.batch_size):
@@ -161,13 +171,15 @@ class _Fit:
         head = self.head
         if self.anew:
             self.projections()
-        examples, windows = self.examples(self.copy_paste())
+        copy_paste = self.copy_paste()
+        examples, windows = self.examples(copy_paste)
         start = None if self.anew else head.mask_head.get_weights()
         head.mask_head.set_weights(fit_mask_head(examples, self.classes, start, self.rng, self.source.verbose))
         if self.anew:
             self.classifier(examples, windows)
             head.trained_on.assign(self.present.astype("float32"))
-        flags = {"learnt": MASKS, "stale": 0, "visible_only": self.bank.visible_only}
+        flags: dict[str, object] = {"learnt": MASKS, "stale": 0, "visible_only": self.bank.visible_only}
+        flags["presence"] = self.presence(copy_paste)
         return head.arrays() | {name: np.array(value, "float32") for name, value in flags.items()}
 
 

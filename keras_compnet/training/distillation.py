@@ -71,9 +71,9 @@ class Distiller:
         odds = sum(head.reasoning.cell_odds(group.objects, group.occluders) for group in seen["groups"])
         extents = None if sizes is None else extents_of(sizes, network.image_shape)
         # The likelihood terms come from the targets, so that the head stays a model of clean objects.
-        return network.judge(targets, hidden, sizes) | {
+        return network.judge(head.with_colours(targets, clean), hidden, sizes) | {
             "logits": seen["logits"],
-            "restoration_error": restoration_error(seen["features"], targets, masks),
+            "restoration_error": restoration_error(seen["features"][: len(targets)], targets, masks),
             "cells": (odds, seen["groups"][0].importance, head.cells(masks, extents), head.cells(hidden, extents)),
         }
 

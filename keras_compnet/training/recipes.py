@@ -11,6 +11,7 @@ from keras_compnet.layers.head_settings import HeadSettings
 class Settings(HeadSettings):
     """The head's settings, and those of the model around it. Saved whole, so recipes may change."""
 
+    colour: bool = True
     keep_aspect: bool = False
     weight_decay: float = 1e-5
     vmf_weight: float = 3.0
@@ -48,6 +49,8 @@ RECIPES = {
         class_kernels=False,
         weight_by_norm=False,
         calibrate_map=False,
+        discriminant=False,
+        learn_presence=False,
         mixture_weight=3.0,
         backbone_rate=0.1,
         restoration_weight=0.0,

@@ -1,6 +1,7 @@
 """What one call of `fit` holds: its data, split, checked and perhaps cached, on the way to Keras."""
 
 import contextlib
+import functools
 from collections.abc import Callable, Iterable, Iterator
 
 import keras
@@ -62,7 +63,8 @@ class FitSession:
                 return data
             with network.on_one_device() as local:
                 batches = (local.replace(fill_hidden=False).before_backbone(batch)[0] for batch in read())
-                return Data(CachedBatches(cache, local.extractor, batches, seed, steps), None, data.batch_size)
+                colours = functools.partial(local.head.with_colours, [])
+                return Data(CachedBatches(cache, local.extractor, batches, seed, steps, colours), None, data.batch_size)
 
         self._cached_train = cached(self.train, lambda: self.read(False), seed, self.train.steps)
         if (held_out := self.validation) is not None:

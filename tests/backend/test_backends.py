@@ -7,7 +7,9 @@ import keras
 import numpy as np
 import pytest
 import runtimes
-from conftest import run_python
+from conftest import run_python, values
+
+from keras_compnet._backend import devices
 
 PREDICT = """
 import sys, keras, numpy as np, keras_compnet
@@ -63,5 +65,21 @@ def test_onnx_from_pytorch_gives_the_answers_of_tensorflow_at_any_batch_size(nam
     for count in (1, 6):
         found = runtimes.onnx(tmp_path / "model.onnx", images[:count], hidden=hidden[:count])
         assert list(found)[:3] == ["probabilities", "occlusion", "unknown_score"]
-        for output, values in found.items():
-            np.testing.assert_allclose(values, getattr(expected, output)[:count], atol=3e-3, err_msg=output)
+        for output, answer in found.items():
+            np.testing.assert_allclose(answer, getattr(expected, output)[:count], atol=3e-3, err_msg=output)
+
+
+@pytest.mark.every_backend
+@pytest.mark.parametrize(("chosen", "computed"), [([], []), ([7], [3]), ([0, 4, 16], [3]), ([1, 2, 3, 9], [17])])
+def test_a_function_runs_on_few_rows_if_few_need_it(chosen, computed):
+    rows, sizes = keras.ops.array(np.arange(34).reshape(17, 2), "float32"), []
+    flags = np.isin(np.arange(17), chosen)
+
+    def negated(part):
+        sizes.append(len(part))
+        return [-part]
+
+    [found] = devices.only_for(keras.ops.array(flags), negated, [rows], [rows + 100])
+    np.testing.assert_array_equal(values(found), np.where(flags[:, None], -values(rows), values(rows) + 100))
+    # JAX traces both branches.
+    assert sizes == computed or keras.backend.backend() == "jax"

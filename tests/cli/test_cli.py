@@ -243,12 +243,10 @@ def test_train_survives_kills_in_mid_epoch_and_mid_save(home, trained, command, 
 
 
 @pytest.mark.slow
-def test_a_resumed_run_keeps_the_users_occluders(home, command, tmp_path, monkeypatch):
+def test_a_resumed_run_keeps_the_users_occluders(home, command, tmp_path, monkeypatch, few_fences):
     def interrupt(*_, **__):
         raise KeyboardInterrupt
 
-    for count in ("_FENCE_SAMPLES", "_MAP_SAMPLES"):
-        monkeypatch.setattr(f"keras_compnet.training.fences.{count}", 16)
     options = "--epochs", 1, "--image-size", 64, "--occluders", home / "photos/test/train"
     command(*training(home, tmp_path / "whole.keras", *options))
     with monkeypatch.context() as patch:

@@ -61,9 +61,13 @@ def test_the_map_finds_an_occluder_and_leaves_a_clean_image(adapted_model):
     assert adapted_model.explain(clean).occluded_fraction.mean() < 0.1
 
 
+# So that an explanation shows the very evidence and map that the score is made from.
+PLAIN = {"discriminant": False, "learn_presence": False}
+
+
 @pytest.mark.parametrize("sparse", [None, 6])
 def test_the_unknown_score_matches_its_equation(drawn, sparse):
-    model = make_model(feature_layers="coarse", whiten=False, kernels_per_class=sparse)
+    model = make_model(feature_layers="coarse", whiten=False, kernels_per_class=sparse, **PLAIN)
     model.adapt(*drawn, verbose=0)
     images = drawn[0][:6].copy()
     images[:3, :12] = 255

@@ -74,7 +74,8 @@ def test_the_suffix_chooses_onnx_and_the_probabilities_come_first(tmp_path, opse
         np.testing.assert_allclose(values, getattr(model.explain(images), name), atol=1e-3)
 
 
-@pytest.mark.parametrize("form", ["litert", pytest.param("onnx", marks=pytest.mark.slow)])
+@pytest.mark.parametrize("form", ["litert", "onnx"])
+@pytest.mark.slow
 def test_a_mixed_precision_model_runs_in_float32(adapted_model, drawn, tmp_path, form):
     name, run, needed = FORMATS[form]
     pytest.importorskip(needed)

@@ -55,6 +55,7 @@ def exported(framed, tmp_path_factory):
     return folder / "model.onnx"
 
 
+@pytest.mark.slow
 def test_onnx_gives_the_answers_of_explain_boxes_for_any_frame_and_any_number_of_boxes(framed, exported):
     run = in_onnx(exported)
     [crowd], [pair] = drawn_frames(2, 1, 20, (90, 200)), drawn_frames(3, 1, 2, (64, 72))
@@ -64,6 +65,7 @@ def test_onnx_gives_the_answers_of_explain_boxes_for_any_frame_and_any_number_of
     compare(run, framed, pair.image, [])
 
 
+@pytest.mark.slow
 def test_a_box_without_pixels_has_no_answer_and_leaves_the_others_theirs(exported):
     run, [one] = in_onnx(exported), drawn_frames(3, 1, 2, (64, 72))
     frame, boxes = one.image.astype("float32"), one.boxes.astype("float32")
@@ -76,6 +78,7 @@ def test_a_box_without_pixels_has_no_answer_and_leaves_the_others_theirs(exporte
         np.testing.assert_allclose(values[:2], clean[name], atol=1e-4)
 
 
+@pytest.mark.slow
 def test_the_example_needs_no_keras(framed, exported, tmp_path):
     [one] = drawn_frames(3, 1, 2, (64, 72))
     Image.fromarray(one.image).save(tmp_path / "photo.png")

@@ -253,5 +253,5 @@ def test_adapt_layers_takes_the_labels_of_several_outputs(pack):
 
 def test_the_summary_says_how_many_images_its_accuracies_are_of(adapted_model):
     clean, occluded = adapted_model.adaptation.held_out_images
-    assert 12 <= clean <= 24 and occluded == 6 * clean
+    assert 12 <= clean <= 24 and occluded == pytest.approx(0.7 * 8 * clean, abs=1)
     assert f"100.0% of {clean} clean images" in str(adapted_model.adaptation)

@@ -13,7 +13,8 @@ from keras_compnet.initialization import adapt_layers, driver
 def stacked(drawn):
     backbone = make_backbone()
     backbone = keras.Model(backbone.input, [backbone.get_layer(name).output for name in ("fine", "coarse")])
-    model = keras.Model(backbone.input, CompNetHead(3, num_kernels=32, return_maps=True)(backbone.output))
+    head = CompNetHead(3, num_kernels=32, colour=True, return_maps=True)
+    model = keras.Model(backbone.input, head(backbone.output, images=backbone.input))
     adapt_layers(model, *drawn, backbone=backbone, verbose=0)
     return model
 
@@ -29,7 +30,7 @@ def test_stacking_by_hand_gives_the_model_of_build_compnet(stacked, adapted_mode
     found, expected = stacked.predict_on_batch(half_hidden()), adapted_model.explain(half_hidden())
     np.testing.assert_allclose(np.log(found["probabilities"]), np.log(expected.probabilities), atol=1e-2)
     np.testing.assert_allclose(found["unknown_score"], expected.unknown_score, atol=1e-3)
-    np.testing.assert_allclose(found["occlusion"].mean(axis=(1, 2)), expected.occluded_fraction, atol=1e-3)
+    np.testing.assert_allclose(found["occlusion"].mean(axis=(1, 2)), expected.occlusion.mean(axis=(1, 2)), atol=1e-3)
 
 
 def test_a_stacked_head_saves_whole(stacked, tmp_path):
@@ -40,8 +41,8 @@ def test_a_stacked_head_saves_whole(stacked, tmp_path):
 
 
 def test_a_stacked_head_takes_a_known_mask(stacked):
-    grids = [np.ones(grid.shape[1:], "float32")[None] for grid in stacked.layers[-1].input]
-    found = stacked.layers[-1](grids, hidden=np.ones((1, 32, 32), "float32"))
+    grids = [np.ones(grid.shape[1:], "float32")[None] for grid in stacked.layers[-1].input[:2]]
+    found = stacked.layers[-1](grids, hidden=np.ones((1, 32, 32), "float32"), images=half_hidden()[:1])
     np.testing.assert_allclose(values(found["probabilities"]), 1 / 3, atol=1e-5)
 
 

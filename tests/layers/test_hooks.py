@@ -32,6 +32,7 @@ HOOKS = {
 
 @pytest.mark.every_backend
 @pytest.mark.traced
+@pytest.mark.slow
 def test_regularizers_are_logged_by_themselves_and_saved(adapted_model, drawn, tmp_path):
     model, plain = like(adapted_model, **HOOKS), like(adapted_model)
     model.compile(), plain.compile()

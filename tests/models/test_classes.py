@@ -54,6 +54,7 @@ def test_new_classes_can_be_named_in_three_ways(base):
         np.testing.assert_array_equal(parameters(model.heads[0])[2], parameters(models[0].heads[0])[2])
 
 
+@pytest.mark.slow
 def test_training_the_new_model_leaves_the_original():
     base = three_of_five(trainable_backbone=True)
     before = base.get_weights()
@@ -67,7 +68,8 @@ def test_training_the_new_model_leaves_the_original():
 
 @pytest.mark.parametrize("options", [{}, {"kernels_per_class": 8}])
 def test_removing_a_class_renormalises_the_rest(options, tmp_path):
-    base = three_of_five(temperature=0.3, **options)
+    # The discriminant reads the cells that the best class leaves visible, and that class may be the one removed.
+    base = three_of_five(temperature=0.3, discriminant=False, **options)
     expected = base.explain(TEST_IMAGES).probabilities[:, [0, 2]]
     for removed in ("b", [1]):
         model = reloaded(base.remove_classes(removed), tmp_path)

@@ -45,6 +45,7 @@ def test_fit_learns_the_map(options, tmp_path):
     assert model.test_on_batch(IMAGES, LABELS, return_dict=True)["accuracy"] == 1
 
 
+@pytest.mark.slow
 def test_classes_come_and_go_and_the_tools_work(adapted_model, drawn, tmp_path):
     model = adapted_model.remove_classes(["b", "c"])
     images, labels = drawn[0][drawn[1] == 0], np.zeros(16, int)

@@ -52,6 +52,8 @@ def assert_answers(model, name):
 
 def on_its_backends(name):
     everywhere = name.stem in ("trainable", "head", "pixel_maps", "scenes", "multi", "default.weights")
+    # JAX takes half a minute to compile the finder, so that is left to `--all`.
+    everywhere &= str(name) != "format_10/pixel_maps.keras"
     return pytest.param(name, id=str(name), marks=[pytest.mark.every_backend] * everywhere)
 
 

@@ -127,6 +127,7 @@ def test_the_classifier_learns_the_classes_that_have_enough_samples(classes):
 
 
 @pytest.mark.every_backend
+@pytest.mark.slow
 def test_a_trained_backbone_reads_the_frames_again(adapted_model, few_samples):
     crops, model = Crops(drawn_frames(5, 8)), like(adapted_model, trainable_backbone=True, restoration_weight=0)
     model.learn_scenes(crops, verbose=0)

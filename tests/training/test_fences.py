@@ -3,12 +3,17 @@
 import keras
 import numpy as np
 import pytest
-from conftest import JIT_MODES, copy_of, draw_stripes, make_backbone, make_model, values
+from conftest import JIT_MODES, copy_of, draw_stripes, in_graph_mode, make_backbone, make_model, values
 from scipy import special
+from sklearn.metrics import roc_auc_score
 
 from keras_compnet.layers.colour_features import GUESS_FEATURES, IMAGE_FEATURES, Palette, fineness
 from keras_compnet.structures import letterbox
 from keras_compnet.synthetic import shapes, textures
+from keras_compnet.synthetic.wires import wires
+from keras_compnet.training.fence_finder import fit_finder
+from keras_compnet.training.own_occluders import OwnOccluders
+from keras_compnet.training.source import Source
 
 SIZE = 64, 64
 
@@ -48,7 +53,8 @@ def twin(model, **options):
 
 
 TRAIN, (CLEAN, LABELS) = draw_discs(48, 0), draw_discs(30, 1)
-FENCED, FENCES = behind(fence, CLEAN)
+# At half cover, the bars and the plain discs between them can be taken for each other.
+FENCED, FENCES = behind(fence, CLEAN, 0.35)
 
 
 @pytest.fixture(scope="module")
@@ -64,7 +70,8 @@ def fitted(adapted):
     model.compile()
     # Traced before there is anything to find, as in a notebook.
     model.predict(FENCED, verbose=0), model.explain(FENCED)
-    model.fit(*TRAIN, verbose=0)
+    with in_graph_mode():
+        model.fit(*TRAIN, verbose=0)
     return model
 
 
@@ -107,6 +114,36 @@ def test_fit_finds_fences_and_sees_through_them(adapted, fitted):
     np.testing.assert_allclose(fitted.predict(FENCED, verbose=0), after.probabilities, atol=1e-3)
 
 
+def test_thin_wires_are_mapped_and_painted_over(adapted, fitted):
+    rows, columns = np.indices(SIZE)
+    mesh = np.stack([((rows + columns + at) % 13 < 2) | ((rows - columns + at) % 13 < 2) for at in range(30)])
+    wired = np.where(mesh[..., None], np.resize([20, 235], 30)[:, None, None, None], CLEAN).astype("uint8")
+    before, after = (roc_auc_score(mesh.ravel(), one.explain(wired).occlusion.ravel()) for one in (adapted, fitted))
+    assert before < 0.6 and after > 0.95
+    cleared = values(fitted.network.without_fences(wired.astype("float32"))[0])
+    assert np.abs(cleared - CLEAN).mean() < 0.25 * np.abs(wired - CLEAN.astype(float)).mean()
+
+
+def test_drawn_wires_are_thin_and_of_any_brightness():
+    rng = np.random.default_rng(0)
+    alphas, colours = map(np.stack, zip(*(wires((96, 128), rng) for _ in range(40)), strict=True))
+    covers = alphas.mean(axis=(1, 2))
+    brightness = (alphas * colours.mean(axis=-1)).mean(axis=(1, 2)) / covers
+    assert alphas.min() >= 0 and alphas.max() <= 1 and covers.min() > 0.03 and covers.max() < 0.5
+    assert brightness.min() < 50 and brightness.max() > 200
+
+
+@pytest.mark.slow
+def test_the_finder_learns_on_this_backend_at_a_size_that_its_stride_does_not_divide():
+    size = 70, 84
+    photos, fenced = ([letterbox.resize(one, size) for one in images] for images in (TRAIN[0], FENCED))
+    network = make_model(backbone=make_backbone(size)).network
+    with in_graph_mode():
+        network.finder.set_weights(fit_finder(network, photos, Source(None, OwnOccluders(), 32, 0, 0)))
+    found = values(network.without_fences(keras.ops.array(np.stack(fenced), "float32"))[1].pixels)
+    assert overlap(found, np.stack([letterbox.resize(mask, size) > 0.5 for mask in FENCES])) > 0.7
+
+
 def test_clean_images_and_blank_ones_reach_the_backbone_untouched(adapted, fitted):
     images = np.concatenate([CLEAN, np.zeros((1, *SIZE, 3), "uint8"), np.full((1, *SIZE, 3), 255, "uint8")])
     np.testing.assert_array_equal(values(fitted.network.without_fences(images.astype("float32"))[0]), images)
@@ -123,7 +160,7 @@ def test_the_refined_map_follows_outlines_and_keeps_known_masks(adapted, fitted)
 
 
 def test_cached_validation_sees_through_fences_too_and_a_second_fit_learns_nothing_twice(fitted, monkeypatch):
-    monkeypatch.setattr("keras_compnet.training.fences.sample_photos", pytest.fail)
+    monkeypatch.setattr("keras_compnet.models.compnet.sample_photos", pytest.fail)
     model = twin(fitted)
     model.compile(keras.optimizers.SGD(0.0))
     logged = model.fit(*TRAIN, validation_data=(FENCED, LABELS), cache=True, verbose=0).history["val_class_loss"]
@@ -138,10 +175,9 @@ def test_a_fence_is_found_in_a_padded_crop(fitted):
     assert overlap(found.occlusion, stretched) > 0.7
     np.testing.assert_allclose(model.predict(crops, verbose=0), found.probabilities, atol=1e-3)
     padded = np.stack([letterbox.pad(crop, SIZE) for crop in crops])
-    changed = (
-        values(model.network.without_fences(padded.astype("float32"), np.tile([64, 44], (30, 1)))[0]) != padded
-    ).any(axis=-1)
-    assert not changed[..., 44:].any() and overlap(changed[..., :44], FENCES[..., :44]) > 0.7
+    cleared = values(model.network.without_fences(padded.astype("float32"), np.tile([64, 44], (30, 1)))[0])
+    before, after = (np.abs(one[:, :, :44] - CLEAN[:, :, :44].astype(float)).mean() for one in (padded, cleared))
+    assert (cleared == padded)[:, :, 44:].all() and after < 0.5 * before
 
 
 def test_other_classes_keep_the_finder_and_refiner(fitted):
@@ -179,7 +215,8 @@ def test_a_fine_tuning_step_inpaints_the_fences_that_it_draws(adapted, fitted):
 def test_objects_that_are_striped_themselves_are_not_inpainted(settings):
     model, (images, labels) = large_model(**settings), draw_stripes(seed=1, size=SIZE)
     model.compile()
-    model.fit(*draw_stripes(size=SIZE), verbose=0)
+    with in_graph_mode():
+        model.fit(*draw_stripes(size=SIZE), verbose=0)
     found = model.explain(images)
     assert np.mean(found.labels == labels) > 0.95 and found.occluded_fraction.mean() < 0.15
 

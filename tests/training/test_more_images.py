@@ -86,6 +86,7 @@ class Noisy(keras.utils.PyDataset):
 
 
 @pytest.mark.parametrize("case", ["augmented", "older file"])
+@pytest.mark.slow
 def test_images_that_cannot_be_recognised_are_new_if_there_are_more(adapted_model, case):
     model = like(adapted_model)
     model.compile()

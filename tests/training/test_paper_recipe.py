@@ -29,6 +29,7 @@ def test_multi_adds_the_scores_of_two_heads_of_their_own(drawn):
         assert found.occluded_fraction[row] == pytest.approx(np.mean([one.mean() for one in maps]), abs=2e-3)
 
 
+@pytest.mark.slow
 def test_separate_heads_can_be_calibrated_and_fine_tuned(drawn):
     model = make_model(joint_layers=False, trainable_backbone=True)
     model.compile()

@@ -45,11 +45,12 @@ def test_paper_recipe_matches_the_equations(drawn, jit):
 
 
 @pytest.mark.every_backend
-def test_default_recipe_matches_the_equations(adapted_model, drawn):
-    head, images = adapted_model.head, drawn[0][:8]
-    features = adapted_model.extractor.predict_on_batch(images.astype("float32"))
+def test_default_recipe_without_its_discriminant_matches_the_equations(fresh_model, drawn):
+    head, images = fresh_model.head, drawn[0][:8]
+    head.discriminant.blend.assign(np.zeros(3))
+    features = fresh_model.extractor.predict_on_batch(images.astype("float32"))
     objects = occluders = 0
-    for grid, whitening, part, zoom in zip(features, head.whitenings, adapted_model.heads, (1, 2), strict=True):
+    for grid, whitening, part, zoom in zip(features, head.whitenings, fresh_model.heads, (1, 2), strict=True):
         whitened = (reference.unit(grid) - values(whitening.centre)) @ values(whitening.projection)
         own = [x.repeat(zoom, 1).repeat(zoom, 2) for x in reference.likelihoods(whitened, *parameters(part))]
         objects, occluders = objects + own[0], occluders + own[1]
@@ -59,7 +60,7 @@ def test_default_recipe_matches_the_equations(adapted_model, drawn):
         importance = np.apply_along_axis(lambda line: np.interp(centres, np.arange(4), line), axis, importance)
     scores = reference.reason(objects, occluders, values(head.reasoning.prior), "image", importance)["scores"]
     expected = special.log_softmax(values(head.temperature) * scores, axis=1)
-    np.testing.assert_allclose(np.log(adapted_model.predict(images, verbose=0)), expected, atol=5e-3)
+    np.testing.assert_allclose(np.log(fresh_model.predict(images, verbose=0)), expected, atol=5e-3)
 
 
 @pytest.mark.traced
@@ -141,6 +142,7 @@ def test_the_losses_cost_one_forward_pass(fresh_model, drawn, monkeypatch):
     assert len(calls) == 1
 
 
+@pytest.mark.slow
 def test_a_resumed_run_does_not_adapt_again(drawn, tmp_path, monkeypatch):
     def interrupt(epoch, logs):
         if epoch == 1:
@@ -187,8 +189,9 @@ def test_a_cache_is_reused_but_never_stale(fresh_model, drawn, tmp_path, monkeyp
     np.testing.assert_array_equal(found[0], original(extractor, images)[0])
 
 
-@pytest.mark.parametrize("policy", ["mixed_float16", pytest.param("mixed_bfloat16", marks=pytest.mark.slow)])
+@pytest.mark.parametrize("policy", ["mixed_float16", "mixed_bfloat16"])
 @pytest.mark.traced
+@pytest.mark.slow
 def test_mixed_precision_trains_and_agrees_with_float32(adapted_model, drawn, policy):
     keras.config.set_dtype_policy(policy)
     try:

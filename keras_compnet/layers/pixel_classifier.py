@@ -1,4 +1,4 @@
-"""Maps finer than a feature grid: small networks that judge each pixel by its `colour_features`. `fit` trains them."""
+"""Maps finer than a feature grid, from a small network that judges each pixel by its `colour_features`."""
 
 from typing import Any
 
@@ -8,9 +8,8 @@ from keras import ops
 from keras_compnet._backend.devices import to_numpy
 from keras_compnet._core import math
 from keras_compnet._core.types import Shape, Tensor
-from keras_compnet._inputs.inpainting import backbone_pixels
 from keras_compnet.layers.base import Float32Layer
-from keras_compnet.layers.colour_features import GUESS_FEATURES, IMAGE_FEATURES, Palette, fineness
+from keras_compnet.layers.colour_features import GUESS_FEATURES, IMAGE_FEATURES, Palette
 from keras_compnet.structures import letterbox
 
 UNITS = 16
@@ -67,57 +66,3 @@ class PixelClassifier(Float32Layer):
         units = ops.relu(ops.matmul(self.kernel[step][:, : features.shape[1]], flat) + self.bias[step])
         logits = ops.matmul(self.output_kernel[step], units) + self.output_bias[step]
         return ops.reshape(ops.sigmoid(logits), (-1, 1, *self.grid))
-
-
-class FenceFinder(PixelClassifier):
-    """Finds bars and meshes from the pixels alone, so that they can be inpainted before the backbone runs."""
-
-    saved_as = "fence_finder"
-    rounds = 2
-
-    def __init__(self, image_shape: Shape, **kwargs: Any) -> None:
-        super().__init__(image_shape, **kwargs)
-        self.threshold = self.add_state("threshold", (), "ones")  # the `fineness` above which a guess is a fence
-
-    def features(self, step: int, images: Tensor, sizes: Tensor = None) -> Tensor:
-        palette = self.palette(images, sizes)
-        features = fixed = palette.image_features()
-        for earlier in range(step):
-            features = ops.concatenate([fixed, palette.guess_features(self.judge(earlier, features))], axis=1)
-        return features
-
-    def guess(self, images: Tensor, sizes: Tensor = None) -> Tensor:
-        return self.judge(self.rounds - 1, self.features(self.rounds - 1, images, sizes))
-
-    def find(self, images: Tensor, sizes: Tensor = None) -> Tensor:
-        """The map of each image's fence, which is all zeros if it has none."""
-        guess = self.guess(images, sizes)
-        return guess * ops.cast(fineness(guess) > self.threshold, "float32")
-
-    def inpainted(self, images: Tensor, fence: Tensor, sizes: Tensor) -> Tensor:
-        mask = math.resize_planes(fence, self.image_size)[:, 0, :, :, None]
-        mask = mask if sizes is None else letterbox.align(mask, 1 / self.extents(sizes))
-        return backbone_pixels(images, mask[..., 0] > 0.5, sizes)
-
-
-class MapRefiner(PixelClassifier):
-    """Fits the head's map, which is as coarse as its grid, to the outlines in the image."""
-
-    saved_as = "map_refiner"
-    extra_features = 2
-
-    def features(self, images: Tensor, coarse: Tensor, fence: Tensor = None, sizes: Tensor = None) -> Tensor:
-        palette, guess = self.palette(images, sizes), math.resize_planes(coarse[:, None], self.grid)
-        fence = ops.zeros_like(guess) if fence is None else fence
-        cover = ops.zeros_like(guess) + ops.mean(fence, axis=(2, 3), keepdims=True)
-        return ops.concatenate([palette.image_features(), palette.guess_features(guess), fence, cover], axis=1)
-
-    def refine(
-        self, images: Tensor, coarse: Tensor, fence: Tensor = None, sizes: Tensor = None, hidden: Tensor = None
-    ) -> Tensor:
-        """`(B, h, w)`, from the head's map, the finder's, and a mask of known occlusion."""
-        refined = self.judge(0, self.features(images, coarse, fence, sizes))[:, 0]
-        if hidden is None:
-            return refined
-        hidden = hidden if sizes is None else letterbox.align(hidden[..., None], self.extents(sizes))[..., 0]
-        return 1 - (1 - math.resize(hidden, self.grid, math.area_matrix)) * (1 - refined)

@@ -1,0 +1,38 @@
+"""The colours in each cell of a feature grid. A backbone's late layers keep little of them."""
+
+import numpy as np
+from keras import ops
+
+from keras_compnet._core import math
+from keras_compnet._core.types import Shape, Tensor
+
+# Pixels each way in a cell, and bins along each axis of chroma and of brightness.
+_SAMPLES, _TINTS, _SHADES = 2, 8, 3
+BINS = _TINTS**2 * _SHADES
+# Logs of red against blue and of green against both, which a shadow leaves as they are. The floor calms dark pixels.
+_CHROMA, _FLOOR = np.array([[1, -1], [0, 2], [-1, -1]], "float32") / 1.6, 16.0
+
+
+def sampled(images: Tensor, grid: Shape) -> Tensor:
+    """A few pixels from each cell of `(B, H, W, 3)` images: all that `histograms` reads."""
+    for axis, cells in enumerate(grid, 1):
+        places = math.nearest_cells(images.shape[axis], _SAMPLES * cells)
+        images = images.take(places, axis) if isinstance(images, np.ndarray) else math.gather(images, places, axis)
+    return images
+
+
+def _soft_bins(values: Tensor, count: int) -> Tensor:
+    return ops.relu(1 - ops.abs((count - 1) * ops.clip(values, 0, 1) - ops.arange(count, dtype="float32")))
+
+
+def histograms(samples: Tensor) -> Tensor:
+    """`(B, h, w, BINS)`, from what `sampled` gives."""
+    rows, columns = (int(side) // _SAMPLES for side in samples.shape[1:3])
+    pixels = ops.reshape(ops.cast(samples, "float32"), (-1, _SAMPLES, columns, 3 * _SAMPLES))
+    pixels = ops.maximum(ops.reshape(ops.swapaxes(pixels, 1, 2), (-1, 3)), 0.0)
+    chroma = ops.matmul(ops.log(pixels + _FLOOR), _CHROMA) + 0.5
+    first, second = (_soft_bins(chroma[:, axis, None], _TINTS) for axis in (0, 1))
+    shades = _soft_bins(ops.max(pixels, axis=1, keepdims=True) / 255, _SHADES)
+    rest = ops.concatenate([second * shades[:, at, None] for at in range(_SHADES)], axis=1)
+    first, rest = (ops.reshape(part, (-1, _SAMPLES**2, part.shape[1])) for part in (first, rest))
+    return ops.reshape(ops.matmul(ops.swapaxes(first, 1, 2), rest) / _SAMPLES**2, (-1, rows, columns, BINS))
