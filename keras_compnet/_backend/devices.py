@@ -61,18 +61,14 @@ def shape_errors() -> tuple[type[Exception], ...]:
     return ValueError, tf.errors.InvalidArgumentError
 
 
-def _keeps_one_branch() -> bool:
-    """PyTorch's export would keep only the branch that it saw."""
-    if keras.backend.backend() != "torch":
-        return False
-    import torch
-
-    return torch.jit.is_tracing() or torch.compiler.is_exporting()
-
-
 def only_if(condition: Tensor, compute: Callable[[], Tensor], otherwise: Tensor) -> Tensor:
-    """Spares a computation that would give `otherwise`."""
-    return compute() if _keeps_one_branch() else keras.ops.cond(condition, compute, lambda: otherwise)
+    """Spares a computation that would give `otherwise`. PyTorch's export would keep only the branch that it saw."""
+    if keras.backend.backend() == "torch":
+        import torch
+
+        if torch.jit.is_tracing() or torch.compiler.is_exporting():
+            return compute()
+    return keras.ops.cond(condition, compute, lambda: otherwise)
 
 
 def only_for(chosen: Tensor, function: Callable[..., list], rows: list[Tensor], otherwise: list[Tensor]) -> list:
@@ -86,8 +82,6 @@ def only_for(chosen: Tensor, function: Callable[..., list], rows: list[Tensor], 
         pairs = zip(function(*rows), otherwise, strict=True)
         return [ops.where(ops.reshape(chosen, (-1, *[1] * (len(new.shape) - 1))), new, old) for new, old in pairs]
 
-    if _keeps_one_branch():
-        return on_all()
     count, places = ops.shape(flags)[0], ops.cumsum(ops.ones_like(flags)) - 1
     room = (count + _FEW - 1) // _FEW
 

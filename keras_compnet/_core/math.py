@@ -190,5 +190,11 @@ def weighted_mean(maps: Tensor, weights: Tensor) -> Tensor:
     return ops.sum(ops.multiply(maps, weights), axis=(-2, -1)) / ops.maximum(ops.sum(weights, axis=(-2, -1)), 1e-6)
 
 
+def dot(values: Tensor, weights: Tensor) -> Tensor:
+    """Over the last axis. As a matrix product, since LiteRT loses the batch in a multiplication by all zeros."""
+    flat = ops.matmul(ops.reshape(values, (-1, values.shape[-1])), ops.reshape(weights, (-1, 1)))
+    return ops.reshape(flat, (-1, *values.shape[1:-1]))
+
+
 def index_of_maximum(x: Tensor) -> Tensor:
     return ops.cast(ops.sum(first_maximum(x) * ops.arange(x.shape[-1], dtype="float32"), axis=-1), "int32")

@@ -120,6 +120,7 @@ def export_model(
         # These runtimes lack 16-bit kernels for some operations.
         if format in FORMATS.values():
             network = network.replace(extractor=in_float32(network.extractor))
+        network = network.replace(is_exported=True)
         inputs, named = (_frame_model if signature.boxes else _crop_model)(network, signature)
         names = sorted(named, key=lambda name: name != "probabilities")
         outputs: Tensor = named["probabilities"] if len(names) == 1 else named

@@ -42,6 +42,7 @@ class Network:
     fill_hidden: bool
     keep_aspect: bool
     finder_kind: int | None = None  # or else the graph asks it, so that one trace serves before `fit` and after
+    is_exported: bool = False
 
     @property
     def image_shape(self) -> tuple[int, int, int]:
@@ -102,7 +103,11 @@ class Network:
 
     def without_fences(self, pixels: Tensor, sizes: Tensor = None) -> tuple[Tensor, Fence | None]:
         """What the backbone sees, and the map of the fences that were inpainted for it."""
-        return (pixels, None) if self.finder is None else self.finder.clear(pixels, sizes, self.finder_kind)
+        return (
+            (pixels, None)
+            if self.finder is None
+            else self.finder.clear(pixels, sizes, self.finder_kind, self.is_exported)
+        )
 
     def judge(
         self,

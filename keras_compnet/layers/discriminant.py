@@ -116,7 +116,7 @@ class Discriminant(Float32Layer):
         return ops.concatenate([scores[:, :1], ops.sum(scores[:, 1:], axis=1, keepdims=True)], axis=1)
 
     def scores(self, pooled: Pooled, of_mixtures: Tensor) -> Tensor:
-        return (1 - self.blend[0]) * of_mixtures + ops.sum(self.terms(pooled) * self.blend[1:][:, None], axis=1)
+        return (1 - self.blend[0]) * of_mixtures + math.dot(ops.swapaxes(self.terms(pooled), 1, 2), self.blend[1:])
 
     def evidence(self, pooled: Pooled, is_class: Tensor, of_mixtures: Tensor) -> Tensor:
         """`(B, h, w)`: each cell's part in the score of a one-hot class."""

@@ -1,5 +1,6 @@
 """Finds railings, bars and meshes from the pixels alone, so that they can be inpainted before the backbone runs."""
 
+import functools
 from typing import Any, NamedTuple
 
 from keras import ops
@@ -67,17 +68,26 @@ class FenceFinder(PixelClassifier):
         count = ops.shape(images)[0]
         return Fence(ops.zeros((count, *self.image_size), "float32"), ops.zeros((count, 1, *self.grid), "float32"))
 
-    def _by_segmenter(self, images: Tensor, sizes: Tensor) -> tuple[Tensor, Fence]:
+    def _by_segmenter(self, images: Tensor, sizes: Tensor, is_exported: bool) -> tuple[Tensor, Fence]:
         resized, none = self._resized(images, sizes), self._no_fence(images)
         fenced = ops.min(ops.matmul(self.summarize(resized), self.gates) - self.gate_thresholds, axis=1) > 0
 
-        def cleared(images: Tensor, resized: Tensor, sizes: Tensor = None) -> list[Tensor]:
-            fence = math.resize(ops.sigmoid(self.segmenter(resized)[1]), self.image_size)
-            hidden = ops.clip(_STEEPNESS * (self._padded(fence, sizes) - _FAINTEST), 0, 1)
-            return [backbone_pixels(images, hidden, sizes), fence]
+        def segmented(resized: Tensor) -> Tensor:
+            return math.resize(ops.sigmoid(self.segmenter(resized)[1]), self.image_size)
 
-        rows = [images, resized] + ([] if sizes is None else [ops.convert_to_tensor(sizes)])
-        images, fence = devices.only_for(fenced, cleared, rows, [images, none.pixels])
+        def inpainted(images: Tensor, fence: Tensor, sizes: Tensor) -> Tensor:
+            return backbone_pixels(images, ops.clip(_STEEPNESS * (self._padded(fence, sizes) - _FAINTEST), 0, 1), sizes)
+
+        def cleared(images: Tensor, resized: Tensor, sizes: Tensor = None) -> list[Tensor]:
+            return [inpainted(images, fence := segmented(resized), sizes), fence]
+
+        if is_exported:
+            # In a branch, tf2onnx does not know the shapes that a convolution needs.
+            fence = segmented(resized) * ops.cast(fenced, "float32")[:, None, None]
+            images = devices.only_if(ops.max(fence) > 0, functools.partial(inpainted, images, fence, sizes), images)
+        else:
+            rows = [images, resized] + ([] if sizes is None else [ops.convert_to_tensor(sizes)])
+            images, fence = devices.only_for(fenced, cleared, rows, [images, none.pixels])
         return images, none._replace(pixels=fence)
 
     def _by_colour(self, images: Tensor, sizes: Tensor) -> tuple[Tensor, Fence]:
@@ -94,13 +104,13 @@ class FenceFinder(PixelClassifier):
     def _padded(self, mask: Tensor, sizes: Tensor) -> Tensor:
         return mask if sizes is None else letterbox.align(mask[..., None], 1 / self.extents(sizes))[..., 0]
 
-    def clear(self, images: Tensor, sizes: Tensor = None, kind: int | None = None) -> tuple[Tensor, Fence]:
+    def clear(self, images: Tensor, sizes: Tensor, kind: int | None, is_exported: bool) -> tuple[Tensor, Fence]:
         """The images without their fences, and the maps of those. Unless it is told the `kind`, the graph asks."""
         images = ops.cast(images, "float32")
         ways = [
             lambda: (images, self._no_fence(images)),
             lambda: self._by_colour(images, sizes),
-            lambda: self._by_segmenter(images, sizes),
+            lambda: self._by_segmenter(images, sizes, is_exported),
         ]
         if kind is not None:
             return ways[kind]()

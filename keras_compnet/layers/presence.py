@@ -41,7 +41,7 @@ class Presence(Float32Layer):
         nearby = math.resample(evidence, *(math.blur_matrix(size, _BLUR) for size in self.grid))
         peak = ops.max(expected, axis=(1, 2), keepdims=True)
         overall = ops.sum(evidence, axis=(1, 2), keepdims=True) / ops.sum(expected, axis=(1, 2), keepdims=True)
-        shares = (nearby + _FLOOR * peak) / (expected + _FLOOR * peak), overall + _FLOOR + 0 * nearby
+        shares = (nearby + _FLOOR * peak) / (expected + _FLOOR * peak), overall + _FLOOR + ops.zeros_like(nearby)
         return ops.concatenate([features, ops.stack([*map(ops.log, shares), expected / peak], axis=-1)], axis=-1)
 
     @staticmethod
@@ -51,10 +51,9 @@ class Presence(Float32Layer):
         return ops.log(ops.stack([ops.mean(one, axis=(1, 2)) for one in powers], axis=1) + 0.01)
 
     def objects(self, terms: Tensor) -> Tensor:
-        return ops.sigmoid(ops.sum(terms * self.kernel, axis=-1) + self.bias)
+        return ops.sigmoid(math.dot(terms, self.kernel) + self.bias)
 
     def gate(self, surfaces: Tensor) -> Tensor:
         """`(B, 1, 1)`, the say that the map of surfaces has."""
-        return ops.sigmoid(ops.sum(self.gate_terms(surfaces) * self.gate_kernel, axis=1) + self.gate_bias)[
-            :, None, None
-        ]
+        odds = math.dot(self.gate_terms(surfaces), self.gate_kernel) + self.gate_bias
+        return ops.sigmoid(odds)[:, None, None]

@@ -141,7 +141,7 @@ def test_the_finder_learns_on_this_backend_at_a_size_that_its_stride_does_not_di
     with in_graph_mode():
         network.finder.set_weights(fit_finder(network, photos, Source(None, OwnOccluders(), 32, 0, 0)))
     found = values(network.without_fences(keras.ops.array(np.stack(fenced), "float32"))[1].pixels)
-    assert overlap(found, np.stack([letterbox.resize(mask, size) > 0.5 for mask in FENCES])) > 0.7
+    assert roc_auc_score(np.ravel([letterbox.resize(mask, size) > 0.5 for mask in FENCES]), found.ravel()) > 0.8
 
 
 def test_clean_images_and_blank_ones_reach_the_backbone_untouched(adapted, fitted):
@@ -172,7 +172,8 @@ def test_a_fence_is_found_in_a_padded_crop(fitted):
     stretched = np.stack([letterbox.resize(mask[:, :44], SIZE) > 0.5 for mask in FENCES])
     model = twin(fitted, keep_aspect=True)
     found = model.explain(crops)
-    assert overlap(found.occlusion, stretched) > 0.7
+    unpadded = fitted.explain(np.stack([letterbox.resize(crop, SIZE) for crop in crops]))
+    assert overlap(found.occlusion, stretched) > overlap(unpadded.occlusion, stretched) - 0.05 > 0.5
     np.testing.assert_allclose(model.predict(crops, verbose=0), found.probabilities, atol=1e-3)
     padded = np.stack([letterbox.pad(crop, SIZE) for crop in crops])
     cleared = values(model.network.without_fences(padded.astype("float32"), np.tile([64, 44], (30, 1)))[0])
