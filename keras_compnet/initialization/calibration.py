@@ -15,7 +15,7 @@ from keras_compnet.initialization.counts import Counts
 from keras_compnet.initialization.discriminant import Moments
 from keras_compnet.initialization.features import Level
 from keras_compnet.initialization.regression import fit_blend, fit_logistic, fit_temperatures
-from keras_compnet.initialization.result import NOT_MEASURED, Analysis, Calibration, Parts
+from keras_compnet.initialization.result import NOT_MEASURED, Analysis, Calibration, HeadFit, Parts
 from keras_compnet.initialization.trial import Form, HeldOut
 from keras_compnet.layers.head_settings import HeadSettings
 from keras_compnet.layers.occlusion_map import ROUNDS
@@ -174,15 +174,16 @@ def _with_explanations(
 
 
 def calibrate(
-    form: Form, levels: Sequence[Level], rows: Rows, rng: np.random.Generator, kept: Calibration | None = None
+    form: Form, levels: Sequence[Level], rows: Rows, rng: np.random.Generator, kept: HeadFit | None = None
 ) -> Calibration:
-    """Choose what the settings leave open. The concentrations and smoothing of `kept` are not chosen again."""
+    """Choose what the settings leave open. The concentrations, smoothing and expectation of `kept` stay."""
     settings = form.head.settings
     concentrations, smoothings, priors = _candidates(settings, len(levels), len(rows.held) >= _FEWEST_TO_SEARCH)
     scales = [_log_concentrations(settings, len(levels), one) for one in concentrations]
     if kept:
         # The trial has other kernels than the head, so they share the mean concentration.
-        scales, smoothings = [[float(np.mean(one)) for one in kept.log_concentrations]], [float(kept.smoothing)]
+        scales = [[float(np.mean(one)) for one in kept.calibration.log_concentrations]]
+        smoothings = [float(kept.calibration.smoothing)]
     counts = Counts.of(levels, rows.by_class(rows.held), rows.occluders, settings, rng)
     clean = rows.held[:_MOST_CLEAN] if len(rows.held) else np.unique(rows.sources)
     labels = rows.labels[np.concatenate([clean, rows.sources])]
@@ -192,7 +193,7 @@ def calibrate(
     else:
         # One class has no cross-entropy to choose by. The map's regression makes up for a prior that is off.
         choice, parts = Choice(0, scales[0], smoothings[0], priors[0], 1), trial.as_stored(counts.parts(smoothings[0]))
-    expected, analysis = counts.expectation(), None
+    expected, analysis = (kept and kept.expectation) or counts.expectation(), None
     # On its own training images the discriminant would look perfect.
     if settings.discriminant and len(rows.held) and form.head.num_classes > 1:
         rest = np.setdiff1d(np.arange(len(rows.labels)), rows.held)

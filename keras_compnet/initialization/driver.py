@@ -107,10 +107,8 @@ class _Stock:
             return self.batches(self.sample, report), []
         extract, cache = self.data.extract, None
         if isinstance(extract, CropFeatures) and (cache := extract.cache):
-            key, extract = (
-                extract.key_of(self.drawing.digest() + bytes([self.colour])),
-                functools.partial(extract, cached=False),
-            )
+            key = extract.key_of(self.drawing.digest() + bytes([self.colour]))
+            extract = functools.partial(extract, cached=False)
             if arrays := cache.read(key):
                 report(len(arrays[0]))
                 return self.batches(self.sample, report), from_arrays(arrays, self.data.batch_size)
@@ -222,7 +220,7 @@ def recalibrate_head(data: TrainingData, head: CompNetHead) -> HeadFit:
     total = (stock.drawn.totals.sum() if head.discriminant else len(stock.sample)) + stock.extra
     with tqdm(total=total, desc="recalibrate", unit=" images", disable=not data.verbose) as bar:
         levels, _ = stock.levels(given.whitenings, 0, rng, bar)
-        found = calibrate(Form(head), levels, stock.rows, rng, given.calibration)
+        found = calibrate(Form(head), levels, stock.rows, rng, given)
         kernels = [one.directions for one in given.parts]
         betas = fit_occluders(levels, stock.rows.occluders, kernels, head.settings, rng)
         moments = _moments(stock, levels, head.settings, given.expectation)

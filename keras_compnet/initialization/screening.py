@@ -21,7 +21,7 @@ from keras_compnet.layers.discriminant import object_region
 _ROUNDS, _CELLS, _BLUR = 4, 4000, 0.05
 # An image is occluded if this much of it looks so, towards its middle. Less is mostly sky or road.
 _LEAST_COVER = 0.22
-# If more of a class's images look occluded, that is how the class looks.
+# If more of a class's images look occluded at one and the same place, that is how the class looks.
 _MOST_IMAGES = 0.6
 # Some clean images look occluded too. With fewer than this share, all are taken as they are.
 _FEWEST_IMAGES = 0.1
@@ -76,7 +76,8 @@ def fit_screen(level: Level, labels: np.ndarray, copies: np.ndarray, rng: np.ran
             rule = LogisticRegression(C=0.1, max_iter=30).fit(np.concatenate(parts), np.arange(2 * _CELLS) < _CELLS)
         screen = Screen(rule.coef_[0], rule.intercept_[0], sizes > 0)
         covered = screen.covered(level, labels)
-        screen = screen._replace(applies=np.bincount(labels, covered.any(axis=(1, 2))) <= _MOST_IMAGES * sizes)
+        commonest = np.array([covered[labels == label].mean(axis=0).max() for label in range(len(sizes))])
+        screen = screen._replace(applies=commonest <= _MOST_IMAGES)
         covered &= screen.applies[labels, None, None]
         if not covered.any():
             break

@@ -242,17 +242,15 @@ class CompNetHead(Float32Layer):
             evidence = self.discriminant.evidence(pooled, result["is_class"], result["evidence"])
         maps = self._maps(*self.surfaces(levels, norms, vectors, result), result, hidden)
         mismatch = self.novelty.mismatch(self.parts[-1], vectors[-1], result, view)
-        return (
-            outputs
-            | maps
-            | {
-                "mixtures": result["mixtures"],
-                "evidence": evidence,
-                "unknown_score": self.novelty(mismatch, ops.mean(maps["surfaces"], axis=(1, 2))),
-                "parts": self.parts[0].closest_kernels(vectors[0]),
-                "part_similarity": levels[0].closest,
-            }
-        )
+        return {
+            **outputs,
+            **maps,
+            "mixtures": result["mixtures"],
+            "evidence": evidence,
+            "unknown_score": self.novelty(mismatch, ops.mean(maps["surfaces"], axis=(1, 2))),
+            "parts": self.parts[0].closest_kernels(vectors[0]),
+            "part_similarity": levels[0].closest,
+        }
 
     def _maps(self, surfaces: Tensor, features: Tensor, result: dict, hidden: Tensor) -> dict[str, Tensor]:
         """`occlusion` is the maps of `surfaces` and of `objects`, mixed by the `gate`."""

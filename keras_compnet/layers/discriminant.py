@@ -122,13 +122,10 @@ class Discriminant(Float32Layer):
         """`(B, h, w)`: each cell's part in the score of a one-hot class."""
         size, classes = self.means.shape[1:]
         means = ops.matmul(is_class, ops.transpose(ops.reshape(self.means, (-1, classes))))
-        slopes = ops.matmul(
-            ops.reshape(math.unit(ops.reshape(means, (-1, REGIONS, size))), (-1, size)), ops.transpose(self.projection)
-        )
+        slopes = ops.matmul(math.unit(ops.reshape(means, (-1, size))), ops.transpose(self.projection))
         blend = ops.concatenate([self.blend[1:2], *[self.blend[2:]] * (REGIONS - 1)])[:, None]
-        slopes = ops.reshape(slopes, (-1, REGIONS, size)) * (
-            blend * _strengths(pooled.masses) / math.lengths(self._projected(pooled))
-        )
+        factors = blend * _strengths(pooled.masses) / math.lengths(self._projected(pooled))
+        slopes = factors * ops.reshape(slopes, (-1, REGIONS, size))
         by_cell, start, grid = -ops.sum(slopes * self.centre, axis=2, keepdims=True), 0, self.shapes[0][1:3]
         for at, cells in enumerate(pooled.cells):
             own, start = np.s_[..., start : start + cells.shape[2]], start + cells.shape[2]

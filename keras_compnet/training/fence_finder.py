@@ -101,8 +101,8 @@ def fit_finder(network: Network, photos: Sequence[np.ndarray], source: Source) -
     resized = [letterbox.resize(photo, finder.size) for photo in photos]
     sampler = OccluderSampler(np.random.default_rng(source.seed), source.occluders.pictures, resized)
     finder.segmenter.set_weights(_trained(resized, sampler))
-    for weight, value in zip(
-        (finder.gates, finder.gate_thresholds, finder.learnt), (*_gates(finder, sampler), SEGMENTER), strict=True
-    ):
-        weight.assign(np.asarray(value, "float32"))
+    gates, thresholds = _gates(finder, sampler)
+    finder.gates.assign(gates.astype("float32"))
+    finder.gate_thresholds.assign(thresholds.astype("float32"))
+    finder.learnt.assign(float(SEGMENTER))
     return finder.get_weights()
