@@ -35,12 +35,14 @@ def test_the_backbone_sees_each_image_once_in_the_whole_search(search, drawn):
     assert {search.seen[image.astype("float32").tobytes()] for image in [*drawn[0], *occluded]} == {1}
 
 
+@pytest.mark.slow
 def test_every_trial_is_scored_on_occluded_images(search):
     trials = list(search.tuner.oracle.trials.values())
     assert [trial.status for trial in trials] == ["COMPLETED"] * 3
     assert all(trial.score == trial.metrics.get_best_value("val_occluded_accuracy") for trial in trials)
 
 
+@pytest.mark.slow
 def test_the_best_model_is_adapted_scores_as_reported_and_saves(search, tiny_backbone, tmp_path):
     # A new tuner on the old directory, as after a restart.
     hypermodel = CompNetHyperModel(tiny_backbone(), feature_layers="fine", **FIXED)
@@ -54,6 +56,7 @@ def test_the_best_model_is_adapted_scores_as_reported_and_saves(search, tiny_bac
     assert logs["val_occluded_accuracy"] == pytest.approx(max(t.score for t in search.tuner.oracle.trials.values()))
 
 
+@pytest.mark.slow
 def test_the_default_space_covers_the_settings_and_starts_at_the_recipe(tiny_backbone):
     hypermodel, hp = CompNetHyperModel(tiny_backbone(), num_classes=3), keras_tuner.HyperParameters()
     names = ["num_kernels", "num_mixtures", "concentration", "prior", "vmf_weight", "mixture_weight", "feature_layers"]
@@ -61,6 +64,7 @@ def test_the_default_space_covers_the_settings_and_starts_at_the_recipe(tiny_bac
     assert hypermodel.space["feature_layers"] == [None, "fine", "coarse"]
 
 
+@pytest.mark.slow
 def test_values_reach_the_model(tiny_backbone):
     space = {"num_mixtures": np.array([1, 4]), "feature_layers": ["coarse", ["fine", "coarse"]]}
     hypermodel, hp = CompNetHyperModel(tiny_backbone(), space=space, **FIXED), keras_tuner.HyperParameters()
@@ -71,6 +75,7 @@ def test_values_reach_the_model(tiny_backbone):
     assert [(head.num_kernels, head.num_mixtures) for head in hypermodel.build(hp).heads] == [(32, 4)] * 2
 
 
+@pytest.mark.slow
 def test_a_named_backbone_is_built_once_and_scaled_as_usual(drawn):
     options = {"input_shape": (32, 32, 3), "feature_layers": "conv_pw_1_relu", "weights": None, **FIXED}
     built = []
@@ -86,6 +91,7 @@ def test_a_named_backbone_is_built_once_and_scaled_as_usual(drawn):
     np.testing.assert_array_equal(ours, usual)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
@@ -103,6 +109,7 @@ def test_a_bad_space_is_refused_before_any_trial(tiny_backbone, arguments, messa
         CompNetHyperModel(tiny_backbone(), num_classes=3, **arguments)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("arguments", "message"), [({}, "validation_data"), ({"epochs": 0}, "epochs=0")])
 def test_a_search_that_cannot_be_scored_stops_at_once(search, drawn, tmp_path, arguments, message):
     tuner = keras_tuner.RandomSearch(search.tuner.hypermodel, OCCLUDED_ACCURACY, 3, directory=tmp_path)
@@ -130,6 +137,7 @@ def searched(hypermodel, drawn, directory):
 SETTLED = FIXED | dict.fromkeys(["num_mixtures", "concentration", "prior", "vmf_weight", "mixture_weight"])
 
 
+@pytest.mark.slow
 def test_each_trial_trains_at_its_learning_rate(tiny_backbone, drawn, tmp_path):
     space = {"learning_rate": [1e-4, 1e-3]}
     hypermodel = CompNetHyperModel(tiny_backbone(), space=space, feature_layers="fine", **SETTLED)
@@ -150,6 +158,7 @@ def test_a_trainable_backbone_is_searched_and_each_trial_has_its_own(tiny_backbo
             assert np.mean(model.explain(drawn[0]).labels == drawn[1]) > 0.9
 
 
+@pytest.mark.slow
 def test_regularizers_are_searched_under_lasting_names(tiny_backbone):
     space = {"kernel_regularizer": [keras.regularizers.L1(0.5), None]}
     hypermodel, hp = CompNetHyperModel(tiny_backbone(), space=space, **FIXED), keras_tuner.HyperParameters()
