@@ -79,6 +79,7 @@ def test_train_writes_a_calibrated_model_and_nothing_else(home, model):
     assert sorted(path.name for path in home.iterdir()) == ["backbone.keras", "model.keras", "photos"]
 
 
+@pytest.mark.slow
 def test_train_reads_a_csv_with_a_named_backbone(home, command, tmp_path):
     rows = [[path, path.parent.name] for path in sorted(home.glob("photos/test/*/*"))]
     with open(tmp_path / "list.csv", "w", newline="") as stream:
@@ -95,6 +96,7 @@ def test_a_class_called_train_is_not_a_split(home):
     assert inputs.locate_data(home / "photos/train", "train") == home / "photos/train"
 
 
+@pytest.mark.slow
 def test_predict_agrees_with_the_library(home, trained, model, command):
     rows = json.loads(command("predict", trained, home / "photos/test", "--format", "json").out)
     found = model.explain(data.from_folder(home / "photos/test", image_size=(32, 32)).all)
@@ -120,6 +122,7 @@ def test_names_stay_text_and_overlays_do_not_collide(home, trained, command, tmp
     assert line.split()[:2] == ["two\\nlines.png", "=1+1"]
 
 
+@pytest.mark.slow
 def test_a_broken_image_is_skipped_only_on_request(home, trained, command, tmp_path):
     (tmp_path / "broken.jpg").write_text("not a photo")
     argv = ["predict", trained, home / "photos/test/train", tmp_path]
@@ -152,6 +155,7 @@ def test_train_and_evaluate_take_the_users_occluders(home, trained, model, tmp_p
     assert capsys.readouterr().out.strip() == evaluate(model, images, occluders=texture).to_json().strip()
 
 
+@pytest.mark.slow
 def test_evaluate_keeps_the_numbering_when_classes_are_absent(home, trained, command, tmp_path):
     shutil.copytree(home / "photos/test/train", tmp_path / "train")
     report = json.loads(command("evaluate", trained, tmp_path, "--format", "json", "--max-images", 1).out)
@@ -184,6 +188,7 @@ def test_user_errors_are_one_line(home, trained, command, monkeypatch, argv, cau
     assert cause in done.err and "--traceback" not in done.err
 
 
+@pytest.mark.slow
 def test_a_failed_write_keeps_the_old_file(tmp_path):
     (tmp_path / "old.html").write_text("old")
     with pytest.raises(OSError, match="full"), replacing(tmp_path / "old.html") as partial:
@@ -286,6 +291,7 @@ def test_only_the_same_data_and_settings_resume(home, command, tmp_path, monkeyp
     assert "Resuming" not in attempt("--restart")
 
 
+@pytest.mark.slow
 def test_a_damaged_checkpoint_is_not_used(tmp_path):
     store = checkpoints.Checkpoints(tmp_path / "m.keras", "0")
     store.start()
@@ -302,6 +308,7 @@ def test_demo(command, tmp_path, few_samples):
     assert all(np.asarray(Image.open(tmp_path / name)).std() > 10 for name in ("demo.png", "demo-frame.png"))
 
 
+@pytest.mark.slow
 def test_drawn_objects_are_seeded_and_balanced():
     images, labels = draw_objects(12, size=32)
     assert (images.shape, images.dtype, np.bincount(labels).tolist()) == ((12, 32, 32, 3), np.uint8, [2] * 6)
@@ -339,6 +346,7 @@ def test_overlays_among_the_photos_are_not_classified(home, trained, command, tm
     assert data.find_images(tmp_path) == [tmp_path / "0.png", tmp_path / "bridge-overlay.png"]
 
 
+@pytest.mark.slow
 def test_naming_a_picture_tries_no_earlier_name_again(tmp_path, monkeypatch):
     tried = []
     monkeypatch.setattr(outputs, "_identity", lambda path: tried.append(path) or str(path))

@@ -61,6 +61,7 @@ def test_occluders_cover_their_share_of_the_crop_and_are_judged_on_it():
     assert report.localisation["white"].iou == 1
 
 
+@pytest.mark.slow
 def test_padded_crops_score_alike_from_a_loader_and_from_a_list(aspect_model, adapted_model, padded_photos):
     order = np.argsort(LABELS, kind="stable")
     listed = [CROPS[row] for row in order], LABELS[order]
@@ -90,6 +91,7 @@ def test_known_masks_reach_the_model_and_earn_its_map_nothing(adapted_model):
         assert report.clean_marked == pytest.approx(marked.mean(), abs=1e-3)
 
 
+@pytest.mark.slow
 def test_the_monitor_and_the_plots_take_padded_crops(aspect_model, padded_photos, tmp_path):
     monitor, logs = OcclusionMonitor(padded_photos, kinds="white", log_dir=tmp_path), {}
     monitor.set_model(aspect_model)
@@ -107,6 +109,7 @@ def test_batches_with_different_parts_are_not_joined():
         join([Batch(IMAGES), Batch(IMAGES, hidden=IMAGES[..., 0] > 0)])
 
 
+@pytest.mark.slow
 def test_a_reservoir_takes_early_and_late_images_alike():
     rows, rng = list(Batch(np.arange(10))), np.random.default_rng(0)
     taken = [one.images[0] for _ in range(2000) for one in reservoirs(rows, 3, rng)[0]]

@@ -70,6 +70,7 @@ def test_train_learns_the_classes_and_the_frames(model):
     assert model.class_names == ["boat", "bus", "car"] and model.box_head.ready
 
 
+@pytest.mark.slow
 def test_frames_of_other_classes_are_refused(home, model):
     with pytest.raises(ValueError, match="has no class 'tram'"):
         model.learn_scenes(data.from_boxes(home / "test", class_names=["car", "bus", "tram"], image_size=(8, 8)))
@@ -87,6 +88,7 @@ def test_a_review_finds_the_wrong_class_and_grades_only_what_it_knows(review):
         assert (row["grade_doubt"] > 0) == (min(row["model_grade"], 1) != row["grade"])
 
 
+@pytest.mark.slow
 def test_thresholds_part_the_grades_and_keep_their_defaults_without_them():
     shares, grades = np.repeat([0.1, 0.3, 0.9, 0.35], [9, 6, 6, 1]), np.repeat([0, 1, 2, 0], [9, 6, 6, 1])
     assert grading.fit_thresholds(shares, grades) == pytest.approx((0.2, 0.625))
@@ -120,6 +122,7 @@ def test_annotate_writes_a_copy_and_a_page(home, review, tmp_path):
     assert "<script" not in page and "box 1</h3>" in page and page.count("<img") == page.count("<h3>") == 4
 
 
+@pytest.mark.slow
 def test_grades_that_people_gave_can_be_kept_and_text_stays_text(home, review, tmp_path):
     review.write(tmp_path / "same.json", keep_graded=True)
     assert (tmp_path / "same.json").read_bytes() == (home / "test/instances.json").read_bytes()
@@ -139,6 +142,7 @@ def test_yolo_gets_a_table_beside_its_copy(model, tmp_path):
     ]
 
 
+@pytest.mark.slow
 def test_predict_keeps_ids_and_frames_and_saves_masks(home, model, tmp_path, capsys):
     frame = data.read_boxes(home / "test")[0]
     rows = [["path", "id", "xmin", "ymin", "xmax", "ymax"], *([frame.path, *x] for x in np.c_[frame.ids, frame.boxes])]
@@ -170,6 +174,7 @@ def test_predict_takes_a_labelled_folder_as_boxes_unless_told(home, option, rows
     assert len(list(csv.DictReader(io.StringIO(capsys.readouterr().out)))) == rows
 
 
+@pytest.mark.slow
 def test_evaluate_reports_by_grade(home, tmp_path, capsys):
     capsys.readouterr()
     run("evaluate", home / "model.keras", home, "--max-images", 3, "--format", "json", "--html", tmp_path / "a.html")
@@ -196,6 +201,7 @@ def test_class_folders_stay_so_beside_label_files_and_captions(tmp_path):
     assert not any(inputs.holds_boxes(path, "train") for path in (tmp_path, tmp_path / "train/cat"))
 
 
+@pytest.mark.slow
 def test_every_row_of_a_table_is_trained_on(tmp_path):
     label_files.write("coco", tmp_path)
     rows = [f"images/a.png,{label},1,1,9,9,{grade}" for label, grade in zip("abc", ("0", "2", "0.3"), strict=True)]
@@ -219,6 +225,7 @@ def test_the_picture_captions_each_box_and_tints_only_what_is_hidden(home, model
         plots.frame(model, frame.image[1:], found)
 
 
+@pytest.mark.slow
 def test_detections_go_both_ways(home, model):
     frame = data.read_boxes(home / "test")[1]
     boxes, labels = data.from_detections(data.to_detections(frame, model.class_names), model.class_names)

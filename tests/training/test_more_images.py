@@ -56,6 +56,7 @@ def test_one_class_gets_images_by_name_and_the_others_keep_their_coefficients(op
     assert counts(model) == [16, 32, 16]
 
 
+@pytest.mark.slow
 def test_known_images_are_not_learnt_twice(fresh_model, adapted_model):
     fresh_model.compile(keras.optimizers.SGD(0.0))
     fresh_model.fit(STRIPES[::-2].astype("float32"), KINDS[::-2], verbose=0)
@@ -98,6 +99,7 @@ def test_images_that_cannot_be_recognised_are_new_if_there_are_more(adapted_mode
         assert counts(model) == [count // 3] * 3
 
 
+@pytest.mark.slow
 def test_a_lost_rejection_threshold_is_reported(fresh_model):
     fresh_model.calibrate_rejection(STRIPES)
     fresh_model.compile()
@@ -113,6 +115,7 @@ def test_bad_images_change_nothing(fresh_model):
     np.testing.assert_equal(fresh_model.get_weights(), before)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("size", [100, 50_000])
 def test_the_sketch_estimates_the_share_of_new_images(size):
     known, others = np.random.default_rng(0).random((2, size)).astype("float32")
