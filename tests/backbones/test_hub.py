@@ -117,7 +117,7 @@ def test_short_fit_on_photos():
         paths = [path for name in names for path in find_images([folder / name])[:count]]
         return load_images(paths, (128, 128)), np.repeat(range(len(names)), count)
 
-    model = build_compnet(PRESET, class_names=names, input_shape=(128, 128, 3), num_kernels=64)
+    model = build_compnet(PRESET, class_names=names, input_shape=(128, 128, 3), num_kernels=64, find_fences=False)
     model.compile()
     history = model.fit(*photos("train", 12), epochs=1, verbose=0).history
     assert np.isfinite(history["loss"]).all()
