@@ -118,5 +118,5 @@ class FenceSegmenter(Float32Layer):
         alike = likeness([_product(cells, matrix) for matrix in _TO_PLANES], ops.stop_gradient(ops.sigmoid(first)))
         active = ops.relu(self._linear("review", fine + self._linear("likeness", alike)))
         second = first + self._linear("second", active) + alike * self._linear("trust", active)
-        blocks, size = (int(cells.shape[2]), _BLOCK, _BLOCK), tuple(map(int, images.shape[1:3]))
+        blocks, size = (columns, _BLOCK, _BLOCK), tuple(map(int, images.shape[1:3]))
         return [*(_regrouped(logits, blocks, size) for logits in (first, second)), means]

@@ -27,7 +27,7 @@ MIGRATIONS = {
     ),
     4: Migration(
         {"find_fences": False, "refine_map": False},
-        {"fence_finder/threshold": 1.0} | {"fence_finder/*": 0.0, "map_refiner/*": 0.0},
+        {"fence_finder/threshold": 1.0, "fence_finder/*": 0.0, "map_refiner/*": 0.0},
     ),
     5: Migration({"cell_weight": 0.0}),
     6: Migration(),  # a model may hold what it learnt from frames, as its own variables
@@ -48,8 +48,10 @@ MIGRATIONS = {
             "discriminant/*": 0.0,
             "discriminant/region": 1.0,
             "presence/*": 0.0,
-        }
-        | {"presence/probabilities": 1.0, "presence/expected_evidence": 1.0, "presence/gate_bias": 30.0},
+            "presence/probabilities": 1.0,
+            "presence/expected_evidence": 1.0,
+            "presence/gate_bias": 30.0,
+        },
     ),
 }
 

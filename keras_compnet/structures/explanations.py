@@ -18,9 +18,7 @@ class Explanation:
     labels: np.ndarray  # (N,)
     mixtures: np.ndarray  # (N,), the winning class's viewpoint
     occlusion: np.ndarray  # (N, H, W), the probability that a pixel is hidden
-    occluded_fraction: (
-        np.ndarray
-    )  # (N,), the hidden share of the object: the mean of `occlusion`, weighted by `presence`
+    occluded_fraction: np.ndarray  # (N,), the hidden share of the object: `occlusion`, averaged by `presence`
     evidence: np.ndarray  # (N, h, w), what each cell adds to the winning score
     parts: np.ndarray  # (N, h, w), the closest kernel of `heads[0]`
     part_similarity: np.ndarray  # (N, h, w), its cosine
