@@ -1,12 +1,13 @@
 """Image files to pixels. Training, prediction and the command line all read and resize here."""
 
+import re
 import struct
 from collections.abc import Iterable, Sequence
 from os import PathLike
 from typing import IO
 
 import numpy as np
-from PIL import ExifTags, Image, ImageOps, UnidentifiedImageError
+from PIL import ExifTags, Image, ImageFile, ImageOps, UnidentifiedImageError
 
 from keras_compnet._core import checks
 from keras_compnet._core.types import AnyPath
@@ -15,6 +16,7 @@ from keras_compnet.structures import letterbox
 Box = tuple[float, float, float, float]  # left, top, right, bottom, in pixels
 
 MAX_PIXELS = 80_000_000
+_HIGHEST_OF_14_BITS = 64  # as a high byte
 # Listed, because Pillow would otherwise hand PostScript named "photo.jpg" to Ghostscript.
 FORMATS = ("JPEG", "PNG", "WEBP", "BMP", "TIFF", "GIF", "PPM")
 DECODING_ERRORS = (OSError, ValueError, SyntaxError, EOFError, TypeError, struct.error, Image.DecompressionBombError)
@@ -49,9 +51,14 @@ def decode_oriented(stream: IO[bytes], name: str, upright: bool = True) -> tuple
         with Image.open(stream, formats=FORMATS) as image:
             if image.width * image.height > MAX_PIXELS:
                 raise Image.DecompressionBombError
+            deep = image.mode in ("RGB", "RGBA") and bool(_swapped_tiles(image))
             orientation = image.getexif().get(ExifTags.Base.Orientation, 1) if upright else 1
             if upright:
                 ImageOps.exif_transpose(image, in_place=True)
+            pixels = np.array(image) if deep else None
+            if pixels is not None and pixels[..., :3].max() < _HIGHEST_OF_14_BITS:
+                pixels[..., :3] = _to_8_bits(pixels[..., :3].astype("uint16") << 8 | _low_bytes(stream, upright))
+                return np.array(_to_rgb(Image.fromarray(pixels))), orientation
             return np.array(_to_rgb(image)), orientation
     except Image.DecompressionBombError:
         raise ValueError(f"Cannot read {name}: it is over the limit of {MAX_PIXELS:,} pixels. Scale it down.") from None
@@ -61,12 +68,35 @@ def decode_oriented(stream: IO[bytes], name: str, upright: bool = True) -> tuple
         raise ValueError(f"Cannot read {name}: {str(error).rstrip('.')}.") from error
 
 
+def _swapped_tiles(image: ImageFile.ImageFile) -> list:
+    """Of 16-bit colour Pillow keeps the high bytes. These tiles, of the other byte order, give the low ones."""
+    tiles = []
+    for tile in image.tile:
+        mode, *rest = tile.args if isinstance(tile.args, tuple) else [tile.args]
+        if found := re.fullmatch(r"(RGB[AX]?;16)([BLN])", str(mode)):
+            tiles.append(tile._replace(args=(found[1] + ("L" if found[2] == "B" else "B"), *rest)))
+    return tiles
+
+
+def _low_bytes(stream: IO[bytes], upright: bool) -> np.ndarray:
+    with Image.open(stream, formats=FORMATS) as image:
+        image.tile = _swapped_tiles(image)
+        return np.asarray(ImageOps.exif_transpose(image) if upright else image)[..., :3]
+
+
+def _to_8_bits(values: np.ndarray) -> np.ndarray:
+    """Cameras put 10, 12 or 14 bits into the low end of 16, and the file does not say so."""
+    widened = ((values >> 8 == values & 255) | (values & 255 == 0)).all()
+    bits = 16 if widened else next(bits for bits in range(8, 17, 2) if int(values.max()) < 2**bits)
+    return (values >> (bits - 8)).astype(np.uint8)
+
+
 def _to_rgb(image: Image.Image) -> Image.Image:
     if image.mode.startswith("I;16") or (image.mode, image.format) == ("I", "PPM"):
-        # `convert` clips 16-bit grey at 255. Keep the high byte, as Pillow does for 16-bit colour.
+        # `convert` clips 16-bit grey at 255.
         values = np.asarray(image)
-        grey = np.where(values == image.info.get("transparency", -1), 255, values >> 8)
-        image = Image.fromarray(grey.astype(np.uint8))
+        clear = values == image.info.get("transparency", -1)
+        image = Image.fromarray(np.where(clear, np.uint8(255), _to_8_bits(values * ~clear)))
     elif image.mode in ("I", "F"):
         raise ValueError("signed, 32-bit and floating-point pixels have no fixed range; save it with 8 or 16 bits")
     if image.has_transparency_data:

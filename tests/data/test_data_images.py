@@ -90,6 +90,20 @@ def test_16_bit_colour_png(tmp_path):
     np.testing.assert_array_equal(read_image(tmp_path / "a.png"), CLEAN)
 
 
+@pytest.mark.parametrize("bits", [8, 10, 12, 14, 16])
+def test_a_cameras_fewer_bits_in_a_16_bit_file_fill_the_range(bits, tmp_path):
+    deep = CLEAN.astype(np.uint16) << (bits - 8) | (2 ** (bits - 8) - 1) // 3
+    (tmp_path / "a.png").write_bytes(png(14, 10, 16, 2, [row.tobytes() for row in deep.astype(">u2")]))
+    np.testing.assert_array_equal(read_image(tmp_path / "a.png"), CLEAN)
+    for name in ("b.png", "b.tiff"):
+        np.testing.assert_array_equal(read_back(tmp_path, Image.fromarray(deep[..., 0]), name)[..., 1], CLEAN[..., 0])
+
+
+def test_a_dark_photo_that_was_widened_to_16_bits_stays_dark(tmp_path):
+    dark = Image.fromarray(GREY.astype(np.uint16) // 32 * 257)
+    np.testing.assert_array_equal(read_back(tmp_path, dark, "a.png")[..., 0], GREY // 32)
+
+
 def palette_image():
     image = Image.fromarray(np.arange(140, dtype=np.uint8).reshape(10, 14))
     image.putpalette(CLEAN.tobytes())
