@@ -1,10 +1,11 @@
 """Files that are complete or absent."""
 
 import contextlib
+import itertools
 import os
 import shutil
 import tempfile
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 
 from keras_compnet._core.types import AnyPath
@@ -27,7 +28,7 @@ def blaming(path: Path) -> Iterator[None]:
 def replacing(path: Path, scratch: Path | None = None) -> Iterator[Path]:
     """Yields a temporary path that becomes `path` in one step. `scratch` must be on the same file system.
 
-    It may be made a folder, or get files beside it. Those take their places one by one, once all are written.
+    It may be made a folder, or get files beside it. Those take their places once all are written: all, or none.
     """
     target = path.resolve()
     # A folder may be a mount, or all that can be written to.
@@ -39,13 +40,32 @@ def replacing(path: Path, scratch: Path | None = None) -> Iterator[Path]:
         for file in files:
             with file.open("r+b") as stream:
                 os.fsync(stream.fileno())  # Otherwise a power cut can keep the rename and lose the contents.
-        for file in files:
-            inside = file.is_relative_to(partial)
-            place = target / file.relative_to(partial) if inside else target.parent / file.relative_to(folder)
-            place.parent.mkdir(parents=True, exist_ok=True)
-            if place.is_file():
-                shutil.copymode(place, file)
+        moves = {
+            file: target / file.relative_to(partial)
+            if file.is_relative_to(partial)
+            else target.parent / file.relative_to(folder)
+            for file in files
+        }
+        _move_all(moves, Path(tempfile.mkdtemp(dir=folder)))
+
+
+def _move_all(moves: Mapping[Path, Path], aside: Path) -> None:
+    """If one fails or is interrupted, what has been replaced is put back."""
+    with contextlib.ExitStack() as undoing:
+        for number, (file, place) in enumerate(moves.items()):
+            for folder in itertools.filterfalse(Path.exists, reversed(place.parents)):
+                folder.mkdir()
+                undoing.callback(folder.rmdir)
+            if not place.is_file():
+                file.replace(place)
+                undoing.callback(place.unlink)
+                continue
+            shutil.copymode(place, file)
+            # The last needs no way back, so that a single file is replaced in one step.
+            if number + 1 < len(moves):
+                undoing.callback(place.replace(aside / str(number)).replace, place)
             file.replace(place)
+        undoing.pop_all()
 
 
 def write_whole(write: Callable[[AnyPath], object], target: AnyPath, overwrite: bool = True) -> None:
