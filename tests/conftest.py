@@ -135,6 +135,7 @@ def fresh_model(adapted_model):
 def few_samples(monkeypatch):
     """For tests of what `learn_scenes` is joined to, and not of what it learns."""
     monkeypatch.setattr(box_head, "_MOST_SAMPLES", 32)
+    monkeypatch.setattr(box_head, "_SAMPLES_EACH", 4)
     monkeypatch.setattr(mask_head, "_EPOCHS", 1)
 
 

@@ -21,4 +21,5 @@ for name, value in {
     os.environ.setdefault(name, value)
 
 # Traced graphs leave millions of objects, and at the default rate collecting them doubles the tests' time.
-gc.set_threshold(100_000, 20, 20)
+# A full collection took half a minute, so there is none.
+gc.set_threshold(100_000, 20, 10**9)

@@ -26,7 +26,7 @@ MEMBERS = {
     "CompNet": "compile adapt fit predict evaluate predict_on_batch train_on_batch test_on_batch explain add_classes "
     "add_images recalibrate remove_classes calibrate_rejection export class_names adapted adaptation summary "
     "rejection_threshold heads explain_boxes learn_scenes visible_only",
-    "BoxReview": "by_grade doubtful write",
+    "BoxReview": "agreement by_grade doubtful write",
     "FrameExplanation": "visible_masks hidden_masks amodal_masks",
     "CompNetHead": "call",
     "FeatureCache": "features",

@@ -8,7 +8,16 @@ from typing import Any, NoReturn
 from .version import __version__
 
 MAX_IMAGE_SIZE = 2048
-_BOXES = "COCO, VOC, YOLO or KITTI labels, or a CSV file"
+USUAL_SPLITS = {
+    "train": "train",
+    "segment": "train",
+    "predict": "test",
+    "evaluate": "test",
+    "annotate": "all",
+    "audit": "all",
+}
+_BOXES = "COCO, VOC, YOLO, KITTI, MOT or CVAT labels, or a CSV file"
+_FORMATS = ["coco", "voc", "yolo", "kitti", "mot", "cvat", "csv"]
 
 
 class _Parser(argparse.ArgumentParser):
@@ -53,16 +62,21 @@ class _Columns(argparse.Action):
         namespace.columns = (namespace.columns or {}) | {role: header or None for role, header in pairs}
 
 
-def _train(command: argparse.ArgumentParser) -> None:
+def _backbone(command: argparse.ArgumentParser) -> None:
     add = command.add_argument
-    add("data", type=Path, metavar="DATA", help=f"a folder of class folders, one that holds train/, {_BOXES}")
-    add("--classes", nargs="+", metavar="NAME", help="the classes, in order; boxes of others are left out")
-    add("--out", type=Path, default="model.keras", metavar="FILE", help="the model to write")
     add("--backbone", default="ResNet50", help="a Keras Applications name, a KerasHub preset or a .keras file")
     add("--weights", default="imagenet", help="imagenet, none or a weights file")
     add("--feature-layers", nargs="+", metavar="LAYER", help="backbone layers to read (default: strides 16 and 32)")
     scalings = ["auto", "caffe", "tf", "torch", "none"]
     add("--preprocessing", choices=scalings, default="auto", help="the input scaling that the backbone expects")
+
+
+def _train(command: argparse.ArgumentParser) -> None:
+    add = command.add_argument
+    add("data", type=Path, metavar="DATA", help=f"a folder of class folders, one that holds train/, {_BOXES}")
+    add("--classes", nargs="+", metavar="NAME", help="the classes, in order; boxes of others are left out")
+    add("--out", type=Path, default="model.keras", metavar="FILE", help="the model to write")
+    _backbone(command)
     add(
         "--image-size",
         type=_integer(16, MAX_IMAGE_SIZE),
@@ -105,14 +119,29 @@ def _evaluate(command: argparse.ArgumentParser) -> None:
     add("--max-images", type=_integer(1), metavar="N", help="evaluate at most this many images (default: all)")
 
 
+def _filling(command: argparse.ArgumentParser, doubtful: int) -> None:
+    add = command.add_argument
+    add("--doubtful", type=_integer(1, 3000), default=doubtful, metavar="N", help="the most boxes on the page")
+    add("--keep-graded", action=argparse.BooleanOptionalAction, default=True, help="fill in only the ungraded boxes")
+
+
+def _audit(command: argparse.ArgumentParser) -> None:
+    add = command.add_argument
+    add("data", type=Path, metavar="LABELS", help=_BOXES)
+    add("--out", type=Path, required=True, metavar="FOLDER", help="for boxes.csv, review.html and a copy of the labels")
+    add("--apply", type=Path, metavar="FILE", help="write the decisions that the page saved into FOLDER/corrected")
+    add("--classes", nargs="+", metavar="NAME", help="names for YOLO's class numbers, where no file gives them")
+    _filling(command, 300)
+    _backbone(command)
+
+
 def _annotate(command: argparse.ArgumentParser) -> None:
     add = command.add_argument
     add("model", type=Path, metavar="MODEL", help="a .keras file written by train")
     add("data", type=Path, metavar="LABELS", help=_BOXES)
     add("--out", type=Path, required=True, metavar="PATH", help="the copy of the label file or folder, or a .csv file")
     add("--html", type=Path, metavar="FILE", help="the page of doubtful boxes (default: beside --out)")
-    add("--doubtful", type=_integer(1, 500), default=24, metavar="N", help="the most boxes on that page")
-    add("--keep-graded", action="store_true", help="fill in only the boxes that have no grade")
+    _filling(command, 150)
     borders = "hidden shares that begin grades 1 and 2 (default: fitted to the graded boxes)"
     add("--thresholds", type=_fraction, nargs=2, metavar="SHARE", help=borders)
 
@@ -152,6 +181,11 @@ def parser() -> argparse.ArgumentParser:
         ("train", _train, "Train a model on labelled photos. An interrupted run resumes."),
         ("predict", _predict, "Classify images and measure how much of each is hidden."),
         ("evaluate", _evaluate, "Measure accuracy on clean and on artificially occluded images."),
+        (
+            "audit",
+            _audit,
+            "Fill in occlusion and find mistakes in labels, without a model. An interrupted run resumes.",
+        ),
         ("annotate", _annotate, "Write each box's occlusion into a copy of its labels, and show the doubtful ones."),
         ("segment", _segment, "Give each box a mask by Segment Anything, to train on. An interrupted run resumes."),
         ("export", _export, "Write a model for ONNX Runtime, LiteRT or TensorFlow Serving."),
@@ -164,16 +198,17 @@ def parser() -> argparse.ArgumentParser:
             add("--format", choices=["table", "csv", "json"], default="table")
         if name in ("train", "evaluate"):
             add("--occluders", type=Path, nargs="+", metavar="PATH", help="your textures and transparent cut-outs")
-        if name in ("predict", "evaluate", "annotate", "segment"):
-            split = "test" if name in ("predict", "evaluate") else "train"
-            add("--split", choices=["train", "test"], default=split, help="of a folder that holds both")
         if name not in ("evaluate", "demo"):
-            usual = "by the format" if name in ("train", "segment") else "as in training"
+            usual = "by the format" if name in ("train", "segment", "audit") else "as in training"
             kind = f"whether boxes hold only the visible part, as a detector's do (default: {usual})"
             add("--visible-only", action=argparse.BooleanOptionalAction, help=kind)
-        if name in ("train", "evaluate", "demo"):
+        if name in ("train", "evaluate", "demo", "audit"):
             add("--seed", type=_integer(0), default=0, metavar="N")
-        if name not in ("demo", "export"):
+        if name in USUAL_SPLITS:
+            usual = f"of labelled frames that have splits (default: {USUAL_SPLITS[name]})"
+            add("--split", choices=["train", "valid", "test", "all"], help=usual)
+            also = [] if name in ("predict", "evaluate") else ["--format"]
+            add("--label-format", *also, choices=_FORMATS, help="if the labels do not show it, or are of several")
             add("--frames", type=Path, metavar="FOLDER", help="the labelled images, if they are not in the usual place")
             add("--columns", action=_Columns, nargs="+", metavar="ROLE=HEADER", help="what a CSV file's columns hold")
             add("--skip-broken", action="store_true", help="name unreadable images and go on without them")

@@ -11,16 +11,17 @@ from . import inputs
 
 
 def run(arguments: Namespace) -> str:
-    source = inputs.locate_data(arguments.data, arguments.split)
+    source = inputs.locate_data(arguments.data, inputs.split_of(arguments))
     occluders = arguments.occluders and generator_of(arguments.occluders)
     model = inputs.load_compnet(arguments.model)
     options = {"image_size": model.image_shape[:2], "keep_aspect": model.settings.keep_aspect}
-    annotations = inputs.read_frames(source, arguments, arguments.split, model.class_names)
+    annotations = inputs.read_frames(source, arguments, model.class_names)
     skip, names = arguments.skip_broken, model.class_names
     images = inputs.load_data(
         source, annotations, arguments.columns, None, class_names=names, skip_broken=skip, **options
     ).all
-    print(f"Evaluating on {source}")
+    unsplit = annotations and annotations.format != "csv" and not any(frame.split for frame in annotations.listed)
+    print(f"Evaluating on {source}" + ", all of it, since it has no splits" * bool(unsplit))
     seed, verbose = arguments.seed, 0 if arguments.quiet else "auto"
     report = evaluate(model, images, occluders=occluders, max_images=arguments.max_images, seed=seed, verbose=verbose)
     review, grades = None, []

@@ -9,11 +9,16 @@ from typing import Any
 import keras
 
 from keras_compnet import CompNet, data
+from keras_compnet._core.types import Backbone, Config
 from keras_compnet._inputs.listing import SUFFIXES, visible_children
+from keras_compnet.backbones import applications, hub
+from keras_compnet.data.annotations import read_split
 from keras_compnet.data.formats.csv_columns import Columns
 from keras_compnet.data.formats.csv_table import has_only_boxes
-from keras_compnet.data.formats.layouts import find_layout, looks_like_labels
-from keras_compnet.data.formats.split_names import other_split
+from keras_compnet.data.formats.layouts import FORMATS, inventory
+from keras_compnet.data.formats.sniffing import SETTINGS, kind_of
+
+from .arguments import USUAL_SPLITS
 
 _NOT_A_CLASS = re.compile(
     r"(train|val|test)(ing|id|idation)?\d*|images?(_\d)?|jpegimages|segmentation\w+|obj_\w+", re.I
@@ -33,6 +38,24 @@ def load_compnet(path: Path) -> CompNet:
     if not isinstance(model, CompNet) or not model.adapted:
         raise ValueError(f"{path} is not a trained CompNet. Make one with `keras-compnet train`.")
     return model
+
+
+def split_of(arguments: Namespace) -> str:
+    return arguments.split or USUAL_SPLITS[arguments.command]
+
+
+def load_backbone(arguments: Namespace) -> tuple[Backbone, Config]:
+    """With its options for `build_compnet`."""
+    backbone = arguments.backbone
+    if backbone.endswith(".keras"):
+        backbone = load_keras_file(Path(backbone))
+    elif not hub.is_preset(backbone):
+        applications.constructor(backbone)  # A misspelt name is reported before the images are read.
+    return backbone, {
+        "weights": None if arguments.weights.lower() == "none" else arguments.weights,
+        "feature_layers": arguments.feature_layers,
+        "preprocessing": None if arguments.preprocessing == "none" else arguments.preprocessing,
+    }
 
 
 def locate_data(path: Path, split: str) -> Path:
@@ -57,21 +80,23 @@ def holds_boxes(path: Path, split: str, columns: Columns | None = None) -> bool:
     if path.is_dir():
         if any(_holds_classes(folder) for folder in (path, path / split) if folder.is_dir()):
             return False
-        return any(find_layout(path, one) for one in (split, other_split(split)))
+        return any(files for kind, files in inventory(path).items() if kind in FORMATS)
     if path.suffix.lower() in (".csv", ".tsv"):
         return path.exists() and has_only_boxes(path, columns)
-    return path.exists() and looks_like_labels(path)
+    return path.exists() and kind_of(path) in (*FORMATS, SETTINGS)
 
 
-def read_labels(path: Path, arguments: Namespace, split: str, names: list[str] | None) -> data.Annotations:
-    return data.read_boxes(path, arguments.frames, split=split, class_names=names, columns=arguments.columns)
+def read_labels(path: Path, arguments: Namespace, names: list[str] | None) -> data.Annotations:
+    splits, columns = (arguments.split, USUAL_SPLITS[arguments.command]), arguments.columns
+    return read_split(path, arguments.frames, *splits, arguments.label_format, names, columns)
 
 
-def read_frames(path: Path, arguments: Namespace, split: str, names: list[str] | None) -> data.Annotations | None:
+def read_frames(path: Path, arguments: Namespace, names: list[str] | None) -> data.Annotations | None:
     """None for crops."""
     # A broken label file must get its own reader's message.
-    if holds_boxes(path, split, arguments.columns) or path.suffix.lower() in (".json", ".xml", ".yaml", ".yml"):
-        return read_labels(path, arguments, split, names)
+    named = arguments.label_format or path.suffix.lower() in (".json", ".xml", ".yaml", ".yml")
+    if named or holds_boxes(path, split_of(arguments), arguments.columns):
+        return read_labels(path, arguments, names)
     if arguments.columns and path.is_dir():
         raise ValueError(f"--columns goes with a CSV file, and {path} is none.")
     if arguments.frames:

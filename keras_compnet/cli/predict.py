@@ -46,7 +46,8 @@ def run(arguments: Namespace) -> str:
 def _are_frames(arguments: Namespace) -> bool:
     """Label files among photos are only what a shell's `*` brought along."""
     photos = any(path.suffix.lower() in SUFFIXES for path in arguments.images)
-    return not photos and any(inputs.holds_boxes(path, arguments.split, arguments.columns) for path in arguments.images)
+    boxed = (inputs.holds_boxes(path, inputs.split_of(arguments), arguments.columns) for path in arguments.images)
+    return bool(arguments.label_format) or (not photos and any(boxed))
 
 
 def _rows_of_crops(model: CompNet, paths: list[Path], arguments: Namespace) -> list[dict]:

@@ -20,7 +20,7 @@ VISIBLE, HIDDEN = 255, 128
 
 
 def rows_of(model: CompNet, arguments: Namespace) -> Iterator[dict]:
-    annotations = read_labels(arguments.images[0], arguments, arguments.split, None)
+    annotations = read_labels(arguments.images[0], arguments, None)
     unused_name = PictureNames()
     shares_classes = {*map(composed, annotations.class_names)} & {*map(composed, model.class_names)}
     options = arguments.visible_only, arguments.skip_broken, not arguments.quiet

@@ -10,6 +10,10 @@ def check(arguments: Namespace) -> None:
     given = {name: value for name, value in vars(arguments).items() if value is not None}
     if arguments.command == "train":
         _check_training(arguments)
+    if "backbone" in given:
+        _check_backbone(arguments)
+    if "apply" in given and not arguments.apply.is_file():
+        raise FileNotFoundError(f"--apply must be the file that the page of doubts saved. Received: {arguments.apply}")
     if "model" in given:
         _check_model(arguments.model)
     if "data" in given and not arguments.data.exists():
@@ -25,7 +29,9 @@ def check(arguments: Namespace) -> None:
     # Last, since these make folders.
     if arguments.command == "export":
         _check_export(arguments.out)
-    elif arguments.command == "annotate":
+    elif arguments.command == "audit" and arguments.out.is_file():
+        raise ValueError(f"--out must name a folder. Received: {arguments.out}")
+    elif arguments.command in ("annotate", "audit"):
         _make_folder("--out", arguments.out.resolve().parent)
     elif "out" in given:
         check_writable("--out", arguments.out, {"demo": ".png", "segment": ".json"}.get(arguments.command, ".keras"))
@@ -40,6 +46,9 @@ def _check_training(arguments: Namespace) -> None:
         raise ValueError("--reject is calibrated on held-out images, so --validation-split must be above 0.")
     if arguments.out.resolve() == Path(arguments.backbone).resolve():
         raise ValueError(f"--out would replace the backbone. Choose another name. Received: {arguments.out}")
+
+
+def _check_backbone(arguments: Namespace) -> None:
     if arguments.backbone.endswith(".keras"):
         _check_model(Path(arguments.backbone))
     elif arguments.weights.lower() not in ("imagenet", "none") and not Path(arguments.weights).exists():

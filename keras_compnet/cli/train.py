@@ -7,7 +7,6 @@ from pathlib import Path
 import keras
 
 from keras_compnet import CompNet, FeatureCache, build_compnet
-from keras_compnet.backbones import applications, hub
 from keras_compnet.data import Splits
 from keras_compnet.occlusion.generator import Occluders, generator_of
 from keras_compnet.saving.files import replacing
@@ -20,6 +19,8 @@ _INCIDENTAL = {
     "data",
     "frames",
     "columns",
+    "split",
+    "label_format",
     "occluders",
     "out",
     "reject",
@@ -33,20 +34,16 @@ _INCIDENTAL = {
 def run(arguments: Namespace) -> str:
     if arguments.validation_split is None:
         arguments.validation_split = 0.2 if arguments.reject else 0.0
-    source = inputs.locate_data(arguments.data, "train")
+    source = inputs.locate_data(arguments.data, inputs.split_of(arguments))
     pictures = arguments.occluders or []
     occluders = generator_of(pictures or None)
     keras.utils.set_random_seed(arguments.seed)
 
-    backbone = arguments.backbone
-    if backbone.endswith(".keras"):
-        backbone = inputs.load_keras_file(Path(backbone))
-    elif not hub.is_preset(backbone):
-        applications.constructor(backbone)  # A misspelt name is reported before the images are read.
+    backbone, options = inputs.load_backbone(arguments)
     image_size = _image_size(arguments.image_size, backbone)
     splits = inputs.load_data(
         source,
-        inputs.read_frames(source, arguments, "train", arguments.classes),
+        inputs.read_frames(source, arguments, arguments.classes),
         arguments.columns,
         arguments.visible_only,
         class_names=arguments.classes,
@@ -68,7 +65,7 @@ def run(arguments: Namespace) -> str:
         model, epoch = restored
         print(f"Resuming after epoch {epoch} of {arguments.epochs}, from {checkpoints.root}")
     else:
-        model, epoch = _build(arguments, backbone, image_size, splits.class_names), 0
+        model, epoch = _build(arguments, backbone, image_size, splits.class_names, options), 0
         checkpoints.start()
     summary = _fit(model, epoch, splits, occluders, checkpoints, arguments)
     with replacing(arguments.out, scratch=checkpoints.folder) as partial:
@@ -94,16 +91,16 @@ def _image_size(side: int | None, backbone: str | keras.Model) -> tuple[int, ...
     return shape[1:3] if len(shape) == 4 and None not in shape[1:3] else (224, 224)
 
 
-def _build(arguments: Namespace, backbone: str | keras.Model, image_size: tuple, class_names: list[str]) -> CompNet:
+def _build(
+    arguments: Namespace, backbone: str | keras.Model, image_size: tuple, class_names: list[str], options: dict
+) -> CompNet:
     model = build_compnet(
         backbone,
         class_names=class_names,
         input_shape=(*image_size, 3),
-        weights=None if arguments.weights.lower() == "none" else arguments.weights,
-        feature_layers=arguments.feature_layers,
-        preprocessing=None if arguments.preprocessing == "none" else arguments.preprocessing,
         recipe=arguments.recipe,
         seed=arguments.seed,
+        **options,
     )
     model.compile()
     return model

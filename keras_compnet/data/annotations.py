@@ -1,49 +1,63 @@
 """The frames of an annotation file or folder, read one at a time."""
 
+import contextlib
 import os
 import warnings
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
+from typing import overload
 
 import numpy as np
 
 from keras_compnet._core import checks
 from keras_compnet._core.types import AnyPath, T
-from keras_compnet.data.formats import coco, csv_table, kitti, voc, yolo
-from keras_compnet.data.formats.layouts import Layout, find_layout
-from keras_compnet.data.formats.listed import ListedFrame
+from keras_compnet.data.formats.layouts import FORMATS, find_layout
+from keras_compnet.data.formats.listed import Layout, ListedFrame
 from keras_compnet.data.formats.pairing import Pairing
-from keras_compnet.data.formats.split_names import other_split
-from keras_compnet.data.frames import load_frame
+from keras_compnet.data.formats.split_names import SPLITS
+from keras_compnet.data.formats.splitting import frames_of
+from keras_compnet.data.frames import load_frame, share_within
+from keras_compnet.data.tracks import in_videos
 from keras_compnet.structures.frames import Frame
 
 
 class Annotations:
     """What `read_boxes` returns: a sequence of `Frame`s, each of which is decoded when it is asked for.
 
-    `format` is "coco", "voc", "yolo", "kitti" or "csv", and `class_names` are those of its boxes, sorted.
-    `visible_only` says whether the format boxes what can be seen, or the whole object.
+    A slice is `Annotations` too. `format` is one of those of `read_boxes`, and `class_names` are those of its boxes,
+    sorted. `visible_only` says whether the format boxes what can be seen, or the whole object.
     """
 
-    def __init__(self, layout: Layout, listed: Sequence[ListedFrame], images: Path | None) -> None:
-        self.format, self.layout, self.listed, self._image_of = layout.format, layout, listed, Pairing(layout, images)
+    def __init__(self, layout: Layout, listed: Sequence[ListedFrame], image_of: Pairing) -> None:
+        self.format, self.layout, self.listed, self.image_of = layout.format, layout, listed, image_of
         self.class_names = sorted({box.label for one in listed for box in one.boxes if not box.ignored} - {""})
         self.visible_only = all(one.visible_only for one in listed)
 
     def __len__(self) -> int:
         return len(self.listed)
 
-    def __getitem__(self, index: int) -> Frame:
-        return load_frame(self.listed[index], self._image_of(self.listed[index]))
+    @overload
+    def __getitem__(self, index: int) -> Frame: ...
+
+    @overload
+    def __getitem__(self, index: slice) -> "Annotations": ...
+
+    def __getitem__(self, index: int | slice) -> "Frame | Annotations":
+        if isinstance(index, slice):
+            return self.of(self.listed[index])
+        return load_frame(self.listed[index], self.image_of(self.listed[index]))
 
     def __iter__(self) -> Iterator[Frame]:
-        return map(self.__getitem__, range(len(self)))
+        return (self[index] for index in range(len(self)))
+
+    def of(self, listed: Sequence[ListedFrame]) -> "Annotations":
+        return Annotations(self.layout, listed, self.image_of)
 
     def sample(self, count: int | None, seed: int) -> "Annotations":
         chosen = np.sort(np.random.default_rng(seed).permutation(len(self))[:count])
-        return Annotations(self.layout, [self.listed[index] for index in chosen], self._image_of.images)
+        return self.of([self.listed[index] for index in chosen])
 
 
 def stream(
@@ -72,20 +86,91 @@ def stream(
             yield oldest()
 
 
+def _check_pixels(listed: Sequence[ListedFrame]) -> None:
+    by_source: dict[Path, list] = {}
+    for frame in listed:
+        by_source.setdefault(frame.source, []).extend(one.box for one in frame.boxes if not frame.in_shares)
+    for source, boxes in by_source.items():
+        if boxes and max(map(max, boxes)) < 2 and any(edge % 1 for box in boxes for edge in box):
+            raise ValueError(f"{source}: boxes must be in pixels, not in shares of the image. Received: {boxes[0]}")
+
+
+def _labelled_once(listed: Sequence[ListedFrame], image_of: Pairing) -> list[ListedFrame]:
+    """Two files for one image are two versions of the labels, unless they agree."""
+    if len({frame.source for frame in listed}) < 2:
+        return list(listed)
+    seen: dict[str, ListedFrame] = {}
+    kept = []
+    for frame in listed:
+        first = frame
+        with contextlib.suppress(ValueError, OSError):  # `skip_broken` decides on those
+            first = seen.setdefault(os.path.abspath(image_of(frame)), frame)
+        if first.source == frame.source:
+            kept.append(frame)
+        elif [one[1:4] for one in first.boxes] != [one[1:4] for one in frame.boxes]:
+            raise ValueError(
+                f"{image_of(frame)} has labels in both {first.source} and {frame.source}, and they differ. "
+                "Pass the file or the folder that you mean."
+            )
+    return kept
+
+
+def _drawn_upright(frame: ListedFrame) -> bool:
+    """One frame whose boxes fit only with its sides swapped shows the habit of the tool."""
+    if frame.size is None or not any(one.box[2] > frame.size[0] or one.box[3] > frame.size[1] for one in frame.boxes):
+        return False
+    return share_within(frame, np.array(frame.size)) < 0.3 and share_within(frame, np.array(frame.size[::-1])) > 0.99
+
+
+def read_split(
+    path: AnyPath,
+    images: AnyPath | None,
+    split: str | None,
+    usual_split: str,
+    format: str | None,
+    class_names: Sequence[str] | None,
+    columns: Mapping[str, str | None] | None,
+) -> Annotations:
+    """`read_boxes`, for a caller whose `usual_split` may be another than "train"."""
+    path, format = Path(path).expanduser(), format and checks.one_of("format", format.lower(), list(FORMATS))
+    wanted = checks.one_of(
+        "split", "valid" if split in ("val", "validation") else split or usual_split, [*SPLITS, "all"]
+    )
+    if not path.exists():
+        raise FileNotFoundError(f"No such file or folder: {path}")
+    names = () if class_names is None else checks.class_names(class_names)
+    layout = find_layout(path, format or ("csv" if columns and path.is_dir() else None), names)._replace(
+        columns=columns
+    )
+    if columns and layout.format != "csv":
+        raise ValueError(f"`columns` and --columns go with a CSV file, and {path} holds {layout.format} labels.")
+    listed = frames_of(layout, path, wanted, or_all=split is None)
+    _check_pixels(listed)
+    layout = layout._replace(files=list(dict.fromkeys(frame.source for frame in listed)) or layout.files)
+    image_of = Pairing(layout, None if images is None else Path(images).expanduser())
+    listed = in_videos(_labelled_once(listed, image_of))
+    if any(map(_drawn_upright, listed)):
+        listed = [frame._replace(upright=True) for frame in listed]
+    return Annotations(layout, listed, image_of)
+
+
 def read_boxes(
     path: AnyPath,
     images: AnyPath | None = None,
     *,
     split: str = "train",
+    format: str | None = None,
     class_names: Sequence[str] | None = None,
     columns: Mapping[str, str | None] | None = None,
 ) -> Annotations:
-    """Read frames and their boxes from COCO JSON, Pascal VOC XML, YOLO or KITTI labels, or a CSV file.
+    """Read frames and their boxes from COCO, Pascal VOC, YOLO, KITTI, MOT or CVAT labels, or a CSV file.
 
     Args:
-        path: A label file, a `data.yaml`, or a folder as a labelling tool exports it.
+        path: A label file, a `data.yaml`, or a folder, which is searched at any depth.
         images: The folder of the frames, if it is not where the format usually has it.
-        split: "train" or "test", where `path` holds both. A validation set stands in for a missing test set.
+        split: "train", "valid", "test" or "all". A validation set stands in for a missing test set. Labels without
+            splits are all for training.
+        format: "coco", "voc", "yolo", "kitti", "mot", "cvat" or "csv", where `path` holds several or does not show it.
         class_names: Names for YOLO's class numbers, where no file gives them.
         columns: For a CSV file, as for `from_csv`.
 
@@ -93,33 +178,10 @@ def read_boxes(
         `Annotations`. No image has been read yet.
 
     Raises:
-        ValueError: Naming the file and the entry, if one is broken.
+        ValueError: Naming the file and the entry, if one is broken or could be read in two ways.
 
     >>> frame = read_boxes("frames/instances.json")[0]
     >>> frame.image.shape[2], frame.boxes.shape == (len(frame.labels), 4)
     (3, True)
     """
-    path = Path(path).expanduser()
-    if not path.exists():
-        raise FileNotFoundError(f"No such file or folder: {path}")
-    if (layout := find_layout(path, checks.one_of("split", split, ["train", "test"]))) is None:
-        if find_layout(path, other := other_split(split)):
-            raise ValueError(f"{path} has labels for a {other} split alone. To use them, set `split` or --split to it.")
-        raise ValueError(
-            f"Found no COCO, VOC, YOLO or KITTI labels in {path}. Pass the label file, or the folder that holds them."
-        )
-    if layout.format == "csv":
-        listed = csv_table.read_frames(path, columns)
-    elif columns:
-        raise ValueError(f"`columns` and --columns go with a CSV file, and {path} holds {layout.format} labels.")
-    elif layout.format == "yolo":
-        names = yolo.read_names(layout.names) if layout.names else {}
-        keypoints = layout.names is not None and yolo.has_keypoints(layout.names)
-        given = [] if class_names is None else checks.class_names(class_names)
-        if not names and not all(name.isdigit() for name in given):
-            names = {str(number): name for number, name in enumerate(given)}
-        listed = [frame for file in layout.files for frame in yolo.read(file, names, keypoints)]
-    else:
-        read = {"coco": coco.read, "voc": voc.read, "kitti": kitti.read}[layout.format]
-        listed = [frame for file in layout.files for frame in read(file)]
-    return Annotations(layout, listed, None if images is None else Path(images).expanduser())
+    return read_split(path, images, split, "train", format, class_names, columns)

@@ -11,6 +11,7 @@ from keras_compnet._core import checks
 from keras_compnet._core.types import AnyPath
 from keras_compnet._inputs.class_order import composed
 from keras_compnet._inputs.image_files import crop_image
+from keras_compnet.data import tracks
 from keras_compnet.data.annotations import Annotations, read_boxes, stream
 from keras_compnet.data.formats.listed import ListedBox
 from keras_compnet.data.instances import InstanceSampler
@@ -21,7 +22,7 @@ from keras_compnet.structures.batches import Batch
 from keras_compnet.structures.frames import UNGRADED, Frame
 
 REASONS = ("crowd", "ignore", "other class", "occluded", "tiny", "broken")
-_RESIZED_AHEAD = 64
+_RESIZED_AHEAD, _FEWEST_TO_HOLD_OUT = 64, 5
 # An occluded box gives no crop, but joins the sample of the frames.
 _WANTED = {"", "occluded"}
 
@@ -41,7 +42,7 @@ class _Cutter:
         self.grades = {checks.count("grades", grade, 0) for grade in grades}
         self.names = options.class_names or sorted(set(map(composed, annotations.class_names)))
         self.numbers = {composed(name): number for number, name in enumerate(self.names)}
-        self.left_out = Counter[str]()
+        self.left_out, self.groups = Counter[str](), tracks.groups(annotations.listed, _FEWEST_TO_HOLD_OUT)
         self.sampler = InstanceSampler(max(len(self.names), 1), options.seed, visible_only)
 
     def reason(self, box: ListedBox) -> str:
@@ -56,8 +57,8 @@ class _Cutter:
             crop, reason = crop_image(frame.image, frame.boxes[row].tolist()), self.reason(listed)
             if reason in _WANTED and min(crop.shape[:2]) >= self.min_size:
                 labels[row] = self.numbers[composed(listed.label)]
-                crops += [] if reason else [(crop, labels[row])]
-        examples = (self.options.example(crop, label, index) for crop, label in crops)
+                crops += [] if reason else [(crop, labels[row], self.groups[index][row])]
+        examples = itertools.starmap(self.options.example, crops)
         # Those of a crowded frame would not fit in memory together.
         return frame, labels, len(crops), itertools.chain(list(itertools.islice(examples, _RESIZED_AHEAD)), examples)
 
@@ -71,7 +72,7 @@ class _Cutter:
                 continue
             frame, labels, count, crops = found
             self.left_out["tiny"] += reasons[index].count("") - count
-            self.sampler.add(index, frame, labels)
+            self.sampler.add(self.groups[index], frame, labels)
             yield from crops
 
 
@@ -101,7 +102,7 @@ def from_boxes(
         image_size, keep_aspect, batch_size, validation_split, seed, skip_broken: As for `from_folder`.
 
     Returns:
-        `BoxSplits`: the `Splits`, with each frame on one side, and the counts `left_out`.
+        `BoxSplits`: the `Splits`, with each photo and each track on one side, and the counts `left_out`.
 
     >>> boxes = from_boxes("frames/instances.json", image_size=(32, 32))
     >>> boxes.class_names, boxes.left_out["tiny"]

@@ -1,11 +1,13 @@
 """To and from `supervision.Detections`, which needs the `supervision` extra."""
 
+import warnings
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 import numpy as np
 
 from keras_compnet._core import checks
+from keras_compnet._inputs.class_order import composed
 from keras_compnet.structures.explanations import FrameExplanation
 from keras_compnet.structures.frames import Frame
 
@@ -16,7 +18,11 @@ _MEASURES = ("amodal_boxes", "occluded_fraction", "truncated_fraction", "occlude
 
 
 def to_detections(
-    found: FrameExplanation | Frame, class_names: Sequence[str], *, masks: bool = False
+    found: FrameExplanation | Frame,
+    class_names: Sequence[str],
+    *,
+    masks: bool = False,
+    detections: "supervision.Detections | None" = None,
 ) -> "supervision.Detections":
     """For supervision's trackers, annotators and filters.
 
@@ -24,9 +30,12 @@ def to_detections(
         found: From `explain_boxes`, or a labelled frame of `read_boxes`.
         class_names: Such as `model.class_names`. A frame's other classes get the number -1.
         masks: Include an explanation's `visible_masks`, or a frame's `masks`.
+        detections: Those that the boxes came from, whose `tracker_id` and `confidence` are kept. By default, any that
+            `explain_boxes` was given.
 
     Returns:
-        `Detections`. Its `data` holds `class_name`, and the explanation's other rows or the frame's ids and grades.
+        `Detections`. Its `data` holds `class_name`, and the explanation's `class_confidence` and other rows, or the
+        frame's ids and grades.
 
     >>> found = model.explain_boxes(images[0], [[0, 0, 32, 32]])
     >>> to_detections(found, model.class_names)["occluded_by"].tolist()
@@ -44,13 +53,20 @@ def to_detections(
             found.boxes.copy(),
             found.masks if masks else None,
             class_id=numbers,
+            tracker_id=found.track_ids.copy() if (found.track_ids >= 0).any() else None,
             data={k: np.array(v) for k, v in data.items()},
         )
     if len(names) != found.probabilities.shape[1]:
         raise ValueError(f"The model has {found.probabilities.shape[1]} classes. Received: class_names={names[:20]}")
     data = {"class_name": np.array(names)[found.labels]} | {name: getattr(found, name) for name in _MEASURES}
-    confidence, mask = found.probabilities.max(axis=1), found.visible_masks if masks else None
-    return supervision.Detections(found.boxes.copy(), mask, confidence, found.labels, data=data)
+    data["class_confidence"] = confidence = found.probabilities.max(axis=1)
+    tracks, given = None, found.detections if detections is None else detections
+    if given is not None:
+        if len(given) != len(found):
+            raise ValueError(f"`detections` must be those of the {len(found)} boxes. Received: {len(given)} of them")
+        tracks, confidence = given.tracker_id, confidence if given.confidence is None else given.confidence
+    mask = found.visible_masks if masks else None
+    return supervision.Detections(found.boxes.copy(), mask, confidence, found.labels, tracks, data)
 
 
 def from_detections(detections: "supervision.Detections", class_names: Sequence[str]) -> tuple[np.ndarray, np.ndarray]:
@@ -61,13 +77,19 @@ def from_detections(detections: "supervision.Detections", class_names: Sequence[
         class_names: The model's. Classes are matched by `data["class_name"]`, since a detector has its own numbers.
 
     Returns:
-        The boxes and their labels. A label is -1 where the name is missing or is not among `class_names`.
+        The boxes and their labels. A label is -1 where the name is missing or is not among `class_names`, and it
+        warns if all are.
 
     >>> detections = to_detections(read_boxes("frames")[0], model.class_names)
     >>> boxes, labels = from_detections(detections, model.class_names)
     >>> bool((labels == detections.class_id).all())
     True
     """
-    numbers = {name: number for number, name in enumerate(checks.class_names(class_names))}
-    names = detections.data.get("class_name", [None] * len(detections))
-    return np.array(detections.xyxy, float), np.array([numbers.get(name, -1) for name in names], int)  # type: ignore[arg-type]
+    numbers = {composed(name): number for number, name in enumerate(checks.class_names(class_names))}
+    names = detections.data.get("class_name", [""] * len(detections))
+    labels = np.array([numbers.get(composed(str(name)), -1) for name in names], int)
+    if len(labels) and (labels < 0).all():
+        theirs = sorted(set(map(str, names)))[:20] if "class_name" in detections.data else 'no data["class_name"]'
+        message = f"No class name matches: the detections have {theirs}, and the model {list(numbers)[:20]}."
+        warnings.warn(f"{message} All labels are -1.", stacklevel=2)
+    return np.array(detections.xyxy, float), labels

@@ -9,7 +9,7 @@ from keras_compnet._inputs.class_order import composed
 from keras_compnet._inputs.listing import images_under, is_image, report_unreadable, visible_children
 from keras_compnet.data.files import from_entries
 from keras_compnet.data.formats.listed import Entry
-from keras_compnet.data.formats.split_names import split_named_in, split_of
+from keras_compnet.data.formats.split_names import split_in, split_of
 from keras_compnet.data.spelling import check_spelling
 from keras_compnet.data.splits import Options, Splits
 
@@ -76,9 +76,9 @@ def _check_not_splits(root: Path, files: Mapping[Path, list[Path]]) -> None:
     remedy = "list them in `class_names` or --classes"
     inner = {folder: {x.relative_to(folder).parts[0] for x in found} for folder, found in files.items()}
     nested = [folder for folder, found in files.items() if all(file.parent != folder for file in found)]
-    splits = [folder for folder in files if split_named_in(folder.name)]
-    several = len({split_named_in(folder.name) for folder in splits}) > 1
-    plain = sum(split_of(folder.name) is not None for folder in splits) > 1
+    splits = [folder for folder in files if split_in(folder.name)]
+    several = len({split_in(folder.name) for folder in splits}) > 1
+    plain = sum(bool(split_of(folder.name)) for folder in splits) > 1
     nested_splits = set(splits) & set(nested)
     if plain or (several and (nested_splits or len(splits) == len(files))) or (nested_splits and len(files) == 1):
         raise ValueError(

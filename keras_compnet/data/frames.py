@@ -3,31 +3,68 @@
 import functools
 import warnings
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 
 from keras_compnet._inputs.image_files import decode_oriented
 from keras_compnet.data.formats import segmentations
 from keras_compnet.data.formats.listed import ListedFrame, Segmentation
-from keras_compnet.structures import letterbox
+from keras_compnet.structures import geometry, letterbox
 from keras_compnet.structures.frames import Frame
 
 _TURNING = (5, 6, 7, 8)
+_UNDONE_BY = {6: 8, 8: 6}
+
+
+class Placement(NamedTuple):
+    """How a label file's coordinates lie on the upright image."""
+
+    units: np.ndarray  # what they run to, across and down
+    size: np.ndarray  # the image's width and height
+    turn: int = 1  # the EXIF orientation that they have yet to be given
+
+    def upright(self, boxes: np.ndarray) -> np.ndarray:
+        return _turned(boxes / np.tile(self.units, 2), self.turn) * np.tile(self.size, 2)
+
+    def stored(self, boxes: np.ndarray) -> np.ndarray:
+        return _turned(boxes / np.tile(self.size, 2), _UNDONE_BY.get(self.turn, self.turn)) * np.tile(self.units, 2)
+
+    def stored_mask(self, mask: np.ndarray) -> np.ndarray:
+        mask, shape = _turned_mask(mask, _UNDONE_BY.get(self.turn, self.turn)), self.units[::-1].astype(int).tolist()
+        return mask if list(mask.shape) == shape else letterbox.resize(mask, shape) > 0.5
+
+
+def _boxes(listed: ListedFrame) -> np.ndarray:
+    return np.array([one.box for one in listed.boxes], float).reshape(-1, 4)
+
+
+def share_within(listed: ListedFrame, size: np.ndarray) -> float:
+    """Of the box that has the least of its area in an image of that width and height."""
+    boxes = _boxes(listed)
+    return float(
+        np.min((geometry.shared_area(boxes, np.r_[0, 0, size]) + 1e-6) / (geometry.area(boxes) + 1e-6), initial=1)
+    )
+
+
+def decode_placed(listed: ListedFrame, path: Path) -> tuple[np.ndarray, Placement]:
+    with path.open("rb") as stream:
+        image, orientation = decode_oriented(stream, str(path))
+    size = np.array(image.shape[1::-1], float)
+    if listed.in_shares or listed.size is None or not listed.boxes or listed.size == tuple(size):
+        return image, Placement(np.ones(2) if listed.in_shares else size, size)
+    stated = np.array(listed.size)
+    if not _is_turned(stated, size, orientation, f"{listed.source}: {path.name}"):
+        return image, Placement(stated, size)
+    # Some tools state the size of the photo as it is stored, but draw on it upright.
+    gain = share_within(listed, stated[::-1]) - share_within(listed, stated)
+    upright = gain > 0.05 or (listed.upright and gain > -0.05)
+    return image, Placement(stated[::-1], size) if upright else Placement(stated, size, orientation)
 
 
 def load_frame(listed: ListedFrame, path: Path) -> Frame:
-    with path.open("rb") as stream:
-        image, orientation = decode_oriented(stream, str(path))
-    size, origin = np.array(image.shape[1::-1], float), f"{listed.source}: {path.name}"
-    boxes = np.array([one.box for one in listed.boxes], float).reshape(-1, 4)
-    # What the labels' coordinates run to, and the orientation that they have yet to be given.
-    units, turn = size, 1
-    if listed.in_shares:
-        units, boxes = np.ones(2), boxes * np.tile(size, 2)
-    elif listed.size is not None and len(boxes) and listed.size != tuple(size):
-        units = np.array(listed.size)
-        turn = orientation if _is_turned(units, size, orientation, origin) else 1
-        boxes = _upright(boxes / np.tile(units, 2), turn) * np.tile(size, 2)
+    image, placement = decode_placed(listed, path)
+    boxes, origin = placement.upright(_boxes(listed)), f"{listed.source}: {path.name}"
     return Frame(
         path,
         image,
@@ -38,11 +75,12 @@ def load_frame(listed: ListedFrame, path: Path) -> Frame:
         np.array([one.grade for one in listed.boxes], int),
         np.array([bool(one.ignored) for one in listed.boxes], bool),
         {
-            row: functools.partial(_mask, one.segmentation, units, size, turn, f"{origin}, box {one.id}")
+            row: functools.partial(_mask, one.segmentation, placement, f"{origin}, box {one.id}")
             for row, one in enumerate(listed.boxes)
             if one.segmentation
         },
         np.array([one.truncation for one in listed.boxes]),
+        np.array([one.track for one in listed.boxes], int),
     )
 
 
@@ -65,7 +103,7 @@ def _is_turned(stated: np.ndarray, size: np.ndarray, orientation: int, origin: s
     return turned
 
 
-def _upright(shares: np.ndarray, turn: int) -> np.ndarray:
+def _turned(shares: np.ndarray, turn: int) -> np.ndarray:
     shares = shares[:, [1, 0, 3, 2]] if turn in _TURNING else shares
     if turn in (6, 7):
         shares[:, [0, 2]] = 1 - shares[:, [2, 0]]
@@ -74,13 +112,17 @@ def _upright(shares: np.ndarray, turn: int) -> np.ndarray:
     return shares
 
 
-def _mask(segmentation: Segmentation, units: np.ndarray, size: np.ndarray, turn: int, origin: str) -> np.ndarray:
+def _turned_mask(mask: np.ndarray, turn: int) -> np.ndarray:
+    return mask.T[:: -1 if turn in (7, 8) else 1, :: -1 if turn in (6, 7) else 1] if turn in _TURNING else mask
+
+
+def _mask(segmentation: Segmentation, placement: Placement, origin: str) -> np.ndarray:
+    units, size, turn = placement
     try:
         mask = segmentations.decoded(segmentation, units, size[::-1] if turn in _TURNING else size)
     except ValueError as error:
         raise ValueError(f"{origin}: the mask is broken: {error}.") from None
-    if turn in _TURNING:
-        mask = mask.T[:: -1 if turn in (7, 8) else 1, :: -1 if turn in (6, 7) else 1]
+    mask = _turned_mask(mask, turn)
     if not _same_aspect(np.array(mask.shape[::-1]), size):
         shape = "x".join(map(str, mask.shape[::-1]))
         raise ValueError(f"{origin}: the mask is {shape}, but the image is {size[0]:g}x{size[1]:g}.")

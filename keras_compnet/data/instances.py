@@ -3,7 +3,7 @@
 import heapq
 import itertools
 from collections import defaultdict
-from collections.abc import Callable, Collection, Hashable
+from collections.abc import Callable, Collection, Hashable, Sequence
 
 import numpy as np
 
@@ -36,7 +36,7 @@ class InstanceSampler:
         self.heaps: dict[Hashable, list[tuple]] = defaultdict(list)
         self.arrivals = itertools.count()
 
-    def _offer(self, kind: Hashable, limit: int, source: int, make: Callable, *given: object, rank: int = 0) -> None:
+    def _offer(self, kind: Hashable, limit: int, source: set, make: Callable, *given: object, rank: int = 0) -> None:
         """Each heap keeps a random few of the lowest `rank`. An item is made only if it gets in."""
         heap, priority = self.heaps[kind], -rank - self.rng.random()
         if (len(heap) < limit or priority > heap[0][0]) and (item := make(*given)) is not None:
@@ -65,8 +65,9 @@ class InstanceSampler:
             image, free[0], np.ceil(np.minimum(geometry.sides(free[0])[::-1], LONGEST_SIDE)).astype(int)
         )
 
-    def add(self, source: int, frame: Frame, labels: np.ndarray) -> None:
-        """`labels` are -1 for boxes that are not trained on."""
+    def add(self, groups: Sequence[int] | int, frame: Frame, labels: np.ndarray) -> None:
+        """`groups` say which boxes are held out together. `labels` are -1 for boxes that are not trained on."""
+        sources = np.broadcast_to(groups, len(labels)).tolist()
         image, grades, decoders = frame.image, frame.grades, frame.mask_decoders
         boxes = geometry.intersection(frame.boxes, geometry.bounds(image))
         labels = np.where(geometry.sides(boxes).min(axis=1) < _LEAST_SIDE, -1, labels)
@@ -85,7 +86,7 @@ class InstanceSampler:
             return Pair(boxes[rows], [] if known else list(map(instance, rows)))
 
         for row in self._rows(labels):
-            label, box = int(labels[row]), boxes[row]
+            label, box, source = int(labels[row]), boxes[row], {sources[row]}
             shared = geometry.shared_area(box, boxes) * single
             shared[row] = 0
             overlapped = grades[row] == UNGRADED and shared.max() > _OVERLAP * areas[row]
@@ -96,15 +97,15 @@ class InstanceSampler:
             for other in np.flatnonzero(shared > _OVERLAP * np.minimum(areas[row], areas))[-NEIGHBOURS:]:
                 # What lies across an unoccluded object is behind it.
                 if grades[row] == 0 and grades[other] > 0:
-                    self._offer("known", _KNOWN_PAIRS, source, pair, [row, other], True)
+                    self._offer("known", _KNOWN_PAIRS, {*source, sources[other]}, pair, [row, other], True)
                 elif other > row and labels[other] >= 0 and grades[row] == grades[other] <= 0:
-                    self._offer("open", _OPEN_PAIRS, source, pair, [row, other], False)
+                    self._offer("open", _OPEN_PAIRS, {*source, sources[other]}, pair, [row, other], False)
 
     def bank(self, without: Collection[int], classes: np.ndarray) -> InstanceBank:
-        """Of the frames that are not in `without`, with each label as its place in `classes`."""
+        """Of the groups that are not in `without`, with each label as its place in `classes`."""
 
         def kept(kind: Hashable) -> list:
-            return [item for _, _, source, item in sorted(self.heaps[kind], reverse=True) if source not in without]
+            return [item for _, _, source, item in sorted(self.heaps[kind], reverse=True) if source.isdisjoint(without)]
 
         objects = [item for kind in itertools.product(classes.tolist(), (False, True)) for item in kept(kind)]
         backgrounds, known, unknown = map(kept, ("background", "known", "open"))

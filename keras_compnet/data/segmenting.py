@@ -86,6 +86,8 @@ def _entries(frame: Frame, crowds: list[bool], journal: _Journal) -> list[dict]:
         }
         entry |= {"ignore": 1} if frame.ignored[row] and not crowds[row] else {}
         entry |= {} if grade == UNGRADED else {"attributes": {"occluded": grade > 0, "grade": grade}}
+        if crowds[row] and "attributes" in entry:
+            entry["attributes"]["is_crowd"] = True  # type: ignore[index]  # or it would pass for a mask of CVAT's brush
         mask = masks.get(row)
         entries.append(entry | ({"segmentation": mask, "area": segmentations.area(mask)} if mask else {}))
     return entries

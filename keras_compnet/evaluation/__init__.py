@@ -1,6 +1,8 @@
-"""Score any Keras classifier under occlusion, beside baselines on the same backbone."""
+"""Score any Keras classifier under occlusion, beside baselines on the same backbone; and audit labelled boxes."""
 
+from keras_compnet.evaluation.audit.auditing import audit_boxes
 from keras_compnet.evaluation.baselines import pooled_baseline
+from keras_compnet.evaluation.decisions import apply_decisions
 from keras_compnet.evaluation.metrics import Estimate, Localisation
 from keras_compnet.evaluation.report import Report
 from keras_compnet.evaluation.review import BoxReview, review_boxes
@@ -12,6 +14,8 @@ __all__ = [
     "Estimate",
     "Localisation",
     "Report",
+    "apply_decisions",
+    "audit_boxes",
     "compare",
     "evaluate",
     "fine_tuned_baseline",

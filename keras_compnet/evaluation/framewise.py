@@ -12,8 +12,11 @@ from keras_compnet._inputs.frames import in_frame
 from keras_compnet.data.annotations import Annotations, stream
 from keras_compnet.data.formats.csv_columns import EDGES
 from keras_compnet.models.compnet import CompNet
+from keras_compnet.structures import geometry
 from keras_compnet.structures.explanations import FrameExplanation
 from keras_compnet.structures.frames import Frame
+
+_MOST_MASK_PIXELS = 2**28
 
 
 class Explained(NamedTuple):
@@ -25,13 +28,25 @@ class Explained(NamedTuple):
     visible_only: bool
 
 
-def explain_frame(model: CompNet, number: int, frame: Frame, use_labels: bool, visible_only: bool | None) -> Explained:
+def _own_masks(frame: Frame, places: np.ndarray) -> np.ndarray | None:
+    """The labelled masks, but for any that lies outside its box."""
+    if not frame.mask_decoders or len(frame.boxes) * frame.image[..., 0].size > _MOST_MASK_PIXELS:
+        return None
+    masks = frame.masks[places]
+    for mask, box in zip(masks, frame.boxes[places], strict=True):
+        mask &= mask.any() and geometry.shared_area(geometry.extent(mask), box) > 0
+    return masks
+
+
+def explain_frame(
+    model: CompNet, number: int, frame: Frame, use_labels: bool, visible_only: bool | None, use_masks: bool = False
+) -> Explained:
     numbers = {composed(name): label for label, name in enumerate(model.class_names)}
     places = np.flatnonzero(~frame.ignored & in_frame(frame.boxes, frame.image))
     labels = np.array([numbers.get(composed(frame.labels[place]), -1) for place in places], int)
     try:
-        given = labels if use_labels else None
-        found = model.explain_boxes(frame.image, frame.boxes[places], given, visible_only=visible_only)
+        given, masks = labels if use_labels else None, _own_masks(frame, places) if use_masks else None
+        found = model.explain_boxes(frame.image, frame.boxes[places], given, masks=masks, visible_only=visible_only)
     except ValueError as error:
         raise ValueError(f"{frame.path}: {error}") from error
     return Explained(number, frame, places, labels, found, model.visible_only if visible_only is None else visible_only)
@@ -54,6 +69,15 @@ def explain_frames(
             yield one
     if not done:
         raise ValueError(f"Found no box to explain in {annotations.layout.root}.")
+
+
+def overlaps(boxes: np.ndarray) -> np.ndarray:
+    """The largest share of each box under one that reaches lower, and so seems nearer; and under any other."""
+    shares = (
+        geometry.shared_area(boxes[:, None], boxes) / geometry.area(boxes)[:, None] * ~np.eye(len(boxes), dtype=bool)
+    )
+    lower = boxes[:, 3] > boxes[:, 3, None]
+    return np.column_stack([(shares * side).max(axis=1, initial=0) for side in (lower, ~lower)])
 
 
 def rounded(value: float) -> float:

@@ -1,16 +1,19 @@
 """From hidden shares to people's grades."""
 
+import math
+
 import numpy as np
 from sklearn.metrics import roc_curve
 
-# Above the first an object is partly occluded, and above the second largely.
-DEFAULT_THRESHOLDS = (0.08, 0.4)
+from keras_compnet.data.annotations import Annotations
+from keras_compnet.structures.frames import GRADE_BORDERS
+
 _FEWEST = 5
 
 
 def fit_thresholds(fractions: np.ndarray, grades: np.ndarray) -> tuple[float, float]:
     """Each gives the best balanced accuracy across its border. One with too few boxes on a side keeps its default."""
-    found = list(DEFAULT_THRESHOLDS)
+    found = list(GRADE_BORDERS)
     for border in (0, 1):
         above = grades > border
         if min(above.sum(), (~above).sum()) >= _FEWEST:
@@ -20,7 +23,20 @@ def fit_thresholds(fractions: np.ndarray, grades: np.ndarray) -> tuple[float, fl
     return found[0], max(found)
 
 
-def disagreement(fraction: float, grade: int, thresholds: tuple[float, float], two_grades: bool) -> float:
-    """How far the hidden share is outside its grade's range. With `two_grades`, 1 stands for any occlusion."""
-    borders = (0.0, thresholds[0], 1.0 if two_grades else thresholds[1], 1.0)
-    return max(borders[grade] - fraction, fraction - borders[grade + 1], 0.0) if grade in (0, 1, 2) else 0.0
+def has_two_grades(annotations: Annotations) -> bool:
+    """Whether 1 stands for any occlusion."""
+    largely = any(box.grade == 2 for frame in annotations.listed for box in frame.boxes)
+    return annotations.format not in ("kitti", "mot") and not largely
+
+
+def above_borders(grade: int, two_grades: bool) -> tuple[float, float]:
+    """Whether a box is at least partly occluded, and whether largely. NaN where the grade does not say."""
+    return {0: (0, 0), 1: (1, math.nan if two_grades else 0), 2: (1, 1)}.get(grade, (math.nan, math.nan))
+
+
+def within_grade(fraction: float, grade: int, thresholds: tuple[float, float], two_grades: bool = False) -> float:
+    """The nearest hidden share that has this grade, also after rounding."""
+    borders = 0.0, thresholds[0], 1.0 if two_grades and grade == 1 else thresholds[1], 1.0
+    low, high = borders[grade : grade + 2]
+    margin = min(0.01, (high - low) / 2)
+    return float(np.clip(fraction, low + margin * (grade > 0), high - margin * (high < 1)))

@@ -9,40 +9,59 @@ from sklearn.metrics import roc_auc_score
 from keras_compnet._core import checks
 from keras_compnet._core.tables import as_csv, as_text
 from keras_compnet._core.types import AnyPath, Config, Verbosity
+from keras_compnet.data import tracks, writing
 from keras_compnet.data.annotations import Annotations, read_boxes
-from keras_compnet.data.regrading import WRITERS, copies_of, write_boxes
-from keras_compnet.evaluation import grading
-from keras_compnet.evaluation.framewise import explain_frames, measures_of, place_of, rounded
+from keras_compnet.evaluation import doubts, filling, grading
+from keras_compnet.evaluation.framewise import explain_frames, measures_of, overlaps, place_of, rounded
+from keras_compnet.evaluation.outlines import Outline
 from keras_compnet.evaluation.report import OUTCOME, Report
 from keras_compnet.evaluation.streams import REAL
 from keras_compnet.models.compnet import CompNet
 from keras_compnet.saving.files import replacing
-from keras_compnet.structures.frames import UNGRADED
+from keras_compnet.structures.frames import GRADE_BORDERS, UNGRADED
 
+KINDS = "class", "grade", "box"
 _TABLE = "occlusion.csv"
 
 
-def targets_of(annotations: Annotations, path: Path) -> Path | None:
-    """Refuses a `path` that `BoxReview.write` cannot use, and returns that of the table, if it will write one."""
+def check_target(annotations: Annotations, path: Path) -> None:
+    """Refuses a `path` that `BoxReview.write` cannot use."""
     if path.suffix.lower() == ".csv":
-        if path.resolve() in (one.resolve() for one in annotations.layout.files):
-            raise ValueError(f"{path} would replace the labels that were read. Choose another name.")
-        return path
-    if annotations.format not in WRITERS and path.suffix.lower() == ".txt":
-        raise ValueError(f"{annotations.format} has no field for occlusion. Name a folder or a .csv file: {path}")
-    copies_of(annotations, path)
-    return None if annotations.format in WRITERS else path / _TABLE
+        writing.check_apart(annotations, path)
+    elif annotations.format == "yolo" and path.suffix.lower() == ".txt":
+        raise ValueError(f"YOLO has no field for occlusion. Name a folder or a .csv file: {path}")
+    else:
+        writing.copies_of(annotations, path)
 
 
 @dataclass(repr=False, eq=False)
 class BoxReview:
-    """What `review_boxes` returns. It prints as a table, by the labellers' grade."""
+    """What `review_boxes` and `audit_boxes` return. It prints as a table, by the labellers' grade."""
 
-    rows: list[Config]  # one for each box; docs/frames.md has the keys
+    rows: list[Config]  # one for each box; docs/audit.md has the keys
     thresholds: tuple[float, float]  # the hidden shares above which the model's grade is 1, and 2
     annotations: Annotations
     places: list[tuple[int, int]]  # each row's frame, and its box there
     _labels: np.ndarray  # each row's class in the file, as the model numbers it, or -1
+    outlines: list[Outline]
+    detailed: bool = False  # whether a copy gets the hidden shares and the masks too
+
+    def agreement(self) -> Config:
+        """How often the model says "occluded or not" as the labellers do.
+
+        Returns:
+            The number of graded `boxes`, and the shares of them on which the `model` and, as a baseline, the
+            `box_overlap` agree. The shares are None without grades.
+
+        >>> 0 <= review_boxes(model, "frames", verbose=0).agreement()["model"] <= 1
+        True
+        """
+        rows = [row for row in self.rows if row["grade"] in (0, 1, 2) and row["model_grade"] is not None]
+        found = {"model": ("model_grade", 0), "box_overlap": ("box_overlap", GRADE_BORDERS[0])}
+        return {"boxes": len(rows)} | {
+            name: rounded(np.mean([(row[key] > border) == (row["grade"] > 0) for row in rows])) if rows else None
+            for name, (key, border) in found.items()
+        }
 
     def by_grade(self) -> list[Config]:
         """The boxes of the model's classes, grouped by the labellers' grade.
@@ -77,12 +96,8 @@ class BoxReview:
             if outcomes:
                 report.outcomes[f"grade {grade}", REAL] = np.array(outcomes, OUTCOME)
 
-    def doubtful_rows(self, count: int) -> list[int]:
-        doubts = np.array([max(row["grade_doubt"], row["class_doubt"]) for row in self.rows])
-        return [int(at) for at in np.argsort(-doubts, kind="stable")[: checks.count("count", count)] if doubts[at] > 0]
-
     def doubtful(self, count: int = 20) -> list[Config]:
-        """The boxes whose grade or class disagrees most with the model.
+        """The boxes whose class, grade or edges disagree most with the model.
 
         Args:
             count: The most to list.
@@ -93,29 +108,38 @@ class BoxReview:
         >>> len(review_boxes(model, "frames", verbose=0).doubtful(2)) <= 2
         True
         """
-        return [self.rows[at] for at in self.doubtful_rows(count)]
+        worst = np.array([max(row.get(f"{kind}_doubt") or 0 for kind in KINDS) for row in self.rows])
+        return [self.rows[at] for at in np.argsort(-worst, kind="stable")[: checks.count("count", count)] if worst[at]]
 
-    def write(self, path: AnyPath, *, keep_graded: bool = False) -> None:
-        """Save the model's grades in a copy of the label files, or all of `rows` as CSV.
+    def edits(self, keep_graded: bool) -> writing.Edits:
+        outlines = self.outlines if self.detailed else None
+        changes = filling.changes(self.annotations, self.rows, self.places, self.thresholds, outlines, keep_graded)
+        return writing.as_stored(self.annotations, changes)
+
+    def to_csv(self, keep_graded: bool) -> str:
+        """With the column `occluded`, so that the table can be read as labels."""
+        grades = filling.grades(self.annotations, self.rows, self.places, keep_graded)
+        return as_csv([row | {"occluded": one} for row, one in zip(self.rows, grades, strict=True)], quote_text=True)
+
+    def write(self, path: AnyPath, *, keep_graded: bool = True) -> None:
+        """Fill the model's grades into a copy of the label files, or save all of `rows` as CSV.
 
         Args:
-            path: A `.csv` file, or as for `data.write_boxes`. YOLO has no field for occlusion, so the folder of its
-                copy gets `occlusion.csv`.
-            keep_graded: In a copy, fill in only the boxes that have no grade, or KITTI's "unknown".
+            path: A `.csv` file, or as for `data.write_boxes`. The folder of a YOLO or CSV copy gets the rows too, as
+                `occlusion.csv`.
+            keep_graded: Fill in only the boxes that have no grade, or KITTI's "unknown".
 
         >>> review_boxes(model, "frames", verbose=0).write("graded/instances.json")
         """
-        path = Path(path).expanduser()
-        if (table := targets_of(self.annotations, path)) != path:
-            grades = [np.full(len(frame.boxes), UNGRADED) for frame in self.annotations.listed]
-            for row, (frame, box) in zip(self.rows, self.places, strict=True):
-                if row["model_grade"] is not None and not (keep_graded and row["grade"] in (0, 1, 2)):
-                    grades[frame][box] = row["model_grade"]
-            write_boxes(self.annotations, path, grades)
-        if table:
-            table.parent.mkdir(parents=True, exist_ok=True)
-            with replacing(table) as partial:
-                partial.write_text(as_csv(self.rows, quote_text=True), "utf-8", "backslashreplace")
+        check_target(self.annotations, path := Path(path).expanduser())
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with replacing(path) as partial:
+            if path.suffix.lower() != ".csv":
+                writing.write_copy(self.annotations, self.edits(keep_graded), partial)
+                writing.set_apart(self.annotations, path, partial)
+            if path.suffix.lower() == ".csv" or (partial.is_dir() and self.annotations.format in ("yolo", "csv")):
+                table = partial / _TABLE if partial.is_dir() else partial
+                table.write_text(self.to_csv(keep_graded), "utf-8", "backslashreplace")
 
     def __repr__(self) -> str:
         partly, largely = self.thresholds
@@ -125,6 +149,11 @@ class BoxReview:
                 [None if x["grade"] is None else str(x["grade"]), str(x["boxes"]), *[*x.values()][2:]] for x in table
             ]
             lines.append(as_text(table[0], rows))
+        if (found := self.agreement())["boxes"]:
+            lines.append(
+                f"Occluded or not: the model agrees with {found['model']:.1%} of {found['boxes']} grades, and box "
+                f"overlap alone with {found['box_overlap']:.1%}."
+            )
         return "\n".join(lines)
 
 
@@ -142,7 +171,7 @@ def review_boxes(
 
     Args:
         model: A fitted CompNet.
-        annotations: From `data.read_boxes`, or a path for it.
+        annotations: From `data.read_boxes`, or a path for it, of which all splits are then read.
         thresholds: The hidden shares that begin grades 1 and 2. By default they are fitted to the graded boxes.
         use_labels: Judge each box's occlusion for the class in the file, and not for the one predicted.
         visible_only: As for `explain_boxes`.
@@ -153,22 +182,33 @@ def review_boxes(
         A `BoxReview`. Boxes of classes that the model lacks can hide others, but get no grade.
 
     >>> sorted(review_boxes(model, "frames", thresholds=(0.1, 0.5), verbose=0).rows[0])[:3]
-    ['class_doubt', 'confidence', 'grade']
+    ['box_overlap', 'class_doubt', 'confidence']
     """
     if thresholds is not None and not (np.shape(thresholds) == (2,) and 0 <= thresholds[0] <= thresholds[1] <= 1):
         raise ValueError(f"`thresholds` must be two rising shares in 0..1. Received: thresholds={thresholds!r}")
     if not isinstance(annotations, Annotations):
-        annotations = read_boxes(annotations, class_names=model.class_names)
-    rows, places, labels, doubts, names = [], [], [], [], model.class_names
+        annotations = read_boxes(annotations, split="all", class_names=model.class_names)
+    rows: list[Config] = []
+    places, labels, margins, outlines, names = [], [], [], [], model.class_names
     for one in explain_frames(model, annotations, use_labels, visible_only, skip_broken, verbose):
+        under = overlaps(one.frame.boxes[one.places])[:, 0]
         for row, (place, label, odds) in enumerate(zip(one.places, one.labels, one.found.probabilities, strict=True)):
             grade = None if one.frame.grades[place] == UNGRADED else int(one.frame.grades[place])
             said = {"label": names[label] if label >= 0 else one.frame.labels[place], "grade": grade}
             predicted = {"predicted": names[odds.argmax()]}
-            rows.append(place_of(one, row) | said | predicted | measures_of(one, row, model))
+            rows.append(
+                place_of(one, row)
+                | said
+                | predicted
+                | measures_of(one, row, model)
+                | {"box_overlap": rounded(under[row])}
+            )
+            outlines.append(Outline.of(one.found, row))
             places.append((one.number, int(place)))
             labels.append(label)
-            doubts.append(rounded(odds.max() - odds[label]) if label >= 0 else 0.0)
+            margins.append(rounded(doubts.class_doubt(odds, label)) if label >= 0 else 0.0)
+    shares = tracks.smoothed([row["occluded_fraction"] for row in rows], annotations.listed, places)
+    rows = [row | {"occluded_fraction": rounded(share)} for row, share in zip(rows, shares, strict=True)]
     judged = [label >= 0 or not row["label"] for row, label in zip(rows, labels, strict=True)]
     if not any(judged):
         raise ValueError(f"No box is of the model's classes, {names[:20]}. Received: {annotations.class_names[:20]}")
@@ -179,10 +219,10 @@ def review_boxes(
     ]
     fractions, grades = np.array(pairs, float).reshape(-1, 2).T
     low, high = grading.fit_thresholds(fractions, grades) if thresholds is None else map(float, thresholds)
-    two_grades = annotations.format != "kitti" and 2 not in grades
-    for result, known, doubt in zip(rows, judged, doubts, strict=True):
+    two_grades = grading.has_two_grades(annotations)
+    for result, known, doubt in zip(rows, judged, margins, strict=True):
         share = result["occluded_fraction"]
         result["model_grade"] = (share > low) + (share > high) if known else None
-        result["grade_doubt"] = rounded(known * grading.disagreement(share, result["grade"], (low, high), two_grades))
+        result["grade_doubt"] = rounded(known * doubts.share_doubt(share, result["grade"], (low, high), two_grades))
         result["class_doubt"] = doubt
-    return BoxReview(rows, (low, high), annotations, places, np.array(labels))
+    return BoxReview(rows, (low, high), annotations, places, np.array(labels), outlines)

@@ -577,6 +577,7 @@ class CompNet(keras.Model):
         self,
         boxes: DataSource,
         *,
+        samples: int | None = None,
         occluders: Occluders | None = None,
         batch_size: int = 32,
         verbose: Verbosity = "auto",
@@ -588,13 +589,15 @@ class CompNet(keras.Model):
 
         Args:
             boxes: What `data.from_boxes` returned. Its classes are matched to the model's by name.
+            samples: The most copy-paste samples to learn from, which set the time that it takes. By default 4,096.
             occluders, batch_size, verbose: As for `recalibrate`.
 
         >>> from keras_compnet import data
         >>> model.learn_scenes(data.from_boxes("frames", class_names=model.class_names), verbose=0)
         """
         source = self._source(Data(boxes, None, batch_size), self.occluders.updated(occluders), verbose)
-        if not (found := self._fit_frames(fit_box_head, boxes, source)):
+        fitter = functools.partial(fit_box_head, samples=None if samples is None else checks.count("samples", samples))
+        if not (found := self._fit_frames(fitter, boxes, source)):
             raise ValueError(f"`boxes` must be what `data.from_boxes` returned. Received: a {type(boxes).__name__}")
         self._assign_frames(found)
         self.occluders = source.occluders
@@ -873,7 +876,8 @@ class CompNet(keras.Model):
         self._warn_if_stale(frames=True)
         visible_only = self._kind_of_box(visible_only)
         frame, batch_size = checked_frame(frame), checks.count("batch_size", batch_size)
-        masks = getattr(boxes, "mask", None) if masks is None and hasattr(boxes, "xyxy") else masks
+        detections = boxes if hasattr(boxes, "xyxy") else None
+        masks = getattr(detections, "mask", None) if masks is None else masks
         boxes, given = checked_boxes(boxes, frame), judged_classes(labels, self.class_names)
         if given is not None and len(given) != len(boxes):
             raise ValueError(
@@ -881,7 +885,8 @@ class CompNet(keras.Model):
             )
         masks = checked_masks(masks, boxes, frame)
         with self.network.on_one_device() as network:
-            return batched_frames.explain_boxes(network, frame, boxes, given, masks, visible_only, batch_size)
+            found = batched_frames.explain_boxes(network, frame, boxes, given, masks, visible_only, batch_size)
+        return dataclasses.replace(found, detections=detections)
 
     def summary(
         self,

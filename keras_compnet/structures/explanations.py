@@ -2,6 +2,7 @@
 
 import functools
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
@@ -49,6 +50,7 @@ class FrameExplanation:
     amodal_maps: np.ndarray  # (N, 48, 48), the probability that the object is there, seen or not
     hidden_maps: np.ndarray  # (N, 48, 48), the probability that it is hidden, if it is there
     given_masks: np.ndarray | None = None  # (N, H, W), the `masks` that were given, if any
+    detections: Any = None  # the `supervision.Detections` that were given as the boxes, if any
 
     def __len__(self) -> int:
         return len(self.boxes)

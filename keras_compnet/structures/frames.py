@@ -7,9 +7,11 @@ from pathlib import Path
 
 import numpy as np
 
-UNGRADED = -1
+UNGRADED = UNTRACKED = -1
 # KITTI's fourth grade: its labellers could not tell.
 UNCLEAR = 3
+# Above the first hidden share an object is partly occluded, and above the second largely.
+GRADE_BORDERS = 0.08, 0.4
 
 
 @dataclass(frozen=True)
@@ -29,6 +31,11 @@ class Frame:
     ignored: np.ndarray  # whether the box is a crowd or marked to be ignored
     mask_decoders: Mapping[int, Callable[[], np.ndarray]] = field(default_factory=dict, repr=False)  # by row
     truncation: np.ndarray | float = np.nan  # the share of each whole box that is out of the image, if the file says
+    track_ids: np.ndarray = None  # type: ignore[assignment]  # each box's track in its video, or -1
+
+    def __post_init__(self) -> None:
+        if self.track_ids is None:
+            object.__setattr__(self, "track_ids", np.full(len(self.boxes), UNTRACKED))
 
     @functools.cached_property
     def masks(self) -> np.ndarray:

@@ -82,9 +82,9 @@ def _pooled(head: BoxHead, inputs: Sequence[Tensor], windows: Tensor) -> Tensor:
 class _Fit:
     """Works on a copy of the network's box head, so that classes without frames keep what they have."""
 
-    def __init__(self, network: Network, bank: InstanceBank, source: Source) -> None:
+    def __init__(self, network: Network, bank: InstanceBank, source: Source, samples: int) -> None:
         self.classes, self.bank, self.source = network.head.num_classes, bank, source
-        self.grid = network.head.grid
+        self.grid, self.samples = network.head.grid, samples
         self.head = head = BoxHead(self.classes, network.head.shapes)
         self.rng, self.present = np.random.default_rng(source.seed), np.isin(np.arange(self.classes), bank.labels)
         old = network.box_head
@@ -138,7 +138,7 @@ class _Fit:
         odds = np.bincount(labels)[labels] ** -0.5 * np.where(clear, 1, _OCCLUDED_ODDS)
         odds *= np.where(needless & ~graded, _BESIDE_MASKS, 1)
         weights = np.where(clear | labelled, 1, _OCCLUDED_WEIGHT) * np.where(needless & graded, _BESIDE_MASKS, 1)
-        chosen = self.rng.choice(len(odds), min(_MOST_SAMPLES, _SAMPLES_EACH * len(odds)), p=odds / odds.sum())
+        chosen = self.rng.choice(len(odds), min(self.samples, _SAMPLES_EACH * len(odds)), p=odds / odds.sum())
         progress = tqdm(chosen, "copy-paste", unit=" images", disable=not self.source.verbose)
         examples, windows, highest = [], [], 2 if any(one.grade == 2 for one in objects) else 1
         for row, (sample, looks) in zip(chosen, self._looks(map(copy_paste.sample, progress)), strict=True):
@@ -183,8 +183,10 @@ class _Fit:
         return head.arrays() | {name: np.array(value, "float32") for name, value in flags.items()}
 
 
-def fit_box_head(network: Network, bank: InstanceBank, source: Source) -> dict[str, np.ndarray]:
-    return _Fit(network, bank, source).everything()
+def fit_box_head(
+    network: Network, bank: InstanceBank, source: Source, samples: int | None = None
+) -> dict[str, np.ndarray]:
+    return _Fit(network, bank, source, samples or _MOST_SAMPLES).everything()
 
 
 def update_box_head(network: Network, bank: InstanceBank, source: Source) -> dict[str, np.ndarray]:

@@ -1,22 +1,25 @@
 """From an annotation file to grades, pictures and the command line's results."""
 
 import csv
+import dataclasses
 import io
 import json
 import re
-from argparse import Namespace
 
 import keras
 import label_files
 import numpy as np
 import pytest
+import supervision
 from conftest import make_backbone
 from PIL import Image
 
 from keras_compnet import data, evaluation, plots
 from keras_compnet.cli import inputs
+from keras_compnet.cli.arguments import parser
 from keras_compnet.cli.main import main
-from keras_compnet.evaluation import grading
+from keras_compnet.evaluation import doubts, grading
+from keras_compnet.structures.frames import GRADE_BORDERS
 from keras_compnet.synthetic.frames import draw_frame, save_frames
 from keras_compnet.training import box_head, mask_head
 
@@ -92,54 +95,44 @@ def test_a_review_finds_the_wrong_class_and_grades_only_what_it_knows(review):
 def test_thresholds_part_the_grades_and_keep_their_defaults_without_them():
     shares, grades = np.repeat([0.1, 0.3, 0.9, 0.35], [9, 6, 6, 1]), np.repeat([0, 1, 2, 0], [9, 6, 6, 1])
     assert grading.fit_thresholds(shares, grades) == pytest.approx((0.2, 0.625))
-    assert grading.fit_thresholds(shares, grades.clip(0, 1)) == pytest.approx((0.2, grading.DEFAULT_THRESHOLDS[1]))
-    assert (
-        grading.fit_thresholds(shares, 0 * grades)
-        == grading.fit_thresholds(0 * shares, grades)
-        == grading.DEFAULT_THRESHOLDS
-    )
-    assert [grading.disagreement(0.9, 1, (0.2, 0.6), two) for two in (False, True)] == pytest.approx([0.3, 0])
+    assert grading.fit_thresholds(shares, grades.clip(0, 1)) == pytest.approx((0.2, GRADE_BORDERS[1]))
+    assert grading.fit_thresholds(shares, 0 * grades) == grading.fit_thresholds(0 * shares, grades) == GRADE_BORDERS
+    assert [doubts.share_doubt(0.9, 1, (0.2, 0.6), two) for two in (False, True)] == pytest.approx([0.3, 0])
 
 
-def test_annotate_writes_a_copy_and_a_page(home, review, tmp_path):
-    run(
-        "annotate",
-        home / "model.keras",
-        home / "test",
-        "--out",
-        tmp_path / "graded.json",
-        "--thresholds",
-        0.99,
-        0.99,
-        "--doubtful",
-        4,
-    )
+@pytest.mark.slow
+def test_annotate_replaces_grades_when_told_and_writes_a_page(home, tmp_path):
+    options = "--thresholds", 0.99, 0.99, "--doubtful", 4, "--no-keep-graded"
+    run("annotate", home / "model.keras", home / "test", "--out", tmp_path / "graded.json", *options)
     before, after = (json.loads(path.read_text()) for path in (home / "test/instances.json", tmp_path / "graded.json"))
     for entry in before["annotations"][:2] + before["annotations"][3:]:
         entry["attributes"]["occluded"] = False
     assert after == before
     page = (tmp_path / "graded-doubtful.html").read_text(encoding="utf-8")
-    assert "<script" not in page and "box 1</h3>" in page and page.count("<img") == page.count("<h3>") == 4
+    assert "<script>x" not in page and ', box 1"' in page and page.count("data:image/jpeg") == 4
 
 
-@pytest.mark.slow
-def test_grades_that_people_gave_can_be_kept_and_text_stays_text(home, review, tmp_path):
-    review.write(tmp_path / "same.json", keep_graded=True)
+def test_annotate_fills_in_every_split_and_keeps_peoples_grades(home, tmp_path):
+    boxes = [label_files.Box("car", (10, 10, 50, 50), grade) for grade in (2, -1)]
+    for split in ("train", "valid", "test"):
+        label_files.write("kitti", tmp_path / "set" / split, {split: boxes})
+    run("annotate", home / "model.keras", tmp_path / "set", "--out", tmp_path / "copy", "--thresholds", 0.99, 0.99)
+    again = data.read_boxes(tmp_path / "copy", tmp_path / "set", split="all")
+    assert {one.path.stem: one.grades.tolist() for one in again} == dict.fromkeys(("train", "valid", "test"), [2, 0])
+
+
+def test_grades_that_people_gave_are_kept_and_text_stays_text(home, review, tmp_path):
+    review.write(tmp_path / "same.json")
     assert (tmp_path / "same.json").read_bytes() == (home / "test/instances.json").read_bytes()
     review.write(tmp_path / "table.csv")
     [first, *_] = again = data.read_boxes(tmp_path / "table.csv")
     assert len(again) == 8 and first.ids == [f"'{HOSTILE}", "1"]
+    assert [grade for frame in again for grade in frame.grades] == [row["grade"] for row in review.rows]
 
 
 def test_yolo_gets_a_table_beside_its_copy(model, tmp_path):
     evaluation.review_boxes(model, label_files.write("yolo", tmp_path / "set"), verbose=0).write(tmp_path / "copy")
-    assert sorted(path.name for path in (tmp_path / "copy").iterdir()) == [
-        "a.txt",
-        "b.1.txt",
-        "c.txt",
-        "data.yaml",
-        "occlusion.csv",
-    ]
+    assert sorted(path.name for path in (tmp_path / "copy").iterdir()) == ["data.yaml", "labels", "occlusion.csv"]
 
 
 @pytest.mark.slow
@@ -204,9 +197,9 @@ def test_class_folders_stay_so_beside_label_files_and_captions(tmp_path):
 @pytest.mark.slow
 def test_every_row_of_a_table_is_trained_on(tmp_path):
     label_files.write("coco", tmp_path)
-    rows = [f"images/a.png,{label},1,1,9,9,{grade}" for label, grade in zip("abc", ("0", "2", "0.3"), strict=True)]
+    rows = [f"images/a.png,{label},1,1,9,9,{grade}" for label, grade in zip("abc", ("0", "2", ""), strict=True)]
     (path := tmp_path / "a.csv").write_text("\n".join(["path,label,xmin,ymin,xmax,ymax,occluded", *rows]))
-    annotations = inputs.read_frames(path, Namespace(frames=None, columns=None), "train", None)
+    annotations = inputs.read_frames(path, parser().parse_args(["train", str(path)]), None)
     assert inputs.load_data(path, annotations, None).class_names == ["a", "b", "c"]
 
 
@@ -236,6 +229,22 @@ def test_detections_go_both_ways(home, model):
         np.array_equal(detections.mask, found.visible_masks[1:]) and detections["occluded_by"] == found.occluded_by[1]
     )
     assert not len(data.to_detections(model.explain_boxes(frame.image, detections[[]]), model.class_names))
+
+
+def test_a_detectors_tracks_and_confidence_are_kept_and_unknown_names_are_reported(model):
+    image, boxes = np.full((56, 84, 3), 99, np.uint8), np.array([[2.0, 2, 30, 30], [40, 9, 80, 50]])
+    theirs = supervision.Detections(boxes, None, np.array([0.31, 0.62]), np.array([5, 5]), np.array([7, 9]))
+    found = model.explain_boxes(image, theirs)
+    plain = dataclasses.replace(found, detections=None)
+    for ours in (
+        data.to_detections(found, model.class_names),
+        data.to_detections(plain, model.class_names, detections=theirs),
+    ):
+        assert (ours.tracker_id.tolist(), ours.confidence.tolist()) == ([7, 9], [0.31, 0.62])
+        np.testing.assert_array_equal(ours["class_confidence"], found.probabilities.max(axis=1))
+    theirs.data["class_name"] = np.array(["Car", "Bus"])
+    with pytest.warns(UserWarning, match=r"No class name matches.*\['Bus', 'Car'\]"):
+        assert data.from_detections(theirs, model.class_names)[1].tolist() == [-1, -1]
 
 
 def test_captions_leave_a_crowd_visible_and_take_given_names(model):

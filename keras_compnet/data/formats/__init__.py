@@ -1,1 +1,1 @@
-"""A reader for each format of label file and, where the format has a field for occlusion, a writer."""
+"""Finding label files, and a module for each format with its `read` and `rewritten`."""

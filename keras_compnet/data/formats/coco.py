@@ -1,12 +1,12 @@
 """COCO JSON. Occlusion is the `occluded` attribute that CVAT writes."""
 
 import json
-import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 
-from keras_compnet.data.formats import segmentations
-from keras_compnet.data.formats.listed import ListedBox, ListedFrame, corners, flag, numbers, read_text, stated_size
+from keras_compnet.data.formats import segmentations, values
+from keras_compnet.data.formats.listed import Change, Layout, ListedBox, ListedFrame
+from keras_compnet.data.formats.text_files import read_text
 
 
 def _load(path: Path) -> dict:
@@ -19,6 +19,8 @@ def _load(path: Path) -> dict:
             f"{path} is not a COCO annotation file, which has the lists `images`, `annotations` and `categories`. "
             "A detector's bare list of results names no image files; put it under `annotations` in such a file."
         )
+    if odd := [key for key in document if key != "annotations" and key.lower().rstrip("s") == "annotation"]:
+        raise ValueError(f"{path} has `{odd[0]}`, where COCO has `annotations`. Rename it.")
     return document
 
 
@@ -49,26 +51,49 @@ def _attributes(entry: dict, origin: str) -> dict:
     return attributes
 
 
+def _spelling(fields: dict, name: str) -> str:
+    """People name attributes themselves, in any letter case."""
+    return next((key for key in fields if key.lower() == name), name)
+
+
+def _is_crowd(entry: dict, attributes: dict, origin: str) -> bool:
+    """CVAT, which gives every entry `occluded`, calls any mask of its brush a crowd."""
+    brushed = isinstance(entry.get("segmentation"), dict) and "occluded" in attributes
+    said = attributes.get("is_crowd", attributes.get("iscrowd")) if brushed else entry.get("iscrowd")
+    return values.flag(said, "iscrowd", origin) > 0
+
+
 def _box(entry: dict, place: int, label: str, origin: str) -> ListedBox:
     if not isinstance(entry["bbox"], list) or len(entry["bbox"]) != 4:
         raise ValueError(f"{origin}: `bbox` must be [x, y, width, height]. Received: {str(entry['bbox'])[:80]}")
-    x, y, width, height = numbers(entry["bbox"], "`bbox`", origin)
-    crowd, ignore = (flag(entry.get(name), name, origin) > 0 for name in ("iscrowd", "ignore"))
-    grade = flag(_attributes(entry, origin).get("occluded", entry.get("occluded")), "occluded", origin)
-    # `segment_boxes` keeps KITTI's finer grades. Someone may have changed the flag since.
-    if grade == 1 and _attributes(entry, origin).get("grade") in (2, 3):
-        grade = int(entry["attributes"]["grade"])
-    box = corners([x, y, x + width, y + height], origin)
-    if angle := math.radians(*numbers([_attributes(entry, origin).get("rotation") or 0], "`rotation`", origin)):
-        # CVAT turns a box about its centre.
-        cosine, sine = abs(math.cos(angle)), abs(math.sin(angle))
-        wider, taller = (cosine * width + sine * height - width) / 2, (sine * width + cosine * height - height) / 2
-        box = x - wider, y - taller, x + width + wider, y + height + taller
-    mask, ignored = segmentations.of_coco(entry.get("segmentation"), origin), "crowd" if crowd else "ignore" * ignore
-    return ListedBox(_key(entry.get("id", place)), label, box, grade, ignored, place, mask)
+    if entry.get("bbox_mode", 1) != 1:
+        raise ValueError(f"{origin}: `bbox` must be [x, y, width, height]. Received: bbox_mode={entry['bbox_mode']!r}")
+    x, y, width, height = values.numbers(entry["bbox"], "`bbox`", origin)
+    attributes = {key.lower(): value for key, value in _attributes(entry, origin).items()}
+    fields = {key.lower(): value for key, value in entry.items()} | attributes
+    grade = values.grade(fields.get("occluded"), origin)
+    # Our own copies keep the finer grade beside the flag. Someone may have changed the flag since.
+    if grade == 1 and attributes.get("grade") in (2, 3):
+        grade = int(attributes["grade"])
+    angle = values.angle(fields.get("rotation"), origin)
+    box = values.around_turned(values.corners([x, y, x + width, y + height], origin), angle)
+    ignore = values.flag(entry.get("ignore"), "ignore", origin) > 0
+    ignored = "crowd" if _is_crowd(entry, attributes, origin) else "ignore" * ignore
+    facts = label, box, grade, ignored, place, segmentations.of_coco(entry.get("segmentation"), origin)
+    track = values.track(fields.get("track_id"))
+    return ListedBox(_key(entry.get("id", place)), *facts, track=track, derived=bool(angle))
 
 
-def read(path: Path) -> list[ListedFrame]:
+def _check_not_corners(frames: Sequence[ListedFrame], path: Path) -> None:
+    """Corners that are taken for a width and a height are larger than the first two values, and often too large."""
+    boxes = [(one.box, frame.size) for frame in frames if frame.size for one in frame.boxes]
+    as_corners = all(2 * b[at] < b[at + 2] <= b[at] + size[at] + 1 for b, size in boxes for at in (0, 1))
+    beyond = sum(box[2] > size[0] + 1 or box[3] > size[1] + 1 for box, size in boxes)
+    if as_corners and beyond >= max(2, len(boxes) / 3):
+        raise ValueError(f"{path}: `bbox` must be [x, y, width, height], but these fit their images only as corners.")
+
+
+def read(path: Path, layout: Layout) -> list[ListedFrame]:
     document = _load(path)
     images = _by_id(_entries(document, "images", ["id", "file_name"], path))
     categories = _by_id(_entries(document, "categories", ["id", "name"], path))
@@ -81,22 +106,51 @@ def read(path: Path) -> list[ListedFrame]:
         label = str(categories[_key(entry["category_id"])][0]["name"]).strip()
         boxes[_key(entry["image_id"])].append(_box(entry, place, label, origin))
     info = document["info"] if isinstance(document.get("info"), dict) else {}
-    visible_only = flag(info.get("visible_only"), "visible_only", f"{path}, info") != 0
+    visible_only = values.flag(info.get("visible_only"), "visible_only", f"{path}, info") != 0
     frames = [
-        ListedFrame(path, (str(one["file_name"]),), boxes[key], stated_size(one.get("width"), one.get("height"), at))
+        ListedFrame(
+            *(path, (str(one["file_name"]),), boxes[key], values.stated_size(one.get("width"), one.get("height"), at)),
+            visible_only=visible_only,
+            video="" if one.get("video_id") is None else f"{path}, video {_key(one['video_id'])}",
+            time=values.whole_number(one.get("frame_id")),
+            upright=info.get("contributor") == "Label Studio",
+        )
         for key, (one, at) in images.items()
     ]
-    return [frame._replace(visible_only=visible_only) for frame in frames]
+    _check_not_corners(frames, path)
+    return frames
 
 
-def regraded(path: Path, grades: Mapping[int, int]) -> bytes:
+def _set_grade(entry: dict, change: Change, origin: str) -> None:
+    attributes = entry["attributes"] = _attributes(entry, origin)
+    for fields in (attributes, entry):
+        name = _spelling(fields, "occluded")
+        if fields is attributes or name in fields:
+            finer = values.grade(fields.get(name), origin) > 1
+            fields[name] = change.grade if finer else bool(change.grade)
+    if attributes.get("grade") in range(4) or (change.hidden_share is not None and "grade" not in attributes):
+        attributes["grade"] = change.grade
+
+
+def rewritten(path: Path, layout: Layout, changes: Mapping[int, Change]) -> bytes:
     document = _load(path)
-    for place, grade in grades.items():
+    categories = {str(one["name"]).strip(): one["id"] for one in reversed(document.get("categories") or [])}
+    for place, change in changes.items():
         entry = document["annotations"][place]
-        entry["attributes"] = _attributes(entry, str(path)) | {"occluded": grade > 0}
-        if entry["attributes"].get("grade") in range(4):
-            entry["attributes"]["grade"] = grade
-        if "occluded" in entry:
-            entry["occluded"] = grade > 0
+        if change.grade is not None:
+            _set_grade(entry, change, str(path))
+        if change.label is not None:
+            if change.label not in categories:
+                raise ValueError(f"{path} has no category {change.label!r}.")
+            entry["category_id"] = categories[change.label]
+        if change.box is not None:
+            left, top, right, bottom = change.box
+            entry["bbox"] = [round(value, 2) for value in (left, top, right - left, bottom - top)]
+        # What people drew or measured stays.
+        new = {"segmentation": change.visible_mask, "amodal_segmentation": change.amodal_mask}
+        new = {key: value for key, value in new.items() if value and not entry.get(key)}
+        if change.hidden_share is not None and entry.get("hidden_share") is None:
+            new["hidden_share"] = round(change.hidden_share, 3)  # type: ignore[assignment]
+        entry |= new | ({"model_labelled": sorted(new)} if new else {})
     # In ASCII, since pycocotools opens a file in the system's own encoding.
     return json.dumps(document).encode()

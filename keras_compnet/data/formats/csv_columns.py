@@ -22,13 +22,20 @@ NAMES = {
     "height": ("imageheight", "imgheight", "height"),
     "id": ("id", "boxid", "annotationid"),
     "occluded": ("occluded",),
+    "track": ("trackid", "trackerid"),
+    "video": ("videoid", "video"),
+    "split": ("split", "subset"),
 }
+_OF_FRAMES = "id", "occluded", "track", "video", "split"
 EDGES = ("xmin", "ymin", "xmax", "ymax")
 AXES = (("xmin", "xmax", "x_center", "box_width"), ("ymin", "ymax", "y_center", "box_height"))
 BOX_ROLES = tuple(role for pair in zip(*AXES, strict=True) for role in pair)
 NUMBER = r"[+-]?(?:\d{1,9}(?:[.,]\d*)?|[.,]\d+)(?:[eE][+-]?\d{1,2})?"
 
-_CORNERS = "xmin ymin xmax ymax", "x1 y1 x2 y2", "left top right bottom", "minx miny maxx maxy", "xtl ytl xbr ybr"
+_CORNERS = (
+    *("xmin ymin xmax ymax", "x1 y1 x2 y2", "left top right bottom", "minx miny maxx maxy", "xtl ytl xbr ybr"),
+    *("tlx tly brx bry", "tlcol tlrow brcol brrow", "mincol minrow maxcol maxrow", "colmin rowmin colmax rowmax"),
+)
 _PART_OF_A_BOX = re.compile(r"[xy]0?|b?box([xy].*)?|c[xy]|[xy]cent(er|re)|[xy](min|max|1|2)|left|top|right|bottom")
 _NUMBER_IN_A_LIST = re.compile(r"(?<![\w.:/-])-?\d+(?:\.\d*)?(?:[eE][+-]?\d+)?(?![\w.:/-])")
 _CELLS_LOOKED_AT = 200
@@ -63,7 +70,7 @@ def is_header(cells: Sequence[str], given: Mapping[tuple, str | None], required:
 def locate(
     path: Path, titles: Sequence[str], rows: Sequence[Sequence[str]], given: Mapping[tuple, str | None], frames: bool
 ) -> Located:
-    """Only a table of `frames` has ids and grades."""
+    """Only a table of `frames` has ids, grades, tracks and splits."""
     header = [plain(title) for title in titles]
 
     def place(name: str) -> int:
@@ -80,10 +87,10 @@ def locate(
     }
     named = {role for roles in given for role in roles}
     if not named & {"box", *BOX_ROLES}:
-        found |= {(role,): place(name) for role, name in _box_by_name(header).items()}
+        found |= {(role,): place(name) for role, name in box_by_name(header).items()}
     for role, names in NAMES.items():
         free = [name for name in names if name in header and header.index(name) not in found.values()]
-        if free and role not in named and (frames or role not in ("id", "occluded")):
+        if free and role not in named and (frames or role not in _OF_FRAMES):
             found[role,] = place(free[0])
     box = [role for roles in found for role in roles if role in BOX_ROLES]
     if box and any(len(set(axis) & set(box)) != 2 for axis in AXES):
@@ -95,7 +102,7 @@ def locate(
     return found
 
 
-def _box_by_name(header: Sequence[str]) -> dict[str, str]:
+def box_by_name(header: Sequence[str]) -> dict[str, str]:
     """The usual names of four edges. They may all have one prefix or suffix, as "Roi.X1" has."""
     usual = [next((x for x in names if x in header), "") for names in zip(*map(str.split, _CORNERS), strict=True)]
     if all(usual):
@@ -148,6 +155,8 @@ def _report_passed_over(path: Path, titles: Sequence[str], rows: Sequence[Sequen
         raise ValueError(f"The column {listed[0]!r} of {path} may hold boxes. {REMEDY}")
     # One number, a point or an outline.
     numeric = [at for at in unused if held[at] == 1 or (held[at] and held[at] % 2 == 0)]
+    for cornered in (at for at in numeric if _are_corners(rows, at, held)):
+        raise ValueError(f"The columns {list(titles[cornered : cornered + 4])} of {path} may hold boxes. {REMEDY}")
     # A width and a height may be the box's own if its corner comes just before them.
     in_a_row = any({at - 2, at - 1, at + 1} <= set(numeric) for at in numeric if at == found.get(("width",)))
     edges = {word for word in " ".join(_CORNERS).split() for at in numeric if word in plain(titles[at])}
@@ -156,6 +165,15 @@ def _report_passed_over(path: Path, titles: Sequence[str], rows: Sequence[Sequen
         warnings.warn(
             f"Whole photos are used, but the columns {names} of {path} may hold a box. {REMEDY}", stacklevel=1
         )
+
+
+def _are_corners(rows: Sequence[Sequence[str]], first: int, held: Mapping[int, int]) -> bool:
+    """Four columns of numbers, whose last two are above the first two in every row."""
+    if any(held.get(at) != 1 for at in range(first, first + 4)):
+        return False
+    cells = (row[first : first + 4] for row in rows[:_CELLS_LOOKED_AT])
+    boxes = [[float(x.replace(",", ".")) for x in box] for box in cells if all(re.fullmatch(NUMBER, x) for x in box)]
+    return len(boxes) > 3 and all(0 <= box[0] < box[2] and 0 <= box[1] < box[3] for box in boxes)
 
 
 def _numbers_held(cells: Sequence[str]) -> int:

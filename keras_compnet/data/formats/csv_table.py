@@ -2,62 +2,134 @@
 
 import csv
 import io
+import itertools
 import os
 import re
 import unicodedata
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
+from typing import NamedTuple
 
 from keras_compnet._inputs.class_order import composed
 from keras_compnet._inputs.image_files import Box
-from keras_compnet.data.formats import csv_columns
+from keras_compnet.data.formats import csv_columns, values
 from keras_compnet.data.formats.csv_columns import AXES, BOX_ROLES, NUMBER, Columns
-from keras_compnet.data.formats.listed import FLAGS, Entry, ListedBox, ListedFrame, corners, stated_size
-from keras_compnet.structures.frames import UNGRADED
+from keras_compnet.data.formats.listed import Change, Entry, Layout, ListedBox, ListedFrame
+from keras_compnet.data.formats.split_names import split_in
+from keras_compnet.data.formats.text_files import encoded_like
 
-_GRADES = FLAGS | {"2": 2, "3": 3}
 DELIMITERS = ",;\t|"
 MAX_HEADER_LINE = 20
+_NO_GRADES = 'If that column holds no grades, pass `columns={"occluded": None}` or --columns occluded=. '
+
+
+class _Table(NamedTuple):
+    lines: list[str]  # with their endings
+    header_line: int  # counted from 1
+    delimiter: str
+    header: list[str]
+    rows: dict[str, list[str]]  # by the words that their error messages begin with
+    located: csv_columns.Located
 
 
 def read_table(path: Path, columns: Columns | None = None) -> list[Entry]:
-    return [entry for entry, _ in _rows(path, columns, frames=False)]
+    return [entry for entry, _ in _rows(path, _table(path, columns, False), False)]
 
 
-def read_frames(path: Path, columns: Columns | None = None) -> list[ListedFrame]:
+def read(path: Path, layout: Layout) -> list[ListedFrame]:
     """Rows of one image are one frame. Every row needs a box, and none needs a label."""
-    frames: dict[Path, list[ListedBox]] = {}
-    sizes: dict[Path, tuple[float, float]] = {}
-    for row, (entry, cells) in enumerate(_rows(path, columns, frames=True)):
+    table = _table(path, layout.columns, True)
+    frames: dict[Path, ListedFrame] = {}
+    boxes: dict[Path, list[ListedBox]] = {}
+    derived = any(len(roles) > 1 for roles in table.located)
+    for row, (entry, cells) in enumerate(_rows(path, table, True)):
+        origin = entry.origin.removesuffix(": ")
         if entry.box is None:
-            raise ValueError(f"{entry.origin}There is no box. A box is xmin, ymin, xmax, ymax, in pixels.")
-        corners(entry.box, entry.origin.removesuffix(": "))
-        if entry.size and sizes.setdefault(entry.path, entry.size) != entry.size:
+            raise ValueError(f"{origin}: There is no box. A box is xmin, ymin, xmax, ymax, in pixels.")
+        video, split = f"{path}, {cells['video']}" if cells.get("video") else "", split_in(cells.get("split", ""))
+        names, own = (os.path.relpath(entry.path, path.parent),), boxes.setdefault(entry.path, [])
+        frame = frames.setdefault(entry.path, ListedFrame(path, names, own, video=video, split=split))
+        if entry.size and frame.size not in (None, entry.size):
             raise ValueError(
                 f"{entry.origin}{entry.path.name} had another width and height above. If those columns are not the "
                 'image\'s size, pass `columns={"width": None}` or --columns width=.'
             )
-        grade = _GRADES.get(cells.get("occluded", "").lower(), UNGRADED)
-        frames.setdefault(entry.path, []).append(ListedBox(cells.get("id") or str(row), entry.label, entry.box, grade))
-    return [
-        ListedFrame(path, (os.path.relpath(image, path.parent),), boxes, sizes.get(image))
-        for image, boxes in frames.items()
-    ]
+        if split != frame.split:
+            raise ValueError(f"{entry.origin}{entry.path.name} was in another split above. Keep each frame in one.")
+        frames[entry.path] = frame._replace(size=entry.size or frame.size)
+        facts = entry.label, values.corners(entry.box, origin), values.grade(cells.get("occluded"), origin, _NO_GRADES)
+        track = values.track(cells.get("track"))
+        own.append(ListedBox(cells.get("id") or str(row), *facts, place=row, track=track, derived=derived))
+    return list(frames.values())
+
+
+def rewritten(path: Path, layout: Layout, changes: Mapping[int, Change]) -> bytes:
+    table = _table(path, layout.columns, True)
+    header, places = list(table.header), {roles[0]: at for roles, at in table.located.items() if len(roles) == 1}
+    comma = any(re.fullmatch(r"\d+,\d+", cell) for row in table.rows.values() for cell in row)
+    new = {row: _new_cells(change, comma) for row, change in changes.items()}
+    for role in ("label", "occluded", "hidden_share"):
+        if role not in places and any(role in cells for cells in new.values()) and role not in header:
+            places[role] = len(header)
+            header.append(role)
+    text, rows = io.StringIO(), itertools.count()
+    ending = re.sub(r"[^\r\n]", "", table.lines[table.header_line - 1]) or "\n"
+    # Each row is cut short again, since only this ending makes the writer quote both kinds of line break.
+    writer, lines = csv.writer(text, delimiter=table.delimiter, lineterminator="\r\n"), []
+    body = csv.reader(table.lines[table.header_line :], delimiter=table.delimiter, skipinitialspace=True)
+    for number, row in enumerate([header, *body]):
+        if number and any(map(str.strip, row)):
+            row = (row + [""] * len(header))[: len(header)]
+            for role, cell in new.get(next(rows), {}).items():
+                if role in places:
+                    row[places[role]] = cell
+        start = text.tell()
+        writer.writerow(row)
+        text.seek(start)
+        lines.append(text.read()[:-2] + ending)
+    return encoded_like(path, "".join(table.lines[: table.header_line - 1] + lines))
+
+
+def _new_cells(change: Change, decimal_comma: bool) -> dict[str, str]:
+    numbers = {"occluded": change.grade, "hidden_share": change.hidden_share}
+    for roles, low, high in zip(AXES, (change.box or ())[:2], (change.box or ())[2:], strict=False):
+        numbers |= zip(roles, (low, high, (low + high) / 2, high - low), strict=True)
+    cells = {role: values.spelt(value) for role, value in numbers.items() if value is not None}
+    cells = {role: cell.replace(".", ",") if decimal_comma else cell for role, cell in cells.items()}
+    return cells | ({} if change.label is None else {"label": change.label})
 
 
 def has_only_boxes(path: Path, columns: Columns | None = None) -> bool:
-    return all(entry.box for entry, _ in _rows(path, columns, frames=True))
+    return all(entry.box for entry, _ in _rows(path, _table(path, columns, True), True))
 
 
-def _rows(path: Path, columns: Columns | None, frames: bool) -> list[tuple[Entry, dict[str, str]]]:
-    given, required = csv_columns.checked(columns), ("path",) if frames else ("path", "label")
+def lists_boxes(head: str) -> bool:
+    """By the header alone. The library's own tables of results are no labels."""
     try:
-        lines = io.StringIO(path.read_text(encoding="utf-8-sig")).readlines()
+        header = list(map(csv_columns.plain, _find_header(head.splitlines(), Path(), {}, ["path"])[2]))
+    except ValueError:
+        return False
+    return bool(csv_columns.box_by_name(header)) and "occludedfraction" not in header
+
+
+def _table(path: Path, columns: Columns | None, frames: bool) -> _Table:
+    given = csv_columns.checked(columns)
+    try:
+        lines = io.StringIO(path.read_bytes().decode("utf-8-sig"), newline="").readlines()
     except UnicodeDecodeError as error:
         raise ValueError(f'{path} is not UTF-8 text (at byte {error.start}). Save it as "CSV UTF-8".') from None
-    line, delimiter, header = _find_header(lines, path, given, required)
+    line, delimiter, header = _find_header(lines, path, given, _required(frames))
     rows = dict(_cells(lines, line, delimiter, len(header), path))
     located = csv_columns.locate(path, header, list(rows.values()), given, frames)
+    return _Table(lines, line, delimiter, header, rows, located)
+
+
+def _required(frames: bool) -> tuple[str, ...]:
+    return ("path",) if frames else ("path", "label")
+
+
+def _rows(path: Path, table: _Table, frames: bool) -> list[tuple[Entry, dict[str, str]]]:
+    rows, located, delimiter, required = table.rows, table.located, table.delimiter, _required(frames)
     if not rows:
         raise ValueError(f"{path} has a header but no rows.")
     by_role = {origin: _by_role(row, located, origin) for origin, row in rows.items()}
@@ -130,7 +202,7 @@ def _entry(cells: dict[str, str], folder: Path, delimiter: str, origin: str, req
     sides = [side for side in ("width", "height") if box and re.fullmatch(NUMBER, cells.get(side, ""))]
     width, height = (_number(x, cells[x], delimiter, origin) if x in sides else 0 for x in ("width", "height"))
     file = _file(folder, cells["path"].replace("\\", "/"))
-    return Entry(file, cells.get("label", ""), box, origin, stated_size(width, height, origin))
+    return Entry(file, cells.get("label", ""), box, origin, values.stated_size(width, height, origin))
 
 
 def _states_own_size(entry: Entry) -> bool:

@@ -1,198 +1,180 @@
-"""Finds the label files under a path, and tells their format, from the layouts that labelling tools export."""
+"""Finds the label files under a path. Each file there is read, is known to hold no labels, or is reported."""
 
-import contextlib
+import os
 import re
-from collections.abc import Iterator, Sequence
+import warnings
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import NamedTuple
 
 from keras_compnet._inputs.listing import visible_children
-from keras_compnet.data.formats import yolo
-from keras_compnet.data.formats.listed import read_text, rows_of
-from keras_compnet.data.formats.split_names import SPLITS, last_word, of_split, split_of
+from keras_compnet.data.formats import coco, csv_table, cvat, kitti, mot, voc, yolo, yolo_settings
+from keras_compnet.data.formats.listed import Layout
+from keras_compnet.data.formats.sniffing import LIST, NAMES, NOTE, SETTINGS, UNKNOWN, first_line, kind_of
 
-LABEL_FOLDERS = ("label_2", "labels", "Annotations", "annotations")
-_YAML, _HEAD = (".yaml", ".yml"), 4096
-
-
-class Layout(NamedTuple):
-    format: str
-    files: Sequence[Path]
-    root: Path  # a copy keeps each file's path below this
-    names: Path | None = None  # of YOLO's classes
-
-
-def find_layout(path: Path, split: str) -> Layout | None:
-    """None if `path` holds no label files for it. Where it holds several splits, `split` picks "train" or "test"."""
-    if path.is_dir():
-        return _of_folder(path, split)
-    if path.suffix.lower() in _YAML:
-        return _of_yaml(path, split)
-    if path.suffix.lower() == ".txt":
-        return _of_texts([path], path.parent)
-    kind = {".json": "coco", ".xml": "voc", ".csv": "csv", ".tsv": "csv"}.get(path.suffix.lower())
-    return Layout(kind, [path], path.parent) if kind else None
+FORMATS = {"coco": coco, "voc": voc, "yolo": yolo, "kitti": kitti, "mot": mot, "cvat": cvat, "csv": csv_table}
+LABEL_FOLDER = re.compile(r"labels?(_\d+)?|annotations?", re.I)
+# A folder with this file holds what the library wrote, and is no part of the data set around it.
+MARKER = ".keras-compnet-output"
+_SUFFIXES = {"coco": [".json"], "voc": [".xml"], "cvat": [".xml"], "csv": [".csv", ".tsv"]}
+_BY_SUFFIX = {".json": "coco", ".xml": "voc", ".csv": "csv", ".tsv": "csv"}
+_NO_LABELS = {"calib", "oxts", "planes", "seqmaps", "imagesets"}
+_COCO_TASKS = "captions_", "person_keypoints_", "panoptic_", "stuff_", "image_info_", "labels_"
+Inventory = Mapping[str, list[Path]]
 
 
-def _of_folder(folder: Path, split: str) -> Layout | None:
-    for settings in _files(folder, *_YAML):
-        if any(_split_entries(settings, one) for one in SPLITS) and (found := _of_yaml(settings, split)):
-            return found
-    children = _folders(folder)
-    for labels in (folder / name for name in LABEL_FOLDERS):
-        if labels in children and (found := _of_label_folder(labels, split)):
-            return found
-    if found := _of_label_folder(folder, split) if folder.name in LABEL_FOLDERS else _of_files(folder, False, split):
-        return found
-    # CVAT calls a set without splits "default", and FiftyOne keeps Darknet's files in "data".
-    whole = [one for one in children if one.name == "default" or (one.name == "data" and _names_near(folder))]
-    return next(filter(None, (_of_folder(part, split) for part in of_split(children, split) + whole)), None)
+def _walk(folder: Path, above: tuple[Path, ...] = ()) -> Iterator[Path]:
+    if (real := folder.resolve()) in above:  # a link back up the tree
+        return
+    for child in visible_children(folder):
+        if not child.is_dir():
+            yield child
+        elif not (child / MARKER).exists() and not (child / "pyvenv.cfg").exists():
+            yield from _walk(child, (*above, real))
 
 
-def _of_label_folder(folder: Path, split: str) -> Layout | None:
-    # "train" is also a vehicle, so folders are splits only if all of them are named so.
-    if (children := _folders(folder)) and all(split_of(one.name) for one in children):
-        return next(filter(None, (_of_files(part, True, split) for part in of_split(children, split))), None)
-    return _of_files(folder, True, split)
+def inventory(*folders: Path) -> Inventory:
+    """Their files at any depth, by kind."""
+    found = defaultdict(list)
+    for file in dict.fromkeys(file for folder in folders for file in _walk(folder)):
+        found[kind_of(file)].append(file)
+    # A YAML file may give its lists any name.
+    listed = {os.path.abspath(x) for one in found[SETTINGS] for x in yolo_settings.split_places(one).values() if x}
+    for file in [one for one in found[UNKNOWN] if os.path.abspath(one) in listed]:
+        found[UNKNOWN].remove(file)
+        found[LIST].append(file)
+    return found
 
 
-def _folders(folder: Path) -> list[Path]:
-    return [one for one in visible_children(folder) if one.is_dir()]
-
-
-def _files(folder: Path, *suffixes: str, deep: bool = False) -> list[Path]:
-    def walk(parent: Path) -> Iterator[Path]:
-        for child in visible_children(parent):
-            if child.suffix.lower() in suffixes and child.name not in yolo.NAME_LISTS:
-                yield child
-            elif deep and child.is_dir() and not child.is_symlink():
-                yield from walk(child)
-
-    return list(walk(folder))
-
-
-def _begins_with(path: Path, pattern: bytes) -> bool:
-    with path.open("rb") as stream:
-        return re.search(pattern, stream.read(_HEAD)) is not None
-
-
-def looks_like_labels(path: Path) -> bool:
-    """A glance, to tell a label file from whatever else lies among photos."""
-    if path.suffix.lower() == ".json":
-        return _begins_with(path, rb'"(images|annotations|categories|licenses)"\s*:\s*\[\s*[{\]]')
-    if path.suffix.lower() == ".xml":
-        return _begins_with(path, rb"<annotation")
-    if path.suffix.lower() == ".txt":
-        return _text_format(path) is not None
-    return path.suffix.lower() in _YAML and _begins_with(path, rb"names\s*:")
-
-
-def _of_files(folder: Path, deep: bool, split: str) -> Layout | None:
-    if found := list(filter(looks_like_labels, _files(folder, ".json"))):
-        return _of_coco_files(found, split)
-    if any(map(looks_like_labels, files := _files(folder, ".xml", deep=deep))):
-        files = _in_image_set(files, folder.absolute().parent / "ImageSets" / "Main", split)
-        return Layout("voc", files, folder) if files else None
-    return _of_texts(_files(folder, ".txt", deep=deep), folder)
-
-
-def _of_coco_files(files: list[Path], split: str) -> Layout | None:
-    # The official folder also has captions and keypoints.
-    files = [one for one in files if one.name.startswith("instances")] or files
-    if named := of_split(files, split):
-        chosen = [one for one in named if last_word(one) == last_word(named[0])]
-    else:
-        chosen = [one for one in files if not split_of(last_word(one))]
-    if len(chosen) > 1:
-        raise ValueError(
-            f"{files[0].parent} holds several COCO files. Pass one of them: {', '.join(map(str, chosen))}."
-        )
-    return Layout("coco", chosen, chosen[0].parent) if chosen else None
-
-
-def _in_image_set(files: list[Path], sets: Path, split: str) -> list[Path]:
-    """VOC keeps all labels in one folder, and lists each split's. A list such as "car_train" is for one class."""
-    if not (lists := [one for one in sets.glob("*.txt") if split_of(one.stem)]):
+def _of_format(found: Inventory, kind: str) -> list[Path]:
+    files, folders = found[kind], {file.parent for file in found[kind]}
+    if kind == "coco":
+        tasks = {file.parent for file in files if file.name.startswith("instances_")}
+        return [file for file in files if not (file.parent in tasks and file.name.startswith(_COCO_TASKS))]
+    if kind == "mot":
+        return [file for file in files if file.stem.lower() == "gt"] or files
+    if kind not in ("voc", "yolo", "kitti"):
         return files
-    names = {Path(" ".join(words)).name for one in of_split(lists, split)[:1] for _, words in rows_of(one)}
-    return [file for file in files if file.stem in names]
+
+    def among_labels(file: Path) -> bool:
+        return file.parent in folders or any(map(LABEL_FOLDER.fullmatch, file.absolute().parts[-3:-1]))
+
+    # These are empty, or their reader will say what is wrong with them.
+    suffixes = _SUFFIXES.get(kind, [".txt"])
+    others = (file for file in found[UNKNOWN] if file.suffix.lower() in suffixes)
+    return sorted([*files, *(file for file in others if among_labels(file) or _is_empty_frame(file))])
 
 
-def _is_number(word: str) -> bool:
-    with contextlib.suppress(ValueError):
-        return float(word) is not None
-    return False
+def _is_empty_frame(file: Path) -> bool:
+    return not first_line(file) and any(file.with_suffix(suffix).exists() for suffix in (".jpg", ".png"))
 
 
-def _text_format(path: Path) -> str | None:
-    """By the first row; an empty file could be either, and notes are neither."""
-    with path.open(encoding="utf-8-sig", errors="replace") as stream:
-        words = next(filter(None, map(str.split, stream)), [])
-    if len(words) < 5 or not all(map(_is_number, words[-4:])):
-        return None
-    return "kitti" if not _is_number(words[0]) or (len(words) in (15, 16) and float(words[-9]) > 3) else "yolo"
+def _unknown(found: Inventory, used: Sequence[Path] = ()) -> list[Path]:
+    rest = sorted(set(found[UNKNOWN]) - set(used))
+    return [file for file in rest if not _NO_LABELS & {part.lower() for part in file.parts[-3:-1]}]
 
 
-def _is_note(path: Path) -> bool:
-    named = re.fullmatch(r"(readme|licen[sc]e)(\..*)?", path.stem.lower()) or path.stem in sum(SPLITS.values(), ())
-    return bool(named) and _text_format(path) is None
+def _described(files: Sequence[Path]) -> str:
+    return f"{len(files)} file(s) in no known format, such as {files[0]}, which begins {first_line(files[0])[:60]!r}"
 
 
-def _of_texts(files: Sequence[Path], root: Path) -> Layout | None:
-    files = [one for one in files if not _is_note(one)]
-    if (kind := next(filter(None, map(_text_format, files)), None)) is None:
-        return None
-    return Layout(kind, files, root, _names_near(root) if kind == "yolo" else None)
+def _no_labels(path: Path, found: Inventory) -> ValueError:
+    unknown, cause = _unknown(found), "Pass the label file, or the folder that holds them."
+    tables = [file for file in found[NOTE] if file.suffix.lower() in _SUFFIXES["csv"]]
+    archives = [file for file in found[NOTE] if file.suffix.lower() in (".zip", ".tar", ".gz", ".tgz", ".7z")]
+    if unknown:
+        cause = f"It has {_described(unknown)}. Name the format with `format` or --label-format to learn what is wrong."
+    elif tables:
+        cause = f"If {tables[0]} lists the boxes, pass that file, with `columns` or --columns."
+    elif archives:
+        cause = f"Unpack {archives[0]} first."
+    return ValueError(f"Found no labels in {path} in any of the formats {', '.join(FORMATS)}. {cause}")
 
 
-def _names_near(folder: Path) -> Path | None:
-    for parent in [folder, *folder.absolute().parents[:2]]:
-        lists = [parent / name for name in (*yolo.NAME_LISTS, "data.yaml", "dataset.yaml", "data.yml")]
-        if found := next(filter(Path.is_file, lists), None):
-            return found
-    return None
+def _chosen(path: Path, found: Inventory, kind: str | None) -> tuple[str, list[Path]]:
+    present = [name for name in FORMATS if found[name]]
+    if kind is None and len(present) > 1:
+        listing = "; ".join(f"{len(found[name])} {name.upper()}, such as {found[name][0]}" for name in present)
+        raise ValueError(
+            f"{path} holds label files of several formats: {listing}. Choose one with `format` or --label-format."
+        )
+    if kind is None and not present:
+        raise _no_labels(path, found)
+    kind = kind or present[0]
+    if found[kind]:
+        files = _of_format(found, kind)
+    else:  # The user knows better, or will hear from the reader why not.
+        others = [file for name in present for file in found[name]] + _unknown(found) + found[NOTE] * (kind == "csv")
+        files = sorted(file for file in others if file.suffix.lower() in _SUFFIXES.get(kind, [".txt"]))
+    if not files:
+        raise ValueError(f"Found no {kind} labels in {path}." + f" It has labels of {present}." * bool(present))
+    if unknown := list(filter(first_line, _unknown(found, files))):
+        warnings.warn(f"Passed over {_described(unknown)}.", stacklevel=1)
+    return kind, files
 
 
-def _split_entries(path: Path, split: str) -> list[list[str]]:
-    """The folders or lists of images that a YAML file gives for each name of the split."""
-    settings = yolo.read_settings(path) if _begins_with(path, rb"(names|train)\s*:") else {}
-    entries = filter(None, map(settings.get, SPLITS[split] if "names" in settings else ()))
-    return [
-        [str(one).replace("\\", "/") for one in (entry if isinstance(entry, list) else [entry])] for entry in entries
-    ]
+def _lists(path: Path, found: Inventory) -> list[Path]:
+    """Lists of each split's frames. Of VOC's, those for detection."""
+    lists = found[LIST]
+    if LABEL_FOLDER.fullmatch(path.absolute().name) and (beside := path.absolute().with_name("ImageSets")).is_dir():
+        lists = lists + inventory(beside)[LIST]
+    lists = [one for one in lists if one.parent.name != "seqmaps"]
+    main = {one.parent.parent for one in lists if one.parent.name.lower() == "main"}
+    lists = [one for one in lists if one.parent.name.lower() == "main" or one.parent.parent not in main]
+    # One such as "car_train.txt" says of every frame whether it shows that class.
+    return [one for one in lists if not ("_" in one.stem and re.search(r"\s(-1|0|1)$", first_line(one)))]
 
 
-def _beside_images(path: Path) -> Path:
-    """Ultralytics' rule: the last `images` in a path becomes `labels`."""
-    parts = list(path.parts)
-    if "images" in parts:
-        parts[len(parts) - 1 - parts[::-1].index("images")] = "labels"
-    return Path(*parts)
+def _folders_of(settings: Path) -> list[Path]:
+    """Where the labels of a YAML file may be."""
+    places = [one for one in yolo_settings.split_places(settings).values() if one]
+    folders = [one.parent if one.is_file() else one for place in places for one in yolo_settings.label_places(place)]
+    outside = [one for one in folders if one.is_dir() and not one.absolute().is_relative_to(settings.absolute().parent)]
+    return (
+        outside
+        if outside and all(one in outside or not one.is_dir() for one in folders)
+        else [settings.parent, *outside]
+    )
 
 
-def _listed_labels(path: Path, entry: str) -> list[Path]:
-    # Roboflow's entries begin with a "../" too many, and `path` is often that of another machine.
-    base = yolo.read_settings(path).get("path")
-    places = [path.parent / str(base) / entry] * bool(base) + [
-        path.parent / x for x in (entry.removeprefix("../"), entry)
-    ]
-    if (place := next((one for one in places if _beside_images(one).exists()), None)) is None:
-        return []
-    if not place.is_file():
-        return _files(_beside_images(place), ".txt", deep=True)
-    # CVAT's lists begin each line with a "data/" that is not there.
-    lines = (line.strip().replace("\\", "/") for line in read_text(place).splitlines() if line.strip())
-    images = (place.parent / name for line in lines for name in {line, line.removeprefix("data/")})
-    return list(filter(Path.is_file, (_beside_images(one).with_suffix(".txt") for one in images)))
+def _common_folder(folder: Path, files: Sequence[Path]) -> Path:
+    common = os.path.commonpath([os.path.abspath(one) for one in (folder, *{file.parent for file in files})])
+    return folder if common == os.path.abspath(folder) else Path(common)
 
 
-def _of_yaml(path: Path, split: str) -> Layout | None:
-    for entries in _split_entries(path, split):
-        if files := [file for entry in entries for file in _listed_labels(path, entry)]:
-            return Layout("yolo", files, _common_folder(files), path)
-    found = _of_label_folder(path.parent / "labels", split) if (path.parent / "labels").is_dir() else None
-    return found and found._replace(names=path)
+def find_layout(path: Path, kind: str | None, class_names: Sequence[str] = ()) -> Layout:
+    """`kind` is the format, if the user has named it. `class_names` serve YOLO's numbers where no file names them."""
+    folder, settings = path if path.is_dir() else path.parent, path.suffix.lower() in yolo_settings.YAML
+    if path.is_dir() or settings:
+        found = inventory(*(_folders_of(path) if path.is_file() else [path]))
+        if path.is_dir() and not any(found[name] for name in FORMATS) and len(found[SETTINGS]) == 1:
+            found = inventory(path, *_folders_of(found[SETTINGS][0]))
+        kind, files = _chosen(path, found, kind or ("yolo" if path.is_file() and found["yolo"] else None))
+        lists = _lists(folder, found)
+    else:
+        found = defaultdict(list, {kind_of(path): [path]})
+        kind = kind or next((name for name in FORMATS if found[name]), _BY_SUFFIX.get(path.suffix.lower()))
+        if kind is None:
+            raise _no_labels(path, {UNKNOWN: [path], NOTE: []})
+        files, lists = [path], []
+    layout = Layout(kind, files, folder, lists)
+    if kind == "mot":
+        layout = layout._replace(companions=[one for file in files for one in mot.companions(file)])
+    elif kind == "yolo":
+        layout = _with_names(layout, path if settings and path.is_file() else None, found, class_names)
+    return layout._replace(root=_common_folder(folder, [*files, *layout.companions]))
 
 
-def _common_folder(files: Sequence[Path]) -> Path:
-    return next(one for one in files[0].parents if all(file.is_relative_to(one) for file in files))
+def _with_names(layout: Layout, settings: Path | None, found: Inventory, class_names: Sequence[str]) -> Layout:
+    yamls = [settings] if settings else found[SETTINGS]
+    named = [one for one in yamls if yolo_settings.read_names(one)]
+    if not (settings and named):
+        named = named + found[NAMES] or yolo_settings.names_above(layout.root)
+    names = yolo_settings.names_by_folder({file.parent for file in layout.files}, named)
+    given = {} if all(map(str.isdigit, class_names)) else {str(at): name for at, name in enumerate(class_names)}
+    companions = list(dict.fromkeys([*yamls, *named, *layout.companions]))
+    return layout._replace(
+        companions=companions,
+        names={folder: own or given for folder, own in names.items()},
+        keypoints=any("kpt_shape" in yolo_settings.read_settings(x) for x in companions if kind_of(x) == SETTINGS),
+    )

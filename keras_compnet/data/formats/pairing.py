@@ -2,28 +2,36 @@
 
 import functools
 import itertools
+import os
+import re
 from collections import defaultdict
 from collections.abc import Iterator
 from pathlib import Path, PurePosixPath
 
 from keras_compnet._inputs.class_order import composed
-from keras_compnet._inputs.listing import SUFFIXES, images_under
-from keras_compnet.data.formats.layouts import LABEL_FOLDERS, Layout
-from keras_compnet.data.formats.listed import ListedFrame
-from keras_compnet.data.formats.split_names import SPLITS, of_split, split_of
+from keras_compnet._inputs.listing import SUFFIXES, images_under, visible_children
+from keras_compnet.data.formats import mot
+from keras_compnet.data.formats.layouts import LABEL_FOLDER
+from keras_compnet.data.formats.listed import Layout, ListedFrame
+from keras_compnet.data.formats.split_names import TRAINVAL, split_in, split_of
 
-_IMAGE_FOLDERS = ("image_2", "images", "JPEGImages")
+IMAGE_FOLDER = re.compile(r"images?|image_0?2|jpegimages|imgs?", re.I)
+# Their pictures have the names of the frames.
+_NOT_FRAMES = re.compile(r"segment|mask|depth|semantic|instance|^image_0?[013]$|^(labels?|annotations?)$", re.I)
+
+
+def _image_folders(parent: Path) -> list[Path]:
+    return [one for one in visible_children(parent) if IMAGE_FOLDER.fullmatch(one.name)] if parent.is_dir() else []
 
 
 def _usual_folders(labels: Path, stem: str) -> Iterator[Path]:
     """Where tools put the images of the label files in `labels`. COCO's "instances_val2017" names its folder."""
     split, parts = stem.rpartition("_")[2], labels.absolute().parts
-    homes = [labels / name for name in (*_IMAGE_FOLDERS, "data")]
-    for at in reversed(range(len(parts))):
-        if parts[at] in LABEL_FOLDERS:
-            homes += [Path(*parts[:at], name, *parts[at + 1 :]) for name in (*_IMAGE_FOLDERS, "")]
-            break
-    for home in (labels, *homes):
+    homes = [labels, *_image_folders(labels), labels / "data"]
+    if found := [at for at, part in enumerate(parts) if LABEL_FOLDER.fullmatch(part)]:
+        parent, below = Path(*parts[: found[-1]]), Path(*parts[found[-1] + 1 :])
+        homes += [one / below for one in (*_image_folders(parent), parent)]
+    for home in homes:
         yield from (home / split, home)
 
 
@@ -34,41 +42,55 @@ class Pairing:
         self.layout, self.images = layout, images
         self.folders, self.index = functools.cache(self._folders), functools.cache(self._index)
 
-    def _folders(self, labels: Path) -> list[Path]:
-        if self.images is not None:
-            return [one for one in (self.images / labels.relative_to(self.layout.root), self.images) if one.is_dir()]
-        stem = self.layout.files[0].stem if self.layout.format == "coco" else ""
-        return [one for one in dict.fromkeys(_usual_folders(labels, stem)) if one.is_dir()]
+    def _folders(self, labels: Path, stem: str) -> list[Path]:
+        if self.images is None:
+            folders = list(_usual_folders(labels, stem))
+        else:
+            # It may be laid out as the labels are, or be the data set that these are a copy of.
+            below = Path(os.path.relpath(labels, self.layout.root))
+            inner = [part for part in below.parts if not LABEL_FOLDER.fullmatch(part)]
+            guesses = [*_usual_folders(self.images / below, stem), self.images.joinpath(*inner), self.images]
+            folders = [one for one in guesses if one.absolute().is_relative_to(self.images.absolute())]
+        return [one for one in dict.fromkeys(folders) if one.is_dir()]
 
     def _index(self, folder: Path, deep: bool) -> dict[str, list[Path]]:
-        """Images by name and by stem."""
+        """Images by name and by stem, in lower case."""
         found = defaultdict(list)
         for path in images_under(folder) if deep else (x for x in folder.iterdir() if x.suffix.lower() in SUFFIXES):
-            for key in {composed(path.name), composed(path.stem)}:
+            for key in {composed(path.name).lower(), composed(path.stem).lower()}:
                 found[key].append(path)
         return found
 
     def __call__(self, frame: ListedFrame) -> Path:
-        folders = self.folders(frame.source.parent)
+        labels = mot.sequence_of(frame.source) if self.layout.format == "mot" else frame.source.parent
+        folders = self.folders(labels, frame.source.stem * (self.layout.format == "coco"))
         names = [PurePosixPath(composed(name.replace("\\", "/"))) for name in frame.names]
         # Deep, since the file may give a path of the machine that it was made on.
         for deep, name, folder in itertools.product((False, True), names, folders):
             if not deep and (folder / name).is_file():
                 return folder / name
-            found = [one for one in self.index(folder, deep).get(name.name, []) if self._may_be(one, folder, name)]
-            if len(found) > 1 and len(stated := [one for one in found if one.name == names[-1].name]) != 1:
+            near = folder / name.parent if not deep and (folder / name.parent).is_dir() else folder
+            found = self.index(near, deep).get(name.name.lower(), [])
+            found = [one for one in found if near != folder or self._may_be(one, folder, name, frame)]
+            for keep in (lambda x: composed(x.stem) in (name.name, name.stem), lambda x: x.name == names[-1].name):  # noqa: B023
+                found = list(filter(keep, found)) or found
+            if len(found) > 1:
                 raise ValueError(f"{frame.source}: {str(name)!r} could be {found[0]} or {found[1]}. Rename one.")
             if found:
-                return stated[0] if len(found) > 1 else found[0]
+                return found[0]
         raise FileNotFoundError(
             f"{frame.source}: found no image {frame.names[-1]!r} in {[str(one) for one in folders]}. Name the frames' "
-            "folder with `images` or --frames."
+            "folder with `images` or --frames." + " A video must be saved as images." * bool(frame.video)
         )
 
-    def _may_be(self, path: Path, folder: Path, name: PurePosixPath) -> bool:
-        """A namesake from another camera or another split is not the image."""
+    def _may_be(self, path: Path, folder: Path, name: PurePosixPath, frame: ListedFrame) -> bool:
+        """A namesake from another camera or another split is not the image, and neither is its mask."""
         below = [composed(part) for part in path.relative_to(folder).parts[:-1]]
         if any(ours != theirs for ours, theirs in zip(below[::-1], name.parts[-2::-1], strict=False)):
             return False
-        own = {split for split in SPLITS if of_split([self.layout.files[0], self.layout.root], split)}
-        return not own or all(split_of(part) in (None, *own) for part in below)
+        if any(_NOT_FRAMES.search(part) and part not in name.parts for part in below):
+            return False
+        stem = frame.source.stem * (self.layout.format == "coco")
+        own = split_in(*filter(split_of, frame.source.absolute().parts[-3:-1]), stem)
+        held_out = {split in ("valid", "test") for split in (own, *map(split_of, below)) if split not in ("", TRAINVAL)}
+        return not own or len(held_out) < 2

@@ -1,4 +1,4 @@
-"""Masks as label files hold them: polygons, or COCO's run lengths."""
+"""Masks as label files hold them: polygons, or COCO's or CVAT's run lengths."""
 
 from collections.abc import Sequence
 
@@ -6,7 +6,9 @@ import numpy as np
 from pycocotools import mask as rle
 
 from keras_compnet._inputs.image_files import MAX_PIXELS
-from keras_compnet.data.formats.listed import Segmentation, numbers
+from keras_compnet.data.formats.listed import Brush, Segmentation
+from keras_compnet.data.formats.values import numbers
+from keras_compnet.structures import geometry
 
 
 def polygons(outlines: Sequence[Sequence], origin: str) -> Segmentation | None:
@@ -35,8 +37,19 @@ def of_coco(value: object, origin: str) -> Segmentation | None:
     )
 
 
+def brush(runs: Sequence[str], window: tuple[int, int, int, int], origin: str) -> Brush:
+    lengths, (width, height) = np.array(numbers(runs, "a mask's run lengths", origin), int), window[2:]
+    if min(lengths.min(), width, height) < 0 or not lengths.sum() == width * height <= MAX_PIXELS:
+        raise ValueError(f"{origin}: the mask's run lengths do not add up to its size, {width}x{height}.")
+    return Brush(lengths, window)
+
+
 def decoded(segmentation: Segmentation, units: np.ndarray, size: np.ndarray) -> np.ndarray:
     """Polygons in an image of `units` across and down are drawn at `size`. Run lengths have a size of their own."""
+    if isinstance(segmentation, Brush):
+        left, top, width, height = segmentation.window
+        inside = np.repeat(np.arange(len(segmentation.runs)) % 2 > 0, segmentation.runs).reshape(height, width)
+        return geometry.crop(inside, np.r_[0, 0, units] - (left, top, left, top), size[::-1].astype(int).tolist()) > 0.5
     if isinstance(segmentation, list):
         # The rasterizer's memory grows with the length of a line.
         points = [(np.clip(one / units, -1, 2) * size).ravel().tolist() for one in segmentation]

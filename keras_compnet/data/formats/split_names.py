@@ -1,38 +1,35 @@
-"""Which folders and files are a data set's training split, and which its test split."""
+"""Which names of folders, files and keys stand for a split."""
 
 import re
-from collections.abc import Sequence
-from pathlib import Path
 
-# In order of preference: a validation set stands in for a missing test set.
-SPLITS = {"train": ("train", "training", "trainval"), "test": ("test", "testing", "val", "valid", "validation")}
-
-
-def _word(name: str) -> str:
-    """Names such as "Train", "train2017" and CVAT's "obj_train_data" are all "train"."""
-    return re.sub(r"^obj_|_data$|\d+$", "", name.lower())
-
-
-def split_of(name: str) -> str | None:
-    return next((split for split, words in SPLITS.items() if _word(name) in words), None)
+SPLITS = "train", "valid", "test"
+# The training and the validation frames together. They are for training, unless another split claims them.
+TRAINVAL = "trainval"
+_WORDS = {
+    TRAINVAL: r"train(ing)?val(id|idation)?",
+    "train": r"train(ing)?",
+    "valid": r"val(id|idate|idation)?|eval(uation)?|dev",
+    "test": r"test(ing|s)?|h[eo]ldout",
+}
+_FILLERS = {"obj", "set", "data", "path", "dir", "images", "labels", "list", "split"}
 
 
-def split_named_in(name: str) -> str | None:
-    """The split that any word of a name stands for, as in "seg_train", "TestSet" or "valdata"."""
-    for word in re.findall(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])", name):
-        if found := re.fullmatch(r"(train|test|e?val|dev)(ing|val|id|idation|uation)?(set|data)?", word.lower()):
-            return found[1]
-    return None
+def _words(name: str) -> list[str]:
+    joined = re.sub(r"(?i)(?<=train)[\W_](?=val)|(?<=h[eo]ld)[\W_](?=out)", "", name)
+    joined = re.sub(r"(?i)trainval|h[eo]ldout", lambda found: f" {found[0].lower()}", joined)
+    return [word.lower() for word in re.findall(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])", joined)]
 
 
-def last_word(path: Path) -> str:
-    return _word(_word(path.stem).rpartition("_")[2])
+def _split(word: str) -> str:
+    return next((split for split, pattern in _WORDS.items() if re.fullmatch(f"({pattern})(set|data)?", word)), "")
 
 
-def of_split(paths: Sequence[Path], split: str) -> list[Path]:
-    """Those whose names end in a word for it, the preferred first."""
-    return [path for wanted in SPLITS[split] for path in paths if last_word(path) == wanted]
+def split_of(name: str) -> str:
+    """The split that a whole name stands for, as "Train", "val2017" and CVAT's "obj_train_data" do."""
+    words = [word for word in _words(name) if word not in _FILLERS]
+    return _split(words[0]) if len(words) == 1 else ""
 
 
-def other_split(split: str) -> str:
-    return "train" if split == "test" else "test"
+def split_in(*names: str) -> str:
+    """The split that any word stands for, as in "instances_val2017" or "TestSet". A later name or word wins."""
+    return next(filter(None, (_split(word) for name in names[::-1] for word in _words(name)[::-1])), "")

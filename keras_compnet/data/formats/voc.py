@@ -1,53 +1,65 @@
-"""Pascal VOC XML, a file for each frame."""
+"""Pascal VOC XML, a file for each frame. CVAT adds <attributes>."""
 
-import codecs
 from collections.abc import Mapping
 from pathlib import Path
-from xml.etree import ElementTree
+from xml.etree.ElementTree import Element
 
-from keras_compnet.data.formats.listed import ListedBox, ListedFrame, corners, flag, stated_size
+from keras_compnet.data.formats import values, xml_files
+from keras_compnet.data.formats.listed import Change, Layout, ListedBox, ListedFrame
+from keras_compnet.data.formats.xml_files import children, text
 
-
-def _load(path: Path) -> ElementTree.Element:
-    parser = ElementTree.XMLParser(target=ElementTree.TreeBuilder(insert_comments=True, insert_pis=True))
-    try:
-        root = ElementTree.fromstring(path.read_bytes().removeprefix(codecs.BOM_UTF8).lstrip(), parser)
-    except (ElementTree.ParseError, ValueError, LookupError) as error:
-        raise ValueError(f"{path} is not well-formed XML: {error}.") from None
-    if root.tag != "annotation":
-        raise ValueError(f"{path} is not Pascal VOC: its root is <{root.tag}>, not <annotation>. Export it as VOC.")
-    return root
+_EDGES = [f"bndbox/{edge}" for edge in ("xmin", "ymin", "xmax", "ymax")]
 
 
-def _text(parent: ElementTree.Element, tag: str) -> str:
-    return (parent.findtext(tag) or "").strip()
+def _load(path: Path) -> tuple[Element, list[Element]]:
+    root = xml_files.load(path, "annotation", "Pascal VOC")
+    return root, [one for one in root.iter() if xml_files.tag_of(one) == "object"]
 
 
-def _box(element: ElementTree.Element, place: int, origin: str) -> ListedBox:
+def _fields(element: Element, name: str) -> list[Element]:
+    attributes = (one for one in children(element, "attributes/attribute") if text(one, "name").lower() == name)
+    return children(element, name) + [value for one in attributes for value in children(one, "value")]
+
+
+def _box(element: Element, place: int, origin: str) -> ListedBox:
+    def field(name: str) -> str | None:
+        return next((one.text for one in _fields(element, name)), None)
+
     # Direct children alone: a <part>, such as a hand, has a name and a box of its own.
-    tags = ["name", *(f"bndbox/{edge}" for edge in ("xmin", "ymin", "xmax", "ymax"))]
-    if missing := [tag for tag in tags if not _text(element, tag)]:
+    if missing := [tag for tag in ("name", *_EDGES) if not text(element, tag)]:
         raise ValueError(f"{origin}: it lacks {missing}.")
-    label, *edges = (_text(element, tag) for tag in tags)
-    grade, difficult = (flag(_text(element, tag), tag, origin) for tag in ("occluded", "difficult"))
-    return ListedBox(str(place), label, corners(edges, origin), grade, "ignore" * (difficult > 0), place)
+    if len(children(element, "bndbox")) > 1:
+        raise ValueError(f"{origin}: it has several <bndbox>. Give each an <object> of its own.")
+    angle = values.angle(field("rotation"), origin)
+    box = values.around_turned(values.corners([text(element, tag) for tag in _EDGES], origin), angle)
+    ignored = "ignore" * (values.flag(field("difficult"), "difficult", origin) > 0)
+    facts = text(element, "name"), box, values.grade(field("occluded"), origin), ignored, place
+    return ListedBox(str(place), *facts, track=values.track(field("track_id")), derived=bool(angle))
 
 
-def read(path: Path) -> list[ListedFrame]:
-    root = _load(path)
-    boxes = [_box(one, place, f"{path}, object {place + 1}") for place, one in enumerate(root.findall("object"))]
-    size = stated_size(_text(root, "size/width"), _text(root, "size/height"), str(path))
+def read(path: Path, layout: Layout) -> list[ListedFrame]:
+    root, objects = _load(path)
+    boxes = [_box(one, place, f"{path}, object {place + 1}") for place, one in enumerate(objects)]
+    size = values.stated_size(text(root, "size/width"), text(root, "size/height"), str(path))
     # <filename> goes stale when files are renamed, so the label file's own name comes first.
-    return [ListedFrame(path, (path.stem, _text(root, "filename") or path.stem), boxes, size)]
+    return [ListedFrame(path, (path.stem, text(root, "filename") or path.stem), boxes, size)]
 
 
-def regraded(path: Path, grades: Mapping[int, int]) -> bytes:
-    root = _load(path)
-    objects = root.findall("object")
-    for place, grade in grades.items():
-        if (field := objects[place].find("occluded")) is None:
-            field = ElementTree.Element("occluded")
-            field.tail = objects[place].text  # the indentation
-            objects[place].insert(1, field)
-        field.text = str(int(grade > 0))
-    return ElementTree.tostring(root, "utf-8") + b"\n"
+def rewritten(path: Path, layout: Layout, changes: Mapping[int, Change]) -> bytes:
+    root, objects = _load(path)
+    finer = any(values.grade(one.text, str(path)) > 1 for element in objects for one in _fields(element, "occluded"))
+    for place, change in changes.items():
+        element, new = objects[place], dict[str, str]()
+        if change.grade is not None:
+            new["occluded"] = str(change.grade if finer else int(change.grade > 0))
+        if change.hidden_share is not None:
+            new["hidden_share"] = values.spelt(change.hidden_share, 3)
+        if change.label is not None:
+            new["name"] = change.label
+        if change.box is not None:
+            # VOC's own readers take whole numbers only.
+            whole = all(text(element, tag).lstrip("-").isdecimal() for tag in _EDGES)
+            new |= zip(_EDGES, (str(round(x)) if whole else values.spelt(x) for x in change.box), strict=True)
+        for name, value in new.items():
+            (_fields(element, name) or [xml_files.added(element, name, 1)])[0].text = value
+    return xml_files.encoded(root)

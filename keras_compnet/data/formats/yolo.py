@@ -1,64 +1,71 @@
-"""YOLO's text files, a file for each frame, and the `data.yaml` that may name their classes and folders."""
+"""YOLO's text files, a file for each frame."""
 
 from collections.abc import Mapping
 from pathlib import Path
 
-import yaml
+from keras_compnet.data.formats import segmentations, values
+from keras_compnet.data.formats.listed import Change, Layout, ListedBox, ListedFrame
+from keras_compnet.data.formats.text_files import class_number, rows_of, with_cells
 
-from keras_compnet.data.formats import segmentations
-from keras_compnet.data.formats.listed import ListedBox, ListedFrame, corners, numbers, read_text, rows_of
-
-NAME_LISTS = ("classes.txt", "obj.names", "classes.names", "_darknet.labels")
 # Boxes may reach out of the frame, but not by this many of its sides.
 _FARTHEST = 3
 
 
-def read_settings(path: Path) -> dict:
-    try:
-        # Everything as text: a class called "no" or "007" keeps its name.
-        settings = yaml.load(read_text(path), yaml.BaseLoader)
-    except yaml.YAMLError as error:
-        raise ValueError(f"{path} is not YAML: {error}") from None
-    return settings if isinstance(settings, dict) else {}
+def _has_keypoints(row: list[float]) -> bool:
+    """Each has a third value that says whether it is seen."""
+    return len(row) >= 10 and len(row) % 3 == 1 and set(row[6::3]) <= {0, 1, 2}
 
 
-def read_names(path: Path) -> dict[str, str]:
-    """Each class's name by its number, from a YAML file or a list with a name on each line."""
-    if path.name in NAME_LISTS:
-        names = [" ".join(words) for _, words in rows_of(path)]
-    elif not isinstance(names := read_settings(path).get("names", []), list | dict):
-        raise ValueError(f"{path}: `names` must list the classes. Received: names={str(names)[:80]!r}")
-    return {str(key): str(name) for key, name in (names.items() if isinstance(names, dict) else enumerate(names))}
-
-
-def has_keypoints(path: Path) -> bool:
-    return path.name not in NAME_LISTS and "kpt_shape" in read_settings(path)
-
-
-def _box(index: int, words: list[str], names: Mapping[str, str], origin: str) -> ListedBox:
-    number, *values = numbers(words, "a YOLO row's values", origin)
+def _box(index: int, place: int, words: list[str], names: Mapping[str, str], origin: str) -> ListedBox:
+    number, *row = values.numbers(words, "a YOLO row's values", origin)
     outline = None
-    if len(values) in (4, 5):  # the fifth is a detector's score
-        x, y, width, height = values[:4]
+    if len(row) in (4, 5):  # the fifth is a detector's score
+        x, y, width, height = row[:4]
         edges = [x - width / 2, y - height / 2, x + width / 2, y + height / 2]
-    elif len(values) >= 6 and len(values) % 2 == 0 and max(values) < 1.9:
-        edges = [min(values[::2]), min(values[1::2]), max(values[::2]), max(values[1::2])]
-        outline = segmentations.polygons([values], origin)
+    elif len(row) >= 6 and len(row) % 2 == 0 and max(row) < 1.9 and not _has_keypoints(row):
+        edges = [min(row[::2]), min(row[1::2]), max(row[::2]), max(row[1::2])]
+        outline = segmentations.polygons([row], origin)
     else:
         raise ValueError(
-            f"{origin}: a YOLO row is a class and then x, y, width and height, or a polygon's points, in shares of the "
-            f"image's sides. Keypoints need `kpt_shape` in data.yaml. Received: {len(words)} values"
+            f"{origin}: a YOLO row is a class and then x, y, width and height, with or without a score and a track, or "
+            "a polygon's points, in shares of the image's sides. Keypoints need `kpt_shape` in data.yaml. "
+            f"Received: {len(words)} values"
         )
     if max(map(abs, edges)) > _FARTHEST:
-        raise ValueError(f"{origin}: YOLO's values are shares of the image's sides, not pixels. Received: {values[:4]}")
+        raise ValueError(f"{origin}: YOLO's values are shares of the image's sides, not pixels. Received: {row[:4]}")
     key = str(int(number))
     if number < 0 or number % 1 or (names and key not in names):
         known = f" among {list(names)[:20]}. The names must be those of all classes, in order" * bool(names)
         raise ValueError(f"{origin}: {words[0]} is not a class number{known}.")
-    return ListedBox(str(index), names.get(key, key), corners(edges, origin), segmentation=outline)
+    box = values.corners(edges, origin)
+    return ListedBox(str(index), names.get(key, key), box, place=place, segmentation=outline, derived=len(row) > 5)
 
 
-def read(path: Path, names: Mapping[str, str], keypoints: bool) -> list[ListedFrame]:
-    rows = enumerate((place, words[:5] if keypoints else words) for place, words in rows_of(path))
-    boxes = [_box(index, words, names, f"{path}, line {place + 1}") for index, (place, words) in rows]
+def _tracks(rows: list[list[str]]) -> list[int]:
+    """A tracker ends every row with an id of its own, after the box or its score. Six values are else a triangle."""
+    ids = [values.whole_number(words[-1]) for words in rows if len(words) in (6, 7)]
+    if len(ids) < len(rows) or None in ids or len(set(ids)) < len(ids):
+        return []
+    return list(map(values.track, ids)) if all(x[-1].isdecimal() or float(x[-1]) > 1 for x in rows) else []
+
+
+def read(path: Path, layout: Layout) -> list[ListedFrame]:
+    rows, boxes = rows_of(path), list[ListedBox]()
+    tracks = [] if layout.keypoints else _tracks([words for _, words in rows])
+    for index, (place, words) in enumerate(rows):
+        words = words[:5] if layout.keypoints or tracks else words
+        box = _box(index, place, words, layout.names[path.parent], f"{path}, line {place + 1}")
+        boxes.append(box._replace(track=tracks[index]) if tracks else box)
     return [ListedFrame(path, (path.stem,), boxes, in_shares=True)]
+
+
+def rewritten(path: Path, layout: Layout, changes: Mapping[int, Change]) -> bytes:
+    def cells(old: list[str], change: Change) -> dict[int, str]:
+        new = {} if change.label is None else {0: class_number(layout.names[path.parent], change.label, path)}
+        if change.box is not None:
+            left, top, right, bottom = change.box
+            row = (left + right) / 2, (top + bottom) / 2, right - left, bottom - top
+            new |= {at: values.spelt(value, 6) for at, value in enumerate(row, 1)}
+        return new
+
+    return with_cells(path, changes, cells)

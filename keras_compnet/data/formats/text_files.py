@@ -1,0 +1,59 @@
+"""Label files with a row on each line."""
+
+import codecs
+import re
+from collections.abc import Callable, Mapping
+from pathlib import Path
+
+from keras_compnet.data.formats.listed import Change
+
+
+def read_text(path: Path) -> str:
+    """With its own line endings, so that a copy can keep them."""
+    try:
+        return path.read_bytes().decode("utf-8-sig")
+    except UnicodeDecodeError as error:
+        raise ValueError(f"{path} is not UTF-8 text (at byte {error.start}). Save it as UTF-8.") from None
+
+
+def encoded_like(path: Path, text: str) -> bytes:
+    """With a byte-order mark if `path` has one."""
+    with path.open("rb") as stream:
+        return text.encode("utf-8-sig" if stream.read(3) == codecs.BOM_UTF8 else "utf-8")
+
+
+def rows_of(path: Path, cell: str = r"\S+") -> list[tuple[int, list[str]]]:
+    """Each line that is not blank: its index and its cells."""
+    rows = ((place, re.findall(cell, line)) for place, line in enumerate(read_text(path).splitlines()))
+    return [row for row in rows if row[1]]
+
+
+def with_cells(
+    path: Path, changes: Mapping[int, Change], new: Callable[[list[str], Change], Mapping[int, str]], cell: str = r"\S+"
+) -> bytes:
+    """The file with the cells that `new` gives for each changed line, and all other bytes as they are."""
+    lines = read_text(path).splitlines(keepends=True)
+    for place, change in changes.items():
+        pieces = re.split(f"({cell})", lines[place])
+        for column, text in new(pieces[1::2], change).items():
+            pieces[2 * column + 1] = text
+        lines[place] = "".join(pieces)
+    return encoded_like(path, "".join(lines))
+
+
+def names_by_line(path: Path, first: int = 0) -> dict[str, str]:
+    """Classes by their numbers, from a file with a name on each line."""
+    lines = [" ".join(line.split()) for line in read_text(path).rstrip().splitlines()]
+    if "" in lines:
+        raise ValueError(
+            f"{path}, line {lines.index('') + 1} is blank, and tools differ on whether that takes a class number. "
+            "Remove the line, or write a name there."
+        )
+    return {str(number): name for number, name in enumerate(lines, first)}
+
+
+def class_number(names: Mapping[str, str], label: str, path: Path) -> str:
+    numbers = {name: number for number, name in reversed(list(names.items()))}
+    if label not in numbers and (names or not label.isdecimal()):
+        raise ValueError(f"{path} has no class number for {label!r}. Its classes are {list(numbers)[:20]}.")
+    return numbers.get(label, label)

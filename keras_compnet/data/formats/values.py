@@ -1,0 +1,101 @@
+"""Numbers, boxes, flags and grades, as label files spell them."""
+
+import math
+import re
+import zlib
+from collections.abc import Sequence
+
+from keras_compnet._inputs.image_files import Box
+from keras_compnet.structures.frames import UNGRADED, UNTRACKED
+
+_FLAGS = {"true": 1, "yes": 1, "y": 1, "false": 0, "no": 0, "n": 0}
+_MISSING = dict.fromkeys(("", "unspecified", "nan", "na", "n/a", "null", "__undefined__"), UNGRADED)
+_GRADE_WORDS = {
+    word: grade
+    for grade, words in enumerate(
+        ["none,visible,fully visible", "partial,partly,partially,occluded", "largely,heavy,heavily", "unknown"]
+    )
+    for word in words.split(",")
+}
+
+
+def numbers(values: Sequence, what: str, origin: str) -> list[float]:
+    try:
+        found = [float(value) for value in values]
+    except (TypeError, ValueError, OverflowError):
+        found = [math.nan]
+    if not all(abs(value) < 1e9 for value in found):
+        raise ValueError(f"{origin}: {what} must be finite numbers, with decimal points. Received: {str(values)[:100]}")
+    return found
+
+
+def whole_number(value: object) -> int | None:
+    """Spreadsheets and pandas write 2 as 2.0, 2,00 or 2.000e+00."""
+    found = re.fullmatch(r"([+-]?\d{1,15})(?:\.0*|,0{1,2})?(?:[eE][+-]?0+)?", str(value).strip())
+    return int(found[1]) if found else None
+
+
+def count(value: object, name: str, origin: str) -> int:
+    [number] = numbers([value], name, origin)
+    if number < 0 or number % 1:
+        raise ValueError(f"{origin}: {name} must be a whole number from 0 up. Received: {value!r}")
+    return int(number)
+
+
+def corners(values: Sequence, origin: str) -> Box:
+    left, top, right, bottom = numbers(values, "a box's edges", origin)
+    if right < left or bottom < top:
+        raise ValueError(f"{origin}: a box has a negative width or height. Received: {(left, top, right, bottom)}")
+    return left, top, right, bottom
+
+
+def angle(degrees: object, origin: str) -> float:
+    return math.radians(numbers([degrees or 0], "`rotation`", origin)[0] % 180)
+
+
+def around_turned(box: Box, radians: float) -> Box:
+    """CVAT turns a box about its centre."""
+    left, top, right, bottom = box
+    width, height, cosine, sine = right - left, bottom - top, abs(math.cos(radians)), abs(math.sin(radians))
+    wider, taller = (cosine * width + sine * height - width) / 2, (sine * width + cosine * height - height) / 2
+    return left - wider, top - taller, right + wider, bottom + taller
+
+
+def stated_size(width: object, height: object, origin: str) -> tuple[float, float] | None:
+    """Some tools write zeros when they have not looked."""
+    sides = numbers([width or 0, height or 0], "the image's width and height", origin)
+    return (sides[0], sides[1]) if min(sides) > 0 else None
+
+
+def _text(value: object) -> str:
+    return "" if value is None else str(value).strip().lower()
+
+
+def flag(value: object, name: str, origin: str) -> int:
+    """1, 0, or `UNGRADED` if there is no value."""
+    found = (_FLAGS | _MISSING).get(_text(value), whole_number(value))
+    if found not in (UNGRADED, 0, 1):
+        raise ValueError(f"{origin}: `{name}` must be 0, 1, true or false. Received: {name}={str(value)[:40]!r}")
+    return found
+
+
+def grade(value: object, origin: str, remedy: str = "") -> int:
+    text = re.sub(r"[ _-]occluded$", "", _text(value))
+    found = (_FLAGS | _MISSING | _GRADE_WORDS | {"not": 0}).get(text, whole_number(value))
+    if found is None or not UNGRADED <= found <= 3:
+        raise ValueError(
+            f"{origin}: the occlusion grade must be 0, 1, 2, 3 or -1; true or false; or none, partly, largely or "
+            f"unknown. {remedy}Received: {str(value)[:40]!r}"
+        )
+    return found
+
+
+def track(value: object) -> int:
+    """Some tools name tracks by a text."""
+    if (number := whole_number(value)) is not None:
+        return max(number, UNTRACKED)
+    return UNTRACKED if _text(value) in _MISSING else zlib.crc32(ascii(value).encode())
+
+
+def spelt(number: float, digits: int = 2) -> str:
+    return f"{number:.{digits}f}".rstrip("0").rstrip(".")

@@ -1,0 +1,43 @@
+"""What VOC's and CVAT's XML share. Tags are matched in any letter case and namespace."""
+
+import codecs
+from pathlib import Path
+from xml.etree import ElementTree
+from xml.etree.ElementTree import Element
+
+
+def tag_of(element: Element) -> str:
+    return element.tag.rpartition("}")[2].lower() if isinstance(element.tag, str) else ""
+
+
+def load(path: Path, root_tag: str, format_name: str) -> Element:
+    parser = ElementTree.XMLParser(target=ElementTree.TreeBuilder(insert_comments=True, insert_pis=True))
+    try:
+        root = ElementTree.fromstring(path.read_bytes().removeprefix(codecs.BOM_UTF8).lstrip(), parser)
+    except (ElementTree.ParseError, ValueError, LookupError) as error:
+        raise ValueError(f"{path} is not well-formed XML: {error}.") from None
+    if tag_of(root) != root_tag:
+        raise ValueError(f"{path} is not {format_name}: its root is <{root.tag}>, not <{root_tag}>.")
+    return root
+
+
+def children(parent: Element, route: str) -> list[Element]:
+    found = [parent]
+    for tag in route.split("/"):
+        found = [child for one in found for child in one if tag_of(child) == tag]
+    return found
+
+
+def text(parent: Element, route: str) -> str:
+    return next(((one.text or "").strip() for one in children(parent, route)), "")
+
+
+def added(parent: Element, tag: str, place: int, **attributes: str) -> Element:
+    element = Element(tag, attributes)
+    element.tail = parent.text  # the indentation
+    parent.insert(place, element)
+    return element
+
+
+def encoded(root: Element) -> bytes:
+    return ElementTree.tostring(root, "utf-8") + b"\n"

@@ -1,0 +1,118 @@
+"""Writes changes into a copy of the label files."""
+
+import functools
+import os
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+
+import numpy as np
+
+from keras_compnet._core.types import AnyPath
+from keras_compnet.data.annotations import Annotations
+from keras_compnet.data.formats import segmentations
+from keras_compnet.data.formats.layouts import FORMATS, MARKER
+from keras_compnet.data.formats.listed import Change, ListedFrame
+from keras_compnet.data.frames import Placement, decode_placed
+from keras_compnet.saving.files import replacing
+
+# For each label file, by the places of its entries, and in its own coordinates.
+Edits = Mapping[Path, Mapping[int, Change]]
+
+
+def check_apart(annotations: Annotations, path: Path) -> None:
+    layout, place = annotations.layout, path.resolve()
+    if any(one.resolve().is_relative_to(place) for one in (*layout.files, *layout.companions)):
+        raise ValueError(f"{path} would replace or mix with the labels that were read. Choose another place.")
+
+
+def copies_of(annotations: Annotations, path: Path) -> dict[Path, Path]:
+    """Where each file's copy goes. It refuses a `path` that would replace one of them."""
+    check_apart(annotations, path)
+    layout = annotations.layout
+    if len(layout.files) == 1 and path.suffix.lower() == layout.files[0].suffix.lower() and not path.is_dir():
+        return {layout.files[0]: path}
+    if path.is_file() or path.suffix.lower() in (".json", ".xml", ".txt", ".yaml", ".csv"):
+        raise ValueError(f"A copy of {len(layout.files)} {layout.format} file(s) needs a folder. Received: {path}")
+    copies = {file: path / os.path.relpath(file, layout.root) for file in (*layout.files, *layout.companions)}
+    if {one.resolve() for one in copies} & {one.resolve() for one in copies.values()}:  # by a link
+        raise ValueError(f"{path} would replace the labels that were read. Choose another place.")
+    return copies
+
+
+def set_apart(annotations: Annotations, path: Path, partial: Path) -> None:
+    """A copy inside the data set would be read as more of its labels."""
+    if partial.is_dir() and path.resolve().is_relative_to(annotations.layout.root.resolve()):
+        (partial / MARKER).touch()
+
+
+def _is_as_stored(change: Change, listed: ListedFrame) -> bool:
+    masks = filter(None, (change.visible_mask, change.amodal_mask))
+    return change.box is None and all(listed.size in (None, tuple(mask["size"][::-1])) for mask in masks)
+
+
+def _stored(change: Change, placement: Placement) -> Change:
+    def mask(runs: dict | None) -> dict | None:
+        size = placement.size
+        return runs and segmentations.encoded(placement.stored_mask(segmentations.decoded(runs, size, size)))
+
+    box = change.box and tuple(placement.stored(np.array([change.box]))[0].tolist())
+    return change._replace(box=box, visible_mask=mask(change.visible_mask), amodal_mask=mask(change.amodal_mask))
+
+
+def as_stored(annotations: Annotations, changes: Mapping[tuple[int, int], Change]) -> Edits:
+    """`changes` are by the numbers of the frame and the box, and on the upright image."""
+
+    @functools.lru_cache(1)
+    def placement(frame: int) -> Placement:
+        return decode_placed(annotations.listed[frame], annotations.image_of(annotations.listed[frame]))[1]
+
+    edits: dict[Path, dict[int, Change]] = defaultdict(dict)
+    for (frame, row), change in changes.items():
+        if change != Change():
+            listed = annotations.listed[frame]
+            stored = change if _is_as_stored(change, listed) else _stored(change, placement(frame))
+            edits[listed.source][listed.boxes[row].place] = stored
+    return edits
+
+
+def write_copy(annotations: Annotations, edits: Edits, path: Path) -> None:
+    layout = annotations.layout
+    for file, copy in copies_of(annotations, path).items():
+        copy.parent.mkdir(parents=True, exist_ok=True)
+        own = edits.get(file)
+        copy.write_bytes(FORMATS[layout.format].rewritten(file, layout, own) if own else file.read_bytes())
+
+
+def write_whole_copy(annotations: Annotations, edits: Edits, path: Path) -> None:
+    copies_of(annotations, path)
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with replacing(path) as partial:
+        write_copy(annotations, edits, partial)
+        set_apart(annotations, path, partial)
+
+
+def write_boxes(annotations: Annotations, path: AnyPath, grades: Sequence[Sequence[int] | np.ndarray]) -> None:
+    """Copy the label files with new occlusion grades, and with all else as it is. All are written, or none.
+
+    Each format gets them in its own field, and MOT as a visibility. YOLO has none, and is copied unchanged.
+
+    Args:
+        annotations: From `read_boxes`.
+        path: A folder, or a file if there was one label file. It cannot be the original.
+        grades: For each frame, a grade for each box: 0, 1, 2, or -1 to leave the box as it is.
+
+    >>> annotations = read_boxes("frames/instances.json")
+    >>> write_boxes(annotations, "graded.json", [[1] * len(frame.boxes) for frame in annotations])
+    >>> int(read_boxes("graded.json", "frames/images")[0].grades[0])
+    1
+    """
+    listed, changes = annotations.listed, {}
+    if [len(one) for one in grades] != [len(frame.boxes) for frame in listed]:
+        raise ValueError(f"`grades` must hold a grade for every box of each of the {len(listed)} frames.")
+    for number, (frame, new) in enumerate(zip(listed, grades, strict=True)):
+        if not np.isin(new, (-1, 0, 1, 2)).all():
+            raise ValueError(f"A grade is 0, 1, 2, or -1 for no change. Received: {list(new)[:10]}")
+        for row, (box, grade) in enumerate(zip(frame.boxes, new, strict=True)):
+            changes[number, row] = Change(None if grade in (-1, box.grade) else int(grade))
+    write_whole_copy(annotations, as_stored(annotations, changes), Path(path).expanduser())

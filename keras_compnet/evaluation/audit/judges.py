@@ -1,0 +1,130 @@
+"""Small models on the descriptors. Each box gets the prediction of one that was fitted on the other folds."""
+
+import warnings
+from collections.abc import Iterable, Iterator
+
+import numpy as np
+from scipy import linalg, special
+from sklearn.decomposition import PCA
+from sklearn.exceptions import ConvergenceWarning
+from sklearn.linear_model import LogisticRegression
+from sklearn.model_selection import GroupKFold
+from sklearn.preprocessing import normalize
+
+from keras_compnet.structures import geometry
+
+_COMPONENTS, _MOST_ROWS, _MOST_OF_A_CLASS = 256, 20_000, 2000
+# A rarer class that the other folds lack is likely a slip of the pen.
+_REAL_CLASS = 5
+_SELF_TRAINING_ROUNDS, _FEW_GRADES = 3, 50
+# For each border between grades: the weights of the log hidden share and the log overlap, the values at which they
+# say nothing, and log odds for what both miss, such as poles and bushes. Chosen on the training frames of a
+# street and of a tabletop. A visible box that is largely hidden hardly overlaps its occluder's.
+_CUES = np.array([[0.6, 0.5], [1.2, 0.0]])
+_NEUTRAL, _FLOORS, _MISSED = np.array([[0.07, 0.05], [0.4, 0.4]]), np.array([0.01, 0.02]), (0.5, 0.0)
+_SHARPNESS, _RIDGE = 2.0, 0.3
+
+
+def folds_of(groups: np.ndarray, count: int) -> np.ndarray:
+    """Of about equal size, with each group in one."""
+    folds = np.zeros(len(groups), int)
+    for fold, (_, rows) in enumerate(GroupKFold(min(count, len(set(groups)))).split(groups, groups=groups)):
+        folds[rows] = fold
+    return folds
+
+
+def reduced(sample: np.ndarray, parts: Iterable[np.ndarray]) -> np.ndarray:
+    """All descriptors on the leading axes of a `sample` of them."""
+    with np.errstate(invalid="ignore"):  # Boxes may all look the same.
+        axes = PCA(min(_COMPONENTS, *sample.shape), random_state=0).fit(sample.astype("float32"))
+    length = np.sqrt(axes.explained_variance_.sum()) + 1e-6
+    return np.concatenate([axes.transform(part.astype("float32")) / length for part in parts if len(part)])
+
+
+def _splits(folds: np.ndarray, usable: np.ndarray) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+    """The rows to learn from, shuffled, and those to judge."""
+    order = np.random.default_rng(0).permutation(np.flatnonzero(usable))
+    return ((order[folds[order] != fold], np.flatnonzero(folds == fold)) for fold in np.unique(folds))
+
+
+def _regression(strength: float, x: np.ndarray, y: np.ndarray, weights: np.ndarray | None = None) -> LogisticRegression:
+    with warnings.catch_warnings(action="ignore", category=ConvergenceWarning):
+        warnings.filterwarnings("ignore", "The number of unique classes")
+        return LogisticRegression(C=strength, max_iter=200).fit(x, y, weights)
+
+
+def class_probabilities(features: np.ndarray, labels: np.ndarray, folds: np.ndarray, classes: int) -> np.ndarray:
+    """`labels` are -1 where there is none. A row is NaN if its own class could not be learnt from the other folds."""
+    found, counts = np.zeros((len(labels), classes), "float32"), np.bincount(labels[labels >= 0], minlength=classes)
+    for rows, judged in _splits(folds, labels >= 0):
+        known = np.unique(labels[rows])
+        if len(known) > 1:
+            most = min(_MOST_OF_A_CLASS, max(_MOST_ROWS // len(known), 50))
+            rows = np.concatenate([rows[labels[rows] == label][:most] for label in known])
+            found[judged[:, None], known] = _regression(20, features[rows], labels[rows]).predict_proba(
+                features[judged]
+            )
+        else:
+            found[judged[:, None], known] = 1
+        unseen = np.setdiff1d(np.flatnonzero(counts >= _REAL_CLASS), known)
+        found[judged[np.isin(labels[judged], unseen) | (not len(known))]] = np.nan
+    return found
+
+
+def grade_probabilities(
+    features: np.ndarray, layout: np.ndarray, cues: np.ndarray, above: np.ndarray, folds: np.ndarray
+) -> np.ndarray:
+    """The probabilities that each box is above grade 0, and above grade 1.
+
+    `above` is what people said of the same, or NaN. There the `cues`, which are the hidden share and the overlap,
+    teach instead: looks that go with them in other frames are those of occlusion, and correct their slips.
+    """
+    found = np.zeros(above.shape)
+    for border in (0, 1):
+        prior = np.log((cues + _FLOORS) / _NEUTRAL[border]) @ _CUES[border]
+        for rows, judged in _splits(folds, np.ones(len(folds), bool)):
+            said = above[rows := rows[:_MOST_ROWS], border]
+            given = np.count_nonzero(~np.isnan(said))
+            trust = given / (len(rows) + _FEW_GRADES)
+            # Without grades, the layout would only give the overlap back.
+            inputs, odds = np.hstack([features, trust * layout]), 1.5 * prior
+            share = np.mean(np.where(np.isnan(said), prior[rows] > 0, said))
+            for _ in range(1 if given == len(rows) else _SELF_TRAINING_ROUNDS):
+                targets = np.where(np.isnan(said), special.expit(odds[rows]), said)
+                sides, weights = np.repeat([1, 0], len(rows)), np.r_[targets, 1 - targets] + 1e-3
+                looks = _regression(0.5 * 4**trust, inputs[np.tile(rows, 2)], sides, weights).decision_function(inputs)
+                odds = (1.3 - 0.3 * trust) * looks + (0.8 - 0.55 * trust) * prior
+                # Or the rarer side would shrink with each round.
+                odds -= (1 - trust) * min(np.quantile(odds[rows], 1 - share), 0) * (share > 0)
+            found[judged, border] = special.expit(odds[judged] + (1 - trust) * _MISSED[border])
+    return np.minimum.accumulate(found, axis=1)
+
+
+def misplaced(box: np.ndarray, rng: np.random.Generator) -> np.ndarray:
+    """Three boxes that miss its object: two are shifted, and one is of a wrong size."""
+    angles = rng.uniform(0, 2 * np.pi, 2)
+    steps = rng.uniform(0.15, 0.5, (2, 1)) * np.column_stack([np.cos(angles), np.sin(angles)])
+    resized = rng.dirichlet(np.ones(4)) * rng.choice([-rng.uniform(0.4, 0.65), rng.uniform(0.6, 1.6)])
+    return geometry.grown(box, np.vstack([np.hstack([-steps, steps]) + rng.normal(0, 0.07, (2, 4)), resized]))
+
+
+class BoxFit:
+    """Kernel ridge regression, from a descriptor to whether its box misses the object and how each edge should move."""
+
+    def __init__(self, descriptors: np.ndarray, growth: np.ndarray, folds: np.ndarray, count: int) -> None:
+        """The samples are labelled boxes, whose `growth` is zero, and `misplaced` ones."""
+        self.samples = normalize(descriptors.astype("float32"))
+        kernel, targets = self._kernel(descriptors), np.column_stack([growth.any(axis=1) - 0.5, growth.clip(-1, 1)])
+        self.weights = np.zeros((count, *targets.shape), "float32")
+        for fold, weights in enumerate(self.weights):
+            if len(rows := np.flatnonzero(folds != fold)):
+                own = kernel[np.ix_(rows, rows)] + _RIDGE * np.eye(len(rows), dtype="float32")
+                weights[rows] = linalg.solve(own, targets[rows].astype("float32"), assume_a="pos")
+
+    def _kernel(self, descriptors: np.ndarray) -> np.ndarray:
+        return np.exp(_SHARPNESS * (normalize(descriptors.astype("float32")) @ self.samples.T - 1))
+
+    def __call__(self, descriptors: np.ndarray, folds: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """About the probability that each box misses, and the growth of its edges."""
+        found = (self._kernel(descriptors) @ self.weights)[folds, np.arange(len(folds))].astype(float)
+        return np.clip(found[:, 0] + 0.5, 0, 1), found[:, 1:].clip(-0.45, None)

@@ -1,0 +1,70 @@
+"""The finished steps of an audit, from which a stopped one goes on."""
+
+import hashlib
+import json
+import shutil
+import warnings
+import zipfile
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import keras
+import numpy as np
+
+from keras_compnet.data.annotations import Annotations
+from keras_compnet.saving.files import replacing
+
+
+def fingerprint(annotations: Annotations, *settings: object) -> str:
+    """An image counts as the same if its size and its time of change are."""
+    digest = hashlib.sha256(ascii(settings).encode())
+    for frame in annotations.listed:
+        try:
+            status = annotations.image_of(frame).stat()
+            image: object = status.st_size, status.st_mtime_ns
+        except (ValueError, OSError):
+            image = None
+        digest.update(json.dumps([image, frame[1:]], default=lambda points: points.tolist()).encode())
+    return digest.hexdigest()[:16]
+
+
+def _save_arrays(arrays: dict, path: Path) -> None:
+    np.savez(path, **arrays)
+
+
+def _load_arrays(path: Path) -> dict:
+    with path.open("rb") as stream, np.lib.npyio.NpzFile(stream) as archive:
+        return dict(archive)
+
+
+_KINDS: dict[str, tuple[Callable, Callable]] = {
+    ".npz": (_save_arrays, _load_arrays),
+    ".json": (lambda value, path: path.write_text(json.dumps(value)), lambda path: json.loads(path.read_text())),
+    ".keras": (keras.saving.save_model, keras.saving.load_model),
+}
+
+
+class Progress:
+    def __init__(self, out: Path, run: str) -> None:
+        self.root, self.folder = out / ".audit-progress", out / ".audit-progress" / run
+        if self.root.exists() and not self.folder.exists():
+            warnings.warn(f"{self.root} was made with other labels, images or settings. Starting again.", stacklevel=1)
+        self.folder.mkdir(parents=True, exist_ok=True)
+
+    def step(self, name: str, work: Callable, *arguments: object) -> Any:
+        """What `work` returns, or returned in an earlier run. The suffix of `name` says what kind of thing that is."""
+        path = self.folder / name
+        save, load = _KINDS[path.suffix]
+        if path.exists():
+            try:
+                return load(path)
+            except (ValueError, OSError, EOFError, zipfile.BadZipFile):
+                warnings.warn(f"{path} is damaged, so that step is done again.", stacklevel=1)
+        value = work(*arguments)
+        with replacing(path) as partial:
+            save(value, partial)
+        return value
+
+    def remove(self) -> None:
+        shutil.rmtree(self.root, ignore_errors=True)
