@@ -144,10 +144,10 @@ def read_split(
     )
     if columns and layout.format != "csv":
         raise ValueError(f"`columns` and --columns go with a CSV file, and {path} holds {layout.format} labels.")
-    listed = frames_of(layout, path, wanted, or_all=split is None)
+    image_of = Pairing(layout, None if images is None else Path(images).expanduser())
+    listed = frames_of(layout, image_of, path, wanted, or_all=split is None)
     _check_pixels(listed)
     layout = layout._replace(files=list(dict.fromkeys(frame.source for frame in listed)) or layout.files)
-    image_of = Pairing(layout, None if images is None else Path(images).expanduser())
     listed = in_videos(_labelled_once(listed, image_of))
     if any(map(_drawn_upright, listed)):
         listed = [frame._replace(upright=True) for frame in listed]

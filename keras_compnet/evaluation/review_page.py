@@ -23,7 +23,8 @@ from keras_compnet.structures import geometry
 from keras_compnet.structures.frames import UNTRACKED, Frame
 
 _SIZE, _MARGIN, _LEAST_HEIGHT = (300, 420), 0.6, 64
-_LEAST_BOX_DOUBT = 0.45
+# Every box has some doubt, and how much depends on the data, so only the worst tenth is shown.
+_LEAST_BOX_DOUBT, _BOX_QUANTILE = 0.3, 0.9
 _GRADES = "not occluded", "partly occluded", "largely occluded"
 _LABELLED, _SUGGESTED, _TINT = "#ffd400", "#00e5ff", np.array([255, 0, 200])
 
@@ -32,14 +33,14 @@ def _edges(row: Config, prefix: str = "") -> np.ndarray:
     return np.array([row[prefix + edge] for edge in EDGES])
 
 
-def _changes(review: BoxReview, at: int, two_grades: bool) -> dict[str, Change]:
+def _changes(review: BoxReview, at: int, two_grades: bool, least_box_doubt: float) -> dict[str, Change]:
     """What the model would change of a box, by the kind of doubt."""
     row, (frame, place), found = review.rows[at], review.places[at], {}
     if row["class_doubt"]:
         found["class"] = Change(label=row["predicted"])
     if row["grade_doubt"] and min(row["model_grade"], 1 if two_grades else 2) != row["grade"]:
         found["grade"] = Change(min(row["model_grade"], 1 if two_grades else 2))
-    if row.get("box_doubt", 0) > _LEAST_BOX_DOUBT and not review.annotations.listed[frame].boxes[place].derived:
+    if row.get("box_doubt", 0) >= least_box_doubt and not review.annotations.listed[frame].boxes[place].derived:
         found["box"] = Change(box=tuple(_edges(row, "suggested_").tolist()))
     return found
 
@@ -51,10 +52,11 @@ def queues_of(review: BoxReview, count: int) -> dict[str, list[tuple[int, Change
         review.rows,
         set(review.annotations.class_names),
     )
+    least = max(_LEAST_BOX_DOUBT, float(np.quantile([row.get("box_doubt", 0) for row in rows], _BOX_QUANTILE)))
     doubts = [
         (-rows[at][f"{kind}_doubt"], at, kind, change)
         for at in range(len(rows))
-        for kind, change in _changes(review, at, two_grades).items()
+        for kind, change in _changes(review, at, two_grades, least).items()
         if change.label is None or change.label in known
     ]
     queues: dict[str, list] = {kind: [] for kind in KINDS}

@@ -64,6 +64,10 @@ DAY_NIGHT = pairs("day/*/a", "night/*/b")
         AB | {"trainval.txt": "a\nb", "val.txt": "b"},
         DAY_NIGHT | {"data.yaml": "names: [x]\ntrain: /content/set/day/images\nval: D:\\set\\night"},
         DAY_NIGHT | {"data.yaml": "names: [x]\npath: ../gone\ntrain: day\nval: [night/images]\ntest: ../test/images"},
+        AB | {"x.txt": "data/images/a.jpg", "y.txt": '"b.jpg"', "obj.data": "train = data/x.txt\nvalid=data/y.txt"},
+        VOC_AB | {"ImageSets/Main/car_train.txt": "a.jpg 1", "ImageSets/Main/car_val.txt": "b.jpg -1"},
+        {"labels/a.txt": ROW, "labels/b.txt": ROW, "images/train/a.jpg": "", "images/val/b.jpg": ""},
+        {"l.csv": "path,x1,y1,x2,y2\ntrain/a.jpg,1,1,9,9\ntest/b.jpg,1,1,9,9", "train/a.jpg": "", "test/b.jpg": ""},
         pairs("train_set/a", "holdout/b"),
         pairs("TrainData/*/a", "dev/*/b", labels="Labels", images="Images"),
         pairs("train/a", "val/b") | {"images/val/a.jpg": "", "val.txt": "images/val/a.jpg\nimages/val/b.jpg"},
@@ -83,6 +87,15 @@ DAY_NIGHT = pairs("day/*/a", "night/*/b")
 def test_splits_are_told_apart(files, tmp_path):
     touch(tmp_path, **files)
     assert [stems(tmp_path, split=split) for split in ("train", "test", "all")] == ["a", "b", "ab"]
+
+
+@pytest.mark.parametrize(
+    ("files", "folder"),
+    [(AB | LISTS, "labels"), (KITTI_AB | {"ImageSets/train.txt": "a", "ImageSets/val.txt": "b"}, "training/label_2")],
+)
+def test_a_folder_of_labels_is_split_by_the_lists_above_it(files, folder, tmp_path):
+    touch(tmp_path, **files)
+    assert [stems(tmp_path / folder, split=split) for split in ("train", "test")] == ["a", "b"]
 
 
 def test_valid_is_its_own_split_and_several_folders_may_be_one(tmp_path):
@@ -139,7 +152,8 @@ def test_two_formats_side_by_side_need_a_choice(tmp_path):
             pairs("x/a", "y/b") | {"labels/x/classes.txt": "bus", "labels/y/classes.txt": "car"},
             [("bus", BOX, -1), ("car", BOX, -1)],
         ),
-        (pairs("a", text=f"{ROW} 0.91 1"), [("0", BOX, -1)]),
+        (pairs("a") | {"classes.txt": "0: bus\n1: car"}, [("bus", BOX, -1)]),
+        *((pairs("a", text=f"{ROW} {more}"), [("0", BOX, -1)]) for more in ("0.91 1", "0.91 -1", "0.91 12.0", "7")),
         (pairs("a", text="0.0e+00\t3e-1\t.5\t+0.4\t0.5\r"), [("0", BOX, -1)]),
         (pairs("a", text=KITTI.replace(" 1 ", " 2.00 ", 1)), [("Car", BOX, 2)]),
         (pairs("a", text=voc("<Occluded>Yes</Occluded>").replace("object", "Object"), suffix="XML"), [("car", BOX, 1)]),
@@ -171,6 +185,12 @@ def test_names_boxes_and_grades_are_read_as_meant(files, expected, tmp_path):
     [
         (pairs("a") | {"data.yaml": "names: [bus]", "labels/classes.txt": "car"}, "'bus' in .*data.yaml, but 'car'"),
         (pairs("a") | {"classes.txt": "car\n\nbus"}, "line 2 is blank"),
+        (pairs("a") | {"classes.txt": "car, bus"}, "line of its own"),
+        (pairs("a", text=f"{ROW} 0.91 1.0"), "polygons of three points"),
+        (pairs("a", text=f"{ROW} 1.57"), "A turned box"),
+        (pairs("a", text=voc("<angle>0.5</angle>"), suffix="xml"), "unknown unit"),
+        ({"l.csv": "path,x1,y1,x2,y2,rotation\na.jpg,1,1,9,9,30"}, "is turned"),
+        (pairs("a") | pairs("test_1", text=f"class x y w h\n{ROW}"), r"test_1\.txt, line 1"),
         (pairs("a", text=ROW.replace(".", ",")), "decimal points"),
         (pairs("a", text=ROW.replace(" ", ",")), r"a\.txt, which begins '0,0\.3"),
         (pairs("a", text=f"{ROW} .1 .1 1 .2 .2 0"), "kpt_shape"),

@@ -21,12 +21,13 @@ NAMES = {
     "width": ("imagewidth", "imgwidth", "width"),
     "height": ("imageheight", "imgheight", "height"),
     "id": ("id", "boxid", "annotationid"),
-    "occluded": ("occluded",),
+    "occluded": ("occluded", "isoccluded"),
+    "rotation": ("rotation",),
     "track": ("trackid", "trackerid"),
     "video": ("videoid", "video"),
     "split": ("split", "subset"),
 }
-_OF_FRAMES = "id", "occluded", "track", "video", "split"
+_OF_FRAMES = "id", "occluded", "rotation", "track", "video", "split"
 EDGES = ("xmin", "ymin", "xmax", "ymax")
 AXES = (("xmin", "xmax", "x_center", "box_width"), ("ymin", "ymax", "y_center", "box_height"))
 BOX_ROLES = tuple(role for pair in zip(*AXES, strict=True) for role in pair)

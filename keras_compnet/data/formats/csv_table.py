@@ -46,6 +46,11 @@ def read(path: Path, layout: Layout) -> list[ListedFrame]:
         origin = entry.origin.removesuffix(": ")
         if entry.box is None:
             raise ValueError(f"{origin}: There is no box. A box is xmin, ymin, xmax, ymax, in pixels.")
+        if values.whole_number(cells.get("rotation") or 0) != 0:
+            raise ValueError(
+                f"{origin}: the box is turned, and tools differ on the unit and the centre. Give the box around it, or "
+                'pass `columns={"rotation": None}` or --columns rotation=.'
+            )
         video, split = f"{path}, {cells['video']}" if cells.get("video") else "", split_in(cells.get("split", ""))
         names, own = (os.path.relpath(entry.path, path.parent),), boxes.setdefault(entry.path, [])
         frame = frames.setdefault(entry.path, ListedFrame(path, names, own, video=video, split=split))

@@ -11,6 +11,7 @@ from keras_compnet._inputs.listing import visible_children
 from keras_compnet.data.formats import coco, csv_table, cvat, kitti, mot, voc, yolo, yolo_settings
 from keras_compnet.data.formats.listed import Layout
 from keras_compnet.data.formats.sniffing import LIST, NAMES, NOTE, SETTINGS, UNKNOWN, first_line, kind_of
+from keras_compnet.data.formats.split_names import split_of
 
 FORMATS = {"coco": coco, "voc": voc, "yolo": yolo, "kitti": kitti, "mot": mot, "cvat": cvat, "csv": csv_table}
 LABEL_FOLDER = re.compile(r"labels?(_\d+)?|annotations?", re.I)
@@ -38,6 +39,11 @@ def inventory(*folders: Path) -> Inventory:
     found = defaultdict(list)
     for file in dict.fromkeys(file for folder in folders for file in _walk(folder)):
         found[kind_of(file)].append(file)
+    # Among label files, "test_1.txt" is a broken one and no list.
+    homes = {file.parent for kind in ("yolo", "kitti") for file in found[kind]}
+    for file in [x for x in found[LIST] if x.parent in homes and (re.search(r"\d", x.stem) or not split_of(x.stem))]:
+        found[LIST].remove(file)
+        found[UNKNOWN].append(file)
     # A YAML file may give its lists any name.
     listed = {os.path.abspath(x) for one in found[SETTINGS] for x in yolo_settings.split_places(one).values() if x}
     for file in [one for one in found[UNKNOWN] if os.path.abspath(one) in listed]:
@@ -115,14 +121,21 @@ def _chosen(path: Path, found: Inventory, kind: str | None) -> tuple[str, list[P
 
 def _lists(path: Path, found: Inventory) -> list[Path]:
     """Lists of each split's frames. Of VOC's, those for detection."""
-    lists = found[LIST]
-    if LABEL_FOLDER.fullmatch(path.absolute().name) and (beside := path.absolute().with_name("ImageSets")).is_dir():
-        lists = lists + inventory(beside)[LIST]
+    lists, folder = list(found[LIST]), path.absolute()
+    if LABEL_FOLDER.fullmatch(folder.name):
+        lists += [
+            one
+            for one in visible_children(folder.parent)
+            if one.is_file() and one.suffix == ".txt" and kind_of(one) == LIST
+        ]
+    while LABEL_FOLDER.fullmatch(folder.name) or folder.name == "training":
+        folder = folder.parent
+        lists += inventory(folder / "ImageSets")[LIST] if (folder / "ImageSets").is_dir() else []
     lists = [one for one in lists if one.parent.name != "seqmaps"]
     main = {one.parent.parent for one in lists if one.parent.name.lower() == "main"}
     lists = [one for one in lists if one.parent.name.lower() == "main" or one.parent.parent not in main]
     # One such as "car_train.txt" says of every frame whether it shows that class.
-    return [one for one in lists if not ("_" in one.stem and re.search(r"\s(-1|0|1)$", first_line(one)))]
+    return [one for one in lists if not ("_" in one.stem and re.search(r"\s(-1|0|1)$", first_line(one)))] or lists
 
 
 def _folders_of(settings: Path) -> list[Path]:

@@ -5,7 +5,7 @@ from pathlib import Path
 
 from keras_compnet.data.formats import csv_table, kitti, values
 from keras_compnet.data.formats.split_names import split_in, split_of
-from keras_compnet.data.formats.yolo_settings import NAME_LIST, YAML, read_settings
+from keras_compnet.data.formats.yolo_settings import DARKNET, NAME_LIST, YAML, read_settings
 
 # What a file may be, if it holds no labels.
 NAMES, SETTINGS, LIST, NOTE, UNKNOWN = "names", "settings", "list", "note", "unknown"
@@ -42,7 +42,7 @@ def _of_text(path: Path) -> str:
         return NAMES
     # "test1.txt" without a row is the label file of an empty frame.
     if split_in(path.stem) if line else split_of(path.stem) and path.stem.isalpha():
-        return UNKNOWN if len(re.findall(r"\d[.,]\d", line)) > 2 else LIST
+        return UNKNOWN if sum(numeric) > 2 or len(re.findall(r"\d[.,]\d", line)) > 2 else LIST
     return UNKNOWN
 
 
@@ -59,6 +59,6 @@ def kind_of(path: Path) -> str:
         kind = "coco" if listing and re.search(r'"images"\s*:\s*\[\s*[{\]]', head(path, -1)) else UNKNOWN
     elif suffix in (".csv", ".tsv") and csv_table.lists_boxes(head(path)):
         kind = "csv"
-    elif suffix in YAML and read_settings(path):
+    elif suffix in (*YAML, DARKNET) and read_settings(path):
         kind = SETTINGS
     return NOTE if kind == UNKNOWN and _NOTE.fullmatch(path.stem) else kind

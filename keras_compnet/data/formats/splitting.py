@@ -4,6 +4,7 @@ No frame is given out both for training and for testing.
 """
 
 import os
+import re
 import warnings
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
@@ -14,7 +15,7 @@ from keras_compnet._inputs.listing import SUFFIXES, visible_children
 from keras_compnet.data.formats import yolo_settings
 from keras_compnet.data.formats.layouts import FORMATS, LABEL_FOLDER
 from keras_compnet.data.formats.listed import Layout, ListedFrame
-from keras_compnet.data.formats.pairing import IMAGE_FOLDER
+from keras_compnet.data.formats.pairing import IMAGE_FOLDER, Pairing
 from keras_compnet.data.formats.sniffing import LIST, SETTINGS, kind_of
 from keras_compnet.data.formats.split_names import SPLITS, TRAINVAL, split_in, split_of
 from keras_compnet.data.formats.text_files import read_text
@@ -59,7 +60,10 @@ class _Members:
             whole[key].append(at)
             for start in range(len(key)):
                 ends[key[start:]].append(at)
-        for line in filter(None, map(str.strip, read_text(path).splitlines())):
+        lines = [line.strip().strip('"') for line in read_text(path).splitlines() if line.strip()]
+        if all(re.search(r"\s(-1|0|1)$", line) for line in lines) and not any(_key(x) in ends for x in lines):
+            lines = [line.rsplit(maxsplit=1)[0] for line in lines]  # whether the frame shows a class
+        for line in lines:
             key = _key(line)
             shorter = (whole[key[start:]] for start in range(1, len(key)) if key[start:] in whole)
             found = whole.get(key) or ends.get(key) or next(shorter, [])
@@ -155,12 +159,26 @@ def _needed(layout: Layout, folder: Path, split: str) -> Sequence[Path]:
     return [file for file in layout.files if named[file] == wanted] or layout.files
 
 
-def frames_of(layout: Layout, path: Path, split: str, or_all: bool) -> list[ListedFrame]:
+def _by_images(frames: list[ListedFrame], image_of: Pairing) -> list[ListedFrame]:
+    """Where only the images are in folders by split. All must be, since "train" may be a class."""
+    named = []
+    for frame in frames:
+        try:
+            split = split_in(*filter(split_of, image_of(frame).parts[-3:-1]))
+        except (ValueError, OSError):
+            return frames
+        if frame.split or not split:
+            return frames
+        named.append(frame._replace(split=split))
+    return named if len({frame.split for frame in named}) > 1 else frames
+
+
+def frames_of(layout: Layout, image_of: Pairing, path: Path, split: str, or_all: bool) -> list[ListedFrame]:
     """Those of "all" or one of `SPLITS`. With `or_all`, a set without splits serves as any."""
     folder = path if path.is_dir() else path.parent
     single = layout.files == [path]
     files = layout.files if single else _needed(layout, folder, split)
-    frames = list(_read(layout, folder, files, not single))
+    frames = _by_images(list(_read(layout, folder, files, not single)), image_of)
     try:
         members = (
             _members_quietly(layout, frames, path)

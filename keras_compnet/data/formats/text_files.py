@@ -49,7 +49,12 @@ def names_by_line(path: Path, first: int = 0) -> dict[str, str]:
             f"{path}, line {lines.index('') + 1} is blank, and tools differ on whether that takes a class number. "
             "Remove the line, or write a name there."
         )
-    return {str(number): name for number, name in enumerate(lines, first)}
+    if len(lines) == 1 and re.search("[,;]", lines[0]):
+        raise ValueError(f"{path} must have each class's name on a line of its own. Received: {lines[0][:80]!r}")
+    # Some lists spell out the numbers, as in "0: car".
+    numbered = [re.fullmatch(rf"{number}[\s:,;.]+(.+)", line) for number, line in enumerate(lines, first)]
+    names = [one[1] for one in numbered if one] if all(numbered) else lines
+    return {str(number): name for number, name in enumerate(names, first)}
 
 
 def class_number(names: Mapping[str, str], label: str, path: Path) -> str:

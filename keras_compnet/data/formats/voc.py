@@ -30,6 +30,12 @@ def _box(element: Element, place: int, origin: str) -> ListedBox:
         raise ValueError(f"{origin}: it lacks {missing}.")
     if len(children(element, "bndbox")) > 1:
         raise ValueError(f"{origin}: it has several <bndbox>. Give each an <object> of its own.")
+    if any(
+        values.angle(one.text, origin)
+        for tag in ("angle", "bndbox/angle", "bndbox/rotation")
+        for one in children(element, tag)
+    ):
+        raise ValueError(f"{origin}: it is turned by an angle of unknown unit. Export the boxes without rotation.")
     angle = values.angle(field("rotation"), origin)
     box = values.around_turned(values.corners([text(element, tag) for tag in _EDGES], origin), angle)
     ignored = "ignore" * (values.flag(field("difficult"), "difficult", origin) > 0)

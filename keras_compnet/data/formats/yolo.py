@@ -19,7 +19,7 @@ def _has_keypoints(row: list[float]) -> bool:
 def _box(index: int, place: int, words: list[str], names: Mapping[str, str], origin: str) -> ListedBox:
     number, *row = values.numbers(words, "a YOLO row's values", origin)
     outline = None
-    if len(row) in (4, 5):  # the fifth is a detector's score
+    if len(row) == 4 or (len(row) == 5 and 0 <= row[4] <= 1):  # the fifth is a detector's score
         x, y, width, height = row[:4]
         edges = [x - width / 2, y - height / 2, x + width / 2, y + height / 2]
     elif len(row) >= 6 and len(row) % 2 == 0 and max(row) < 1.9 and not _has_keypoints(row):
@@ -28,7 +28,8 @@ def _box(index: int, place: int, words: list[str], names: Mapping[str, str], ori
     else:
         raise ValueError(
             f"{origin}: a YOLO row is a class and then x, y, width and height, with or without a score and a track, or "
-            "a polygon's points, in shares of the image's sides. Keypoints need `kpt_shape` in data.yaml. "
+            "a polygon's points, in shares of the image's sides. A turned box is written as its corners, and keypoints "
+            "need `kpt_shape` in data.yaml. "
             f"Received: {len(words)} values"
         )
     if max(map(abs, edges)) > _FARTHEST:
@@ -41,17 +42,24 @@ def _box(index: int, place: int, words: list[str], names: Mapping[str, str], ori
     return ListedBox(str(index), names.get(key, key), box, place=place, segmentation=outline, derived=len(row) > 5)
 
 
-def _tracks(rows: list[list[str]]) -> list[int]:
-    """A tracker ends every row with an id of its own, after the box or its score. Six values are else a triangle."""
-    ids = [values.whole_number(words[-1]) for words in rows if len(words) in (6, 7)]
-    if len(ids) < len(rows) or None in ids or len(set(ids)) < len(ids):
+def _tracks(rows: list[list[str]], path: Path) -> list[int]:
+    """A tracker ends every row with an id, after the box or after its score."""
+    ids, lengths = [values.whole_number(words[-1]) for words in rows], set(map(len, rows))
+    if lengths not in ({6}, {7}) or None in ids:
         return []
-    return list(map(values.track, ids)) if all(x[-1].isdecimal() or float(x[-1]) > 1 for x in rows) else []
+    # An id of 0 or 1 with a decimal point could be a score, or a triangle's corner on the image's edge.
+    sure = any(words[-1].isdecimal() or number not in (0, 1) for words, number in zip(rows, ids, strict=True))
+    if lengths == {7} and not sure:
+        raise ValueError(
+            f"{path}: its rows could be polygons of three points, or boxes with a score and a track. Write a track "
+            "without a decimal point, or repeat a polygon's last point."
+        )
+    return list(map(values.track, ids)) if sure and (lengths == {7} or len(set(ids)) == len(ids)) else []
 
 
 def read(path: Path, layout: Layout) -> list[ListedFrame]:
     rows, boxes = rows_of(path), list[ListedBox]()
-    tracks = [] if layout.keypoints else _tracks([words for _, words in rows])
+    tracks = [] if layout.keypoints else _tracks([words for _, words in rows], path)
     for index, (place, words) in enumerate(rows):
         words = words[:5] if layout.keypoints or tracks else words
         box = _box(index, place, words, layout.names[path.parent], f"{path}, line {place + 1}")

@@ -1,4 +1,4 @@
-"""The files beside YOLO's labels: `data.yaml`, and lists of the classes' names."""
+"""The files beside YOLO's labels: `data.yaml`, Darknet's `obj.data`, and lists of the classes' names."""
 
 import os
 import re
@@ -12,7 +12,7 @@ from keras_compnet.data.formats import values
 from keras_compnet.data.formats.split_names import split_of
 from keras_compnet.data.formats.text_files import names_by_line, read_text
 
-YAML = ".yaml", ".yml"
+YAML, DARKNET = (".yaml", ".yml"), ".data"
 NAME_LIST = re.compile(
     r"((predefined_)?classes|class_?(names|list)|names|labels)\.txt|.+\.names|_darknet\.labels", re.I
 )
@@ -20,6 +20,11 @@ NAME_LIST = re.compile(
 
 def read_settings(path: Path) -> dict:
     """With its keys in lower case. Other YAML, such as a model's, gives nothing."""
+    if path.suffix.lower() == DARKNET:
+        # Its paths begin with a "data/" that is seldom there, and often name lists that were never made.
+        with path.open(encoding="utf-8", errors="replace") as stream:
+            lists = re.findall(r"(?m)^(train|valid|test)\s*=\s*(?:.*[/\\])?(.*\S)", stream.read(2**12))
+        return {split: name for split, name in lists if os.path.isfile(path.parent / name)}
     if not re.search(rb"(?i)\b(names|train\w*|val\w*|test\w*)[\"']?\s*:", path.read_bytes().replace(b"\0", b"")):
         return {}
     try:
@@ -34,7 +39,7 @@ def read_settings(path: Path) -> dict:
 
 def read_names(path: Path) -> dict[str, str]:
     """Each class's name by its number."""
-    if path.suffix.lower() not in YAML:
+    if NAME_LIST.fullmatch(path.name):
         return names_by_line(path)
     names = read_settings(path).get("names", [])
     pairs = list(names.items() if isinstance(names, dict) else enumerate(names))
