@@ -179,16 +179,7 @@ def frames_of(layout: Layout, image_of: Pairing, path: Path, split: str, or_all:
     single = layout.files == [path]
     files = layout.files if single else _needed(layout, folder, split)
     frames = _by_images(list(_read(layout, folder, files, not single)), image_of)
-    try:
-        members = (
-            _members_quietly(layout, frames, path)
-            if split == "all"
-            else _members(layout, frames, *_deciders(layout, path))
-        )
-    except ValueError:
-        if split == "all":
-            return frames
-        raise
+    members = _of_all(layout, frames, path) if split == "all" else _members(layout, frames, *_deciders(layout, path))
     present = [name for name in SPLITS if members.of[name]]
     split_at = {at: name for name in present[::-1] for at in members.of[name]}
     frames = [frame._replace(split=split_at.get(at, "")) for at, frame in enumerate(frames)]
@@ -213,7 +204,10 @@ def frames_of(layout: Layout, image_of: Pairing, path: Path, split: str, or_all:
     return [frames[at] for at in sorted(chosen)]
 
 
-def _members_quietly(layout: Layout, frames: Sequence[ListedFrame], path: Path) -> _Members:
-    """All frames are wanted, so none is left out."""
-    with warnings.catch_warnings(action="ignore"):
-        return _members(layout, frames, *_deciders(layout, path))
+def _of_all(layout: Layout, frames: Sequence[ListedFrame], path: Path) -> _Members:
+    """The splits only name the frames here, so what is wrong with them does not matter."""
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            return _members(layout, frames, *_deciders(layout, path))
+    except ValueError:
+        return _Members(layout, frames)

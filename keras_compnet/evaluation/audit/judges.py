@@ -16,12 +16,12 @@ from keras_compnet.structures import geometry
 _COMPONENTS, _MOST_ROWS, _MOST_OF_A_CLASS = 256, 20_000, 2000
 # A rarer class that the other folds lack is likely a slip of the pen.
 _REAL_CLASS = 5
-_SELF_TRAINING_ROUNDS, _FEW_GRADES = 3, 50
+_SELF_TRAINING_ROUNDS, _FEW_GRADES = 5, 50
 # For each border between grades: the weights of the log hidden share and the log overlap, the values at which they
 # say nothing, and log odds for what both miss, such as poles and bushes. Chosen on the training frames of a
 # street and of a tabletop. A visible box that is largely hidden hardly overlaps its occluder's.
 _CUES = np.array([[0.6, 0.5], [1.2, 0.0]])
-_NEUTRAL, _FLOORS, _MISSED = np.array([[0.07, 0.05], [0.4, 0.4]]), np.array([0.01, 0.02]), (0.5, 0.0)
+_NEUTRAL, _FLOORS, _MISSED = np.array([[0.07, 0.05], [0.4, 0.4]]), np.array([0.01, 0.02]), (0.7, 0.0)
 _SHARPNESS, _RIDGE = 2.0, 0.3
 
 
@@ -93,7 +93,7 @@ def grade_probabilities(
                 targets = np.where(np.isnan(said), special.expit(odds[rows]), said)
                 sides, weights = np.repeat([1, 0], len(rows)), np.r_[targets, 1 - targets] + 1e-3
                 looks = _regression(0.5 * 4**trust, inputs[np.tile(rows, 2)], sides, weights).decision_function(inputs)
-                odds = (1.3 - 0.3 * trust) * looks + (0.8 - 0.55 * trust) * prior
+                odds = (2 - trust) * looks + (0.8 - 0.55 * trust) * prior
                 # Or the rarer side would shrink with each round.
                 odds -= (1 - trust) * min(np.quantile(odds[rows], 1 - share), 0) * (share > 0)
             found[judged, border] = special.expit(odds[judged] + (1 - trust) * _MISSED[border])
