@@ -72,7 +72,7 @@ class CompNetHyperModel(keras_tuner.HyperModel):
         self._backbone = load_backbone(backbone, fixed.get("input_shape"), fixed.get("weights", "imagenet"))
         # A preset publishes its scaling; the loaded model, which each trial copies, does not know it.
         if hub.is_preset(backbone) and fixed.get("preprocessing", "auto") == "auto":
-            fixed["preprocessing"] = hub.scaling(self._backbone, str(backbone))
+            fixed["preprocessing"] = hub.scaling(hub.parts_of(self._backbone, []), str(backbone))
         self._learning_rate = _checked_rate(fixed.pop("learning_rate", None))
         # Now, since the tuner clears Keras's global seed before each trial.
         self._fixed: Config = fixed | {"seed": resolved_seed(fixed.get("seed"))}

@@ -14,6 +14,7 @@ from keras_compnet import build_compnet
 from keras_compnet.backbones import build_extractor
 from keras_compnet.backbones.scaling import MODES, PixelScaling
 from keras_compnet.data import find_images, load_images
+from keras_compnet.tuning import CompNetHyperModel
 
 pytestmark = pytest.mark.tensorflow
 
@@ -68,6 +69,8 @@ def test_a_backbone_keeps_its_scaling_when_it_is_wrapped_cut_or_in_a_folder(tmp_
     model.save_to_preset(tmp_path)
     for backbone in (cut, wrapped, scaled, tmp_path):
         assert_same(grids(build_extractor(backbone, input_shape=(32, 32, 3), levels=1), images), wanted)
+    tuned = CompNetHyperModel(str(tmp_path), num_classes=2, input_shape=(32, 32, 3))
+    assert tuned._fixed["preprocessing"].mean == tuple(MODES["torch"][0])
     transformer = dino()
     shorter = keras.Model(transformer.inputs, transformer.pyramid_outputs["stage1"])
     assert build_extractor(shorter).layers[1].mean == tuple(MODES["torch"][0])
