@@ -190,10 +190,20 @@ def weighted_mean(maps: Tensor, weights: Tensor) -> Tensor:
     return ops.sum(ops.multiply(maps, weights), axis=(-2, -1)) / ops.maximum(ops.sum(weights, axis=(-2, -1)), 1e-6)
 
 
+def product(grid: Tensor, matrix: Tensor) -> Tensor:
+    """Over the last axis, as one flat matrix product."""
+    flat = ops.matmul(ops.reshape(grid, (-1, matrix.shape[0])), matrix)
+    return ops.reshape(flat, (-1, *grid.shape[1:-1], matrix.shape[1]))
+
+
 def dot(values: Tensor, weights: Tensor) -> Tensor:
     """Over the last axis. As a matrix product, since LiteRT loses the batch in a multiplication by all zeros."""
-    flat = ops.matmul(ops.reshape(values, (-1, values.shape[-1])), ops.reshape(weights, (-1, 1)))
-    return ops.reshape(flat, (-1, *values.shape[1:-1]))
+    return ops.reshape(product(values, ops.reshape(weights, (values.shape[-1], 1))), (-1, *values.shape[1:-1]))
+
+
+def either(first: Tensor, second: Tensor) -> Tensor:
+    """The probability of at least one of two independent events. The `second` may be None."""
+    return first if second is None else 1 - (1 - second) * (1 - first)
 
 
 def index_of_maximum(x: Tensor) -> Tensor:

@@ -37,10 +37,6 @@ def _enlarge(values: Tensor, grid: Shape) -> Tensor:
     return values
 
 
-def _either(hidden: Tensor, known: Tensor) -> Tensor:
-    return hidden if known is None else 1 - (1 - known) * (1 - hidden)
-
-
 def _or_best(judged: Tensor, scores: Tensor) -> Tensor:
     """One-hot classes: those of `judged`, and the best where it has none."""
     best = math.first_maximum(scores)
@@ -68,7 +64,7 @@ class CompNetHead(Float32Layer):
         num_classes: `C`.
         return_maps: Return a dict of `probabilities`; `occlusion`, the calibrated map on the finest grid;
             `unknown_score`, `(B,)`; and `mixtures` and `visible_likelihood`, as from `OcclusionReasoning`.
-        **kwargs: The head's settings in docs/api.md, with the default recipe's defaults but for `colour`. They include
+        **kwargs: The settings in docs/settings.md, with the default recipe's defaults but for `colour`. They include
             the layers' regularizers and constraints, such as `kernel_regularizer`, which apply to every grid.
 
     >>> CompNetHead(4, num_kernels=8)([keras.ops.ones((2, 6, 6, 8)), keras.ops.ones((2, 3, 3, 16))]).shape == (2, 4)
@@ -227,7 +223,7 @@ class CompNetHead(Float32Layer):
         result = self.reason(groups, hidden, None if self.discriminant else judged, revive)
         scores, pooled = result["scores"], None
         if self.discriminant:
-            covered = _either(self.surfaces(levels, norms, vectors, result)[0], hidden)
+            covered = math.either(self.surfaces(levels, norms, vectors, result)[0], hidden)
             pooled = self.pooled(vectors, norms, inputs[-1] if self.settings.colour else None, covered)
             scores = self.discriminant.scores(pooled, scores)
         outputs = {"logits": self.temperature * scores, "visible_likelihood": result["visible_likelihood"]}
@@ -256,10 +252,10 @@ class CompNetHead(Float32Layer):
         """`occlusion` is the maps of `surfaces` and of `objects`, mixed by the `gate`."""
         presence, objects, gate = self.presence, surfaces, ops.ones_like(surfaces[:, :1, :1])
         if features is not None:
-            surfaces = objects = _either(surfaces, hidden)
+            surfaces = objects = math.either(surfaces, hidden)
             if self.settings.learn_presence:
                 objects = presence.objects(presence.terms(features, result["evidence"], result["is_class"]))
-                objects, gate = _either(objects, hidden), presence.gate(surfaces)
+                objects, gate = math.either(objects, hidden), presence.gate(surfaces)
         maps = {"surfaces": surfaces, "objects": objects, "gate": gate}
         maps["presence"] = presence.of_class(presence.probabilities, result["is_class"])
         return maps | {"occlusion": objects + gate * (surfaces - objects)}

@@ -6,6 +6,7 @@ import keras
 import numpy as np
 from keras import ops
 
+from keras_compnet._core import math
 from keras_compnet._core.types import Tensor
 from keras_compnet.layers.base import Float32Layer
 
@@ -43,11 +44,6 @@ _LAYERS = {
 
 def _regrouped(values: Tensor, shape: tuple[int, int, int], result: tuple[int, ...]) -> Tensor:
     return ops.reshape(ops.swapaxes(ops.reshape(values, (-1, *shape)), 1, 2), (-1, *result))
-
-
-def _product(grid: Tensor, matrix: Tensor) -> Tensor:
-    flat = ops.matmul(ops.reshape(grid, (-1, matrix.shape[0])), matrix)
-    return ops.reshape(flat, (-1, *grid.shape[1:-1], matrix.shape[1]))
 
 
 def _doubled(grid: Tensor) -> Tensor:
@@ -88,15 +84,15 @@ class FenceSegmenter(Float32Layer):
     def _linear(self, name: str, grid: Tensor, strides: int = 1) -> Tensor:
         kernel, bias, (taps, *sizes) = getattr(self, f"{name}_kernel"), getattr(self, f"{name}_bias"), _LAYERS[name]
         if taps == 1:
-            return _product(grid, kernel) + bias
+            return math.product(grid, kernel) + bias
         return ops.conv(grid, ops.reshape(kernel, (3, 3, *sizes)), strides, "same", data_format="channels_last") + bias
 
     def call(self, images: Tensor) -> list[Tensor]:
         rows, columns = (int(side) // _BLOCK for side in images.shape[1:3])
         cells = _regrouped(images, (_BLOCK, columns, 3 * _BLOCK), (rows, columns, 3 * _PIXELS))
-        details, tints = _product(cells, np.hstack(_DETAILS)), _product(cells, _TINTS)
+        details, tints = math.product(cells, np.hstack(_DETAILS)), math.product(cells, _TINTS)
         # A wire is as plain against a dull ground as against a busy one.
-        contrast = _product(ops.square(details), np.full((3 * _PIXELS, 1), 1 / (3 * _PIXELS), "float32")) + 0.02
+        contrast = math.product(ops.square(details), np.full((3 * _PIXELS, 1), 1 / (3 * _PIXELS), "float32")) + 0.02
         gain = 0.6 * ops.rsqrt(contrast)
         tints = ops.concatenate([tints - ops.mean(tints, axis=(1, 2), keepdims=True), ops.log(contrast) / 2 + 1], -1)
         stem = gain * self._linear("detail", details) + self._linear("tint", tints)
@@ -114,8 +110,8 @@ class FenceSegmenter(Float32Layer):
         active = ops.relu(fine)
         first, polarity = self._linear("first", active), gain * self._linear("polarity", active)
         for axis, matrix in enumerate(_DETAILS):
-            first = first + _product(cells, matrix) * polarity[..., axis : axis + 1]
-        alike = likeness([_product(cells, matrix) for matrix in _TO_PLANES], ops.stop_gradient(ops.sigmoid(first)))
+            first = first + math.product(cells, matrix) * polarity[..., axis : axis + 1]
+        alike = likeness([math.product(cells, matrix) for matrix in _TO_PLANES], ops.stop_gradient(ops.sigmoid(first)))
         active = ops.relu(self._linear("review", fine + self._linear("likeness", alike)))
         second = first + self._linear("second", active) + alike * self._linear("trust", active)
         blocks, size = (columns, _BLOCK, _BLOCK), tuple(map(int, images.shape[1:3]))

@@ -26,4 +26,4 @@ class MapRefiner(PixelClassifier):
         if hidden is None:
             return refined
         hidden = hidden if sizes is None else letterbox.align(hidden[..., None], self.extents(sizes))[..., 0]
-        return 1 - (1 - math.resize(hidden, self.grid, math.area_matrix)) * (1 - refined)
+        return math.either(refined, math.resize(hidden, self.grid, math.area_matrix))

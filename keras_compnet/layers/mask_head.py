@@ -113,8 +113,7 @@ class MaskHead(Float32Layer):
         kernel, bias = getattr(self, f"{name}_kernel"), getattr(self, f"{name}_bias")
         if len(kernel.shape) == 4:
             return ops.conv(x, kernel, strides, "same", data_format="channels_last") + bias
-        flat = ops.matmul(ops.reshape(x, (-1, kernel.shape[0])), kernel) + bias
-        return ops.reshape(flat, (-1, *x.shape[1:-1], kernel.shape[1]))
+        return math.product(x, kernel) + bias
 
     def _dropped(self, x: Tensor) -> Tensor:
         if self.seed_generator is None:
