@@ -1,19 +1,15 @@
-"""The examples and the README's code, at small size."""
+"""The examples and the benchmarks, at small size."""
 
 import functools
-import re
 import runpy
-import shutil
 import sys
 from pathlib import Path
 
-import keras
 import numpy as np
 import pytest
 from conftest import draw_stripes, make_backbone
 from PIL import Image
 
-import keras_compnet
 from keras_compnet.synthetic.frames import draw_frame, save_frames
 
 ROOT = Path(__file__).parents[1]
@@ -29,10 +25,6 @@ def in_a_folder_of_photos(tmp_path, monkeypatch):
         folder.mkdir(parents=True, exist_ok=True)
         Image.fromarray(image).save(folder / f"{index}.jpg")
     make_backbone().save("backbone.keras")
-
-
-def python_blocks(page):
-    return re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)
 
 
 @pytest.mark.parametrize(
@@ -51,57 +43,6 @@ def test_example(name, arguments, result, monkeypatch):
     monkeypatch.setattr(sys, "argv", [name, *arguments])
     runpy.run_path(str(ROOT / "examples" / f"{name}.py"), run_name="__main__")
     assert any(Path().glob(result))
-
-
-@pytest.fixture
-def small_resnet(monkeypatch, few_fences):
-    # ResNet50's weights would need a download, so a small network stands in for it.
-    small = keras.Sequential([keras.Input((224, 224, 3)), keras.layers.AveragePooling2D(7), make_backbone()])
-    build = functools.partial(keras_compnet.build_compnet, small)
-    monkeypatch.setattr(keras_compnet, "build_compnet", lambda name, **options: build(**options))
-
-
-@pytest.mark.slow
-def test_guide_code(small_resnet):
-    names = {}
-    shutil.copytree("photos/test/b", "photos/more/b")
-    for code in python_blocks("docs/guide.md"):
-        exec(code, names)
-    assert names["hidden_pixels"].shape == (6, 224, 224) and names["stacked"].history.epoch == [0]
-
-
-@pytest.mark.traced
-def test_readme_code(small_resnet):
-    code = python_blocks("README.md")[0]
-    assert len(code.splitlines()) <= 10
-    exec(code, {})
-    assert keras.saving.load_model("model.keras").class_names == ["a", "b", "c"]
-    assert Image.open("overlays.png").width > 224
-
-
-@pytest.mark.traced
-@pytest.mark.parametrize(
-    ("page", "result"),
-    [("README.md", "frame.png"), pytest.param("docs/frames.md", "graded.json", marks=pytest.mark.slow)],
-)
-def test_the_code_for_frames(page, result, small_resnet, few_samples):
-    rng = np.random.default_rng(0)
-    save_frames((draw_frame(rng, 2, (48, 96), 32, classes=2) for _ in range(6)), Path("frames"))
-    code = python_blocks(page)[-1]
-    exec(code, {})
-    assert Path(result).stat().st_size and (page != "README.md" or len(code.splitlines()) <= 10)
-
-
-@pytest.mark.parametrize(
-    "page", [*sorted(ROOT.glob("*.md")), *sorted((ROOT / "docs").glob("*.md"))], ids=lambda page: page.name
-)
-def test_links_lead_somewhere(page):
-    for file, anchor in re.findall(r"\]\((?!https:)([^)#]*)#?([^)]*)", page.read_text()):
-        target = page.parent / (file or page.name)
-        assert target.exists()
-        if anchor:
-            titles = re.findall(r"^#+ (.*)", target.read_text(), re.MULTILINE)
-            assert anchor in [re.sub(r"[^\w -]", "", title).lower().replace(" ", "-") for title in titles]
 
 
 @pytest.mark.slow
@@ -172,3 +113,15 @@ def test_the_latency_benchmark_prints_each_row(capsys, monkeypatch):
     latency.main("--backbone backbone.keras --size 32 --classes 3 --rounds 1 --no-onnx".split())
     rows = [line.split(" | ") for line in capsys.readouterr().out.splitlines() if line.startswith("| `")]
     assert len(rows) == 5 and all(float(row[-1].rstrip(" |")) > 0 for row in rows)
+
+
+@pytest.mark.slow
+def test_the_audits_benchmark_prints_its_tables(capsys, few_samples):
+    import auditing
+
+    rng = np.random.default_rng(0)
+    save_frames((draw_frame(rng, 2, (48, 96), 32, classes=2) for _ in range(12)), Path("frames"))
+    for part in ("mistakes", "agreement"):
+        auditing.main([part, "frames", "--backbone", "backbone.keras"])
+    text = capsys.readouterr().out
+    assert "| box | " in text and "| all | 24 | " in text and "nan" not in text

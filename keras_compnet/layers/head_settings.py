@@ -22,7 +22,7 @@ HOOKS = (
 
 @dataclasses.dataclass(frozen=True)
 class HeadSettings:
-    """docs/api.md describes each field. A new one needs a migration.
+    """docs/settings.md describes each field. A new one needs a migration.
 
     `None` means chosen from the number of classes (sizes) or calibrated by `adapt` (concentration, prior,
     temperature, smoothing).

@@ -36,7 +36,7 @@ def build_compnet(
         seed: Seeds `adapt`, and the occluders that `fit` draws. By default that of `keras.utils.set_random_seed`, or 0.
         name: As for any Keras model.
         **settings: Changes to the recipe, such as `num_kernels` or `prior`, and the layers' regularizers and
-            constraints, such as `kernel_regularizer`; see docs/api.md.
+            constraints, such as `kernel_regularizer`; see docs/settings.md.
 
     Returns:
         An uncompiled `CompNet` that has seen no images yet.
