@@ -89,6 +89,17 @@ def _without_tracing(self, key, function, *inputs):
     return function if self.layers else _PROGRAM(self, key, function, *inputs)
 
 
+@pytest.fixture(scope="session", autouse=True)
+def without_autotuning():
+    """Freeing a `tf.data` iterator waits for its tuning thread to wake, which took up to a minute of a test."""
+    if keras.backend.backend() == "tensorflow":
+        import tensorflow as tf
+
+        options, original = tf.data.Options(), tf.data.Dataset._apply_debug_options
+        options.autotune.enabled = False
+        tf.data.Dataset._apply_debug_options = lambda dataset: original(dataset.with_options(options))
+
+
 def pytest_ignore_collect(collection_path):
     """Modules marked `tensorflow` may import it, and on the other backends it is blocked."""
     if keras.backend.backend() != "tensorflow" and collection_path.match("test_*.py"):

@@ -21,5 +21,4 @@ for name, value in {
     os.environ.setdefault(name, value)
 
 # Traced graphs leave millions of objects, and at the default rate collecting them doubles the tests' time.
-# A full collection took half a minute, so there is none.
-gc.set_threshold(100_000, 20, 10**9)
+gc.set_threshold(100_000, 20, 20)
