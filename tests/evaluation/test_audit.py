@@ -153,8 +153,10 @@ def test_decisions_by_keyboard_reach_a_copy_and_hostile_names_stay_text(home):
     assert [at for at in filled if filled[at] != fixed[at]] == [WRONG_CLASS, SHIFTED, WRONG_GRADE]
     assert fixed[WRONG_CLASS]["category_id"] == 1 - filled[WRONG_CLASS]["category_id"]
     assert fixed[WRONG_GRADE]["attributes"]["occluded"] is True
-    left, _, width, _ = filled[SHIFTED]["bbox"]
-    assert abs(fixed[SHIFTED]["bbox"][0] - (left - 0.4 * width)) < 0.2 * width
+    (left, _, width, _), moved = filled[SHIFTED]["bbox"], fixed[SHIFTED]["bbox"][0]
+    assert (
+        moved == float(table(home)[80 + SHIFTED]["suggested_xmin"]) and left - 0.5 * width < moved < left - 0.1 * width
+    )
 
 
 def review_of(annotations, **values):
