@@ -63,9 +63,11 @@ def accuracies(
 
     def scored(model: CompNet) -> dict[str, float]:
         inputs = [keras.Input(grid.shape[1:]) for grid in model.extractor.outputs]
-        head, found = keras.Model(inputs, model.head(inputs)), {}
+        pixels, found = keras.Input(model.image_shape), {}
+        head = keras.Model([pixels, *inputs], model.head(inputs, images=pixels))
         for name, (grids, labels) in seen.items():
-            probabilities = head.predict([grids[layer] for layer in model.extractor.output_names], verbose=0)
+            given = [tests[name][0], *(grids[layer] for layer in model.extractor.output_names)]
+            probabilities = head.predict(given, verbose=0)
             found[name] = 100 * float(np.mean(probabilities.argmax(axis=1) == labels))
         return found
 
