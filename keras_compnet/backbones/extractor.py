@@ -162,7 +162,7 @@ def _automatic_scaling(
     if parts := hub.parts_of(model, steps):
         return hub.scaling(parts, str(backbone) if hub.is_preset(backbone) else None), last
     if family is None:
-        probing.warn_if_trained_on_scaled(steps, source)
+        probing.refuse_if_trained_on_scaled(steps, source)
     return family, last
 
 

@@ -1,6 +1,5 @@
 """Finds out what a backbone does to its pixels, by running its first layers."""
 
-import warnings
 from collections.abc import Sequence
 
 import keras
@@ -53,7 +52,7 @@ def scales_pixels(steps: list[graph.Step], source: Tensor, last: graph.Step | No
     return bool(found.min() < -16 or found.max() < 32)
 
 
-def warn_if_trained_on_scaled(steps: list[graph.Step], source: Tensor) -> None:
+def refuse_if_trained_on_scaled(steps: list[graph.Step], source: Tensor) -> None:
     """For a backbone of unknown origin, whose first batch normalisation remembers the size of its inputs."""
     norms = (at for at, step in enumerate(steps) if isinstance(step.operation, keras.layers.BatchNormalization))
     at = next(norms, 0)
@@ -65,8 +64,7 @@ def warn_if_trained_on_scaled(steps: list[graph.Step], source: Tensor) -> None:
         return
     found = _run(steps, source, steps[at - 1], _blocks(source.shape[1:], (0, 0), 255))
     if np.median(found.reshape(-1, len(remembered)).var(axis=0) / (remembered + 1e-12)) > _VARIANCE_OF_UNSCALED:
-        warnings.warn(
-            "The backbone's first BatchNormalization was trained on scaled pixels, but its scaling is not known, so it "
-            "gets 0..255. Set `preprocessing` to 'torch', 'tf' or a layer, or to None if 0..255 is right.",
-            stacklevel=5,
+        raise ValueError(
+            "The backbone's first BatchNormalization was trained on scaled pixels, but its scaling is not known. Set "
+            "`preprocessing` or --preprocessing to 'torch', 'tf' or a layer, or to None if 0..255 is right."
         )

@@ -185,7 +185,7 @@ def test_nested_application_is_scaled_once_and_after_its_augmentation(mobilenet,
 
 
 @pytest.mark.filterwarnings("error::UserWarning")
-def test_an_unknown_backbone_that_learnt_on_scaled_pixels_is_reported():
+def test_an_unknown_backbone_that_learnt_on_scaled_pixels_is_refused():
     def trained_on(images):
         stem = [layers.Conv2D(8, 3), layers.BatchNormalization(momentum=0.0), layers.ReLU()]
         model = keras.Sequential([keras.Input((32, 32, 3)), *stem])
@@ -194,7 +194,7 @@ def test_an_unknown_backbone_that_learnt_on_scaled_pixels_is_reported():
 
     build_extractor(trained_on(pixels() / 3))
     build_extractor(trained_on(pixels() / 255), preprocessing=None)
-    with pytest.raises(UserWarning, match="trained on scaled pixels.*`preprocessing`"):
+    with pytest.raises(ValueError, match="trained on scaled pixels.*`preprocessing`"):
         build_extractor(trained_on(pixels() / 255))
 
 
