@@ -47,6 +47,8 @@ UPRIGHT = Recipe([Row({}, {"neighbour": 1})], (0.15, 0.75), own=())
 
 # What the fence finder and the refiner learn from, beside `SOLID`.
 FENCE = Recipe([Row({"bars": 1}, {"material": 1, "faded": 1})], (0.15, 0.8), own=["textures"])
+# For the gates alone: a segmenter that learns from it is worse on textured bars.
+PAINTED = Recipe([Row({"bars": 1}, {"paint": 1})], (0.15, 0.45), own=())
 WIRE = Recipe([Row({}, {"wires": 1})], own=())
 BUSH = Recipe([Row({"bush": 1}, {"dappled": 1})], (0.15, 0.8), own=())
 

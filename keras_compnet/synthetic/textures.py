@@ -27,6 +27,13 @@ def _colours(count: int, rng: np.random.Generator) -> np.ndarray:
     return np.clip(rng.uniform(20, 235, (count, 1)) + saturation * tint, 0, 255)
 
 
+def paint(size: Size, rng: np.random.Generator) -> np.ndarray:
+    """One colour, which may be a bright one, with a little shade and the sensor's noise."""
+    colour = _colours(1, rng)[0] if rng.random() < 0.5 else rng.uniform(0, 255, 3)
+    shading = rng.uniform(0, 10) * smooth_field(size, (4, 4), rng)[..., None]
+    return np.clip(colour + shading + rng.normal(0, rng.uniform(0, 5), (*size, 3)), 0, 255).astype(np.uint8)
+
+
 def dead_leaves(size: Size, rng: np.random.Generator) -> np.ndarray:
     """Overlapping discs and boxes with power-law sizes, which mimic the statistics of photos."""
     count = int(rng.integers(60, 400))

@@ -13,7 +13,7 @@ from keras_compnet._core.types import Tensor
 from keras_compnet.inference.network import Network
 from keras_compnet.layers.fence_finder import SEGMENTER, FenceFinder
 from keras_compnet.layers.fence_segmenter import FenceSegmenter
-from keras_compnet.occlusion.recipes import BUSH, FENCE, SOLID, WIRE
+from keras_compnet.occlusion.recipes import BUSH, FENCE, PAINTED, SOLID, WIRE
 from keras_compnet.occlusion.sampler import OccluderSampler
 from keras_compnet.structures import letterbox
 from keras_compnet.training.photos import occluded_copies
@@ -23,7 +23,8 @@ _STEPS_PER_SIDE, _BATCH, _PIECE, _RATE = 10, 4, 128, 0.012
 # How many fences of each kind are drawn for a thousand steps. None is no fence.
 _BANK = (WIRE, 192), (FENCE, 72), (None, 40)
 # The gates learn from whole images, and let pass at most this share of clean ones.
-_FOR_GATE, _GATE_ROUNDS, _FALSE_ALARMS = [WIRE, None, WIRE, SOLID, FENCE, None, WIRE, BUSH] * 2, 48, 0.03
+_FOR_GATE = [WIRE, None, WIRE, SOLID, FENCE, None, WIRE, BUSH, PAINTED] * 2
+_GATE_ROUNDS, _FALSE_ALARMS = 48, 0.03
 # A missed fence costs more than a few pixels that are painted over in vain.
 _LEAST_ODDS = -1.0
 
@@ -85,7 +86,7 @@ def _gates(finder: FenceFinder, sampler: OccluderSampler) -> tuple[np.ndarray, n
     summarize = program_of(finder, FenceFinder.summarize)
     batches = (summarize(occluded_copies(_FOR_GATE, sampler)[0]) for _ in range(_GATE_ROUNDS))
     features = np.concatenate(list(map(devices.to_numpy, batches))).astype("float64")
-    fenced, clean = np.array([(kind in (WIRE, FENCE), kind is None) for kind in _FOR_GATE * _GATE_ROUNDS]).T
+    fenced, clean = np.array([(kind in (WIRE, FENCE, PAINTED), kind is None) for kind in _FOR_GATE * _GATE_ROUNDS]).T
     centre, scales, gates, thresholds = features.mean(axis=0), features.std(axis=0) + 0.05, [], []
     for rows in (fenced | clean, ~clean):
         found = LogisticRegression(C=0.05, class_weight="balanced", solver="newton-cholesky")
