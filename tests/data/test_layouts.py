@@ -242,3 +242,13 @@ def test_boxes_that_fit_only_the_upright_photo_are_not_turned(tmp_path):
         Image.new("RGB", (100, 60)).save(tmp_path / f"{name}.jpg", exif=exif)
     touch(tmp_path, **{"a.json": coco({"bbox": [5, 65, 20, 30]}), "b.json": coco(name="b.jpg")})
     np.testing.assert_array_equal([frame.boxes[0] for frame in data.read_boxes(tmp_path)], [[5, 65, 25, 95], BOX])
+
+
+@pytest.mark.parametrize("edge", ["1", "1.0"])
+def test_a_triangle_that_ends_on_the_edge_is_no_tracked_box_among_polygons(edge, tmp_path):
+    for name, row in {"a": f"0 0.1 0.25 0.5 0.25 0.3 {edge}", "b": "0 0.1 0.1 0.5 0.1 0.5 0.5 0.1 0.5"}.items():
+        (tmp_path / f"{name}.txt").write_text(row)
+        Image.new("RGB", (100, 60)).save(tmp_path / f"{name}.jpg")
+    frame = data.read_boxes(tmp_path)[0]
+    np.testing.assert_allclose(frame.boxes, [[10, 15, 50, 60]])
+    assert frame.track_ids.tolist() == [-1]

@@ -190,4 +190,5 @@ def _with_names(layout: Layout, settings: Path | None, found: Inventory, class_n
         companions=companions,
         names={folder: own or given for folder, own in names.items()},
         keypoints=any("kpt_shape" in yolo_settings.read_settings(x) for x in companions if kind_of(x) == SETTINGS),
+        polygons=yolo.has_polygons(layout.files),
     )

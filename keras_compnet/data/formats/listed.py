@@ -58,6 +58,7 @@ class Layout(NamedTuple):
     companions: Sequence[Path] = ()  # names of classes, settings and lists, which a copy needs too
     names: Mapping[Path, Mapping[str, str]] = {}  # for each folder, the classes by their numbers
     keypoints: bool = False
+    polygons: bool = False  # YOLO's files have some, so a row that could be a triangle is one
     columns: Mapping[str, str | None] | None = None
 
 

@@ -1,6 +1,6 @@
 """YOLO's text files, a file for each frame."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from keras_compnet.data.formats import segmentations, values
@@ -9,6 +9,7 @@ from keras_compnet.data.formats.text_files import class_number, rows_of, with_ce
 
 # Boxes may reach out of the frame, but not by this many of its sides.
 _FARTHEST = 3
+_FILES_LOOKED_AT = 200
 
 
 def _has_keypoints(row: list[float]) -> bool:
@@ -42,10 +43,18 @@ def _box(index: int, place: int, words: list[str], names: Mapping[str, str], ori
     return ListedBox(str(index), names.get(key, key), box, place=place, segmentation=outline, derived=len(row) > 5)
 
 
-def _tracks(rows: list[list[str]], path: Path) -> list[int]:
+def has_polygons(files: Sequence[Path]) -> bool:
+    """Whether rows that can only be polygons are among a spread of the files."""
+    rows = (words for file in files[:: len(files) // _FILES_LOOKED_AT + 1] for _, words in rows_of(file))
+    return any(len(words) > 7 or (len(words) == 7 and values.whole_number(words[-1]) is None) for words in rows)
+
+
+def _tracks(rows: list[list[str]], path: Path, among_polygons: bool) -> list[int]:
     """A tracker ends every row with an id, after the box or after its score."""
     ids, lengths = [values.whole_number(words[-1]) for words in rows], set(map(len, rows))
     if lengths not in ({6}, {7}) or None in ids:
+        return []
+    if among_polygons and lengths == {7} and set(ids) <= {0, 1}:
         return []
     # An id of 0 or 1 with a decimal point could be a score, or a triangle's corner on the image's edge.
     sure = any(words[-1].isdecimal() or number not in (0, 1) for words, number in zip(rows, ids, strict=True))
@@ -59,7 +68,7 @@ def _tracks(rows: list[list[str]], path: Path) -> list[int]:
 
 def read(path: Path, layout: Layout) -> list[ListedFrame]:
     rows, boxes = rows_of(path), list[ListedBox]()
-    tracks = [] if layout.keypoints else _tracks([words for _, words in rows], path)
+    tracks = [] if layout.keypoints else _tracks([words for _, words in rows], path, layout.polygons)
     for index, (place, words) in enumerate(rows):
         words = words[:5] if layout.keypoints or tracks else words
         box = _box(index, place, words, layout.names[path.parent], f"{path}, line {place + 1}")
