@@ -2,24 +2,22 @@
 
 KERAS_BACKEND=jax python benchmarks/accelerator.py
 
-The whole model is a random ResNet-50 in mixed precision. Other options, such as --size, go to its benchmarks.
+The whole model is a random ResNet-50 in mixed precision. Other options, such as --size, go to speed.py.
 """
 
 import argparse
 import os
 import subprocess
 import sys
+import tempfile
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parents[1]
 WHERE = "import keras; x = keras.ops.ones(2) + 1; print(x.device)"
 TESTS = ["-m", "pytest", "-q", "tests/core", "tests/layers", "tests/initialization", "tests/training/test_training.py"]
 MODEL = ["--backbone", "ResNet50", "--no-weights", "--policy", "mixed_float16"]
-BENCHMARKS = [
-    ["benchmarks/model_speed.py", "--parts", "prediction", "adapt", "fine_tuning", "cache"],
-    # The loaders and the ONNX export need TensorFlow.
-    ["benchmarks/latency.py", "--no-onnx", "--no-scenes"],
-]
+# The others are about the host, and need TensorFlow's loaders.
+PARTS = ["--parts", "head", "latency", "adapt", "fine_tuning", "cache"]
 
 
 def main() -> None:
@@ -34,8 +32,10 @@ def main() -> None:
     print(f"Device: {device}", flush=True)
     # The tests' tolerances are for float32, which recent GPUs shorten in matrix products unless told not to.
     exact = shared | {"NVIDIA_TF32_OVERRIDE": "0", "JAX_DEFAULT_MATMUL_PRECISION": "highest"}
-    for step in [TESTS, ["benchmarks/head_speed.py"], *([*one, *MODEL, *passed_on] for one in BENCHMARKS)]:
-        subprocess.run([sys.executable, *step], cwd=ROOT, env=exact if "pytest" in step else shared, check=True)
+    subprocess.run([sys.executable, *TESTS], cwd=ROOT, env=exact, check=True)
+    with tempfile.TemporaryDirectory() as out:  # Or else times from the CPU could be taken for these.
+        speed = ["benchmarks/speed.py", "--out", out, *PARTS, *MODEL, *passed_on]
+        subprocess.run([sys.executable, *speed], cwd=ROOT, env=shared, check=True)
 
 
 if __name__ == "__main__":

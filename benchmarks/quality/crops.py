@@ -1,82 +1,72 @@
-"""Compare a fine-tuned CompNet with `adapt` alone and with a fine-tuned pooled network; print Markdown tables.
+"""A CompNet against the same backbone under a pooled head, frozen and fine-tuned."""
 
-FOLDER holds train/CLASS/*, test/CLASS/* and, optionally, really occluded images in occluded*/CLASS/*.
-"""
-
-import argparse
 import math
+from collections.abc import Iterator
 from pathlib import Path
+from typing import NamedTuple
 
-import keras
 import numpy as np
-from accuracy import load, print_table
-from measuring import RESNET_18, build, seconds
+from sklearn.metrics import roc_auc_score
+from steps import Row, Steps
 
-from keras_compnet.evaluation import compare, fine_tuned_baseline
+from keras_compnet import CompNet, FeatureCache
+from keras_compnet.evaluation import Report, fine_tuned_baseline, pooled_baseline
 from keras_compnet.occlusion import KINDS
+from quality.protocol import SOLID, Crops, Protocol, map_auroc, percent, really_occluded
 
-ADAPTED, BASELINE, TUNED = "CompNet, `adapt`", "Pooled head, fine-tuned", "CompNet, fine-tuned"
-SOLID, DIFFUSE = KINDS[:4], KINDS[4:]
-
-
-def train(args, images, labels, classes):
-    """The models, and the time that each took."""
-    keras.utils.set_random_seed(args.seed)
-    options = {"num_classes": classes, "seed": args.seed}
-    models = {ADAPTED: build(args.backbone, args.size, **options)}
-
-    def baseline():
-        given = {"steps": args.baseline_steps, "occluders": args.baseline_occluders, "seed": args.seed}
-        models[BASELINE] = fine_tuned_baseline(models[ADAPTED], images, labels, verbose=0, **given)
-
-    def tuned():
-        models[TUNED] = model = build(args.backbone, args.size, trainable_backbone=True, **options)
-        model.compile()
-        model.fit(images, labels, epochs=max(1, args.steps // math.ceil(len(labels) / 32)), verbose=0)
-
-    runs = {ADAPTED: lambda: models[ADAPTED].adapt(images, labels, verbose=0), TUNED: tuned, BASELINE: baseline}
-    return models, {name: seconds(run) for name, run in runs.items()}
+POOLED, BASELINE, FROZEN, TUNED = "Pooled, frozen", "Pooled, fine-tuned", "CompNet, frozen", "CompNet, fine-tuned"
+COLUMNS = {"Clean": ("clean", None), "Solid": (None, SOLID), "Fence": (None, "fence"), "Foliage": (None, "foliage")}
 
 
-def print_tables(reports, took):
-    cells = {"Clean": ("clean", None), "Solid": (None, SOLID), "Fence, foliage": (None, DIFFUSE)}
-    cells |= {f"Really {level}": (level, "real") for level in reports[TUNED].real_levels}
-    times = {id(report): took[name] / took[BASELINE] for name, report in reports.items()}
-    accuracies = {title: lambda report, cell=cell: report.accuracy(*cell) for title, cell in cells.items()}
-    print_table("Accuracy (%)", reports, accuracies | {"Training time": lambda report: times[id(report)]})
-    gains = {title: lambda other, cell=cell: reports[TUNED].gain_over(other, *cell) for title, cell in cells.items()}
-    print_table(f"Gain of {TUNED} over (points)", {name: reports[name] for name in (ADAPTED, BASELINE)}, gains)
-
-    def auroc(kinds):
-        return lambda report: float(np.mean([report.localisation_at("L2", kind).auroc for kind in kinds]))
-
-    maps = {"AUROC, solid": auroc(SOLID), "Fence, foliage": auroc(DIFFUSE)}
-    maps["IoU"] = lambda report: report.localisation_at("L2").iou
-    maps["Clean crop marked"] = lambda report: f"{report.clean_marked:.1%}"
-    print_table("The map at 40-60% cover", {name: reports[name] for name in (ADAPTED, TUNED)}, maps)
-    print_table("Expected calibration error", reports, {"Occluded": lambda report: report.calibration_error()})
+class Scored(NamedTuple):
+    report: Report
+    ranks: tuple[float, ...] = ()  # the hidden share's AUROC, for each really occluded folder against the test images
 
 
-def main(argv=None):
-    parser = argparse.ArgumentParser(description=__doc__)
-    add = parser.add_argument
-    add("folder", type=Path)
-    add("--backbone", default=RESNET_18, help="as for build_compnet, or a .keras file")
-    add("--size", type=int, default=224)
-    add("--seed", type=int, default=0)
-    add("--steps", type=int, default=300, help="of the CompNet, rounded down to whole epochs")
-    add("--baseline-steps", type=int, default=300)
-    add("--copies", type=int, default=9, help="occluded copies of each test image")
-    add("--occluders", type=Path, nargs="+", help="textures and cut-outs for the test (default: drawn)")
-    add("--baseline-occluders", type=Path, nargs="+", help="other ones, for the pooled network to train on")
-    args = parser.parse_args(argv)
-    (images, labels), names = load(args.folder / "train", args.size)
-    test, _ = load(args.folder / "test", args.size, names)
-    real = {folder.name: load(folder, args.size, names)[0] for folder in sorted(args.folder.glob("occluded*/"))}
-    models, took = train(args, images, labels, len(names))
-    options = {"occluders": args.occluders, "occluded": real, "copies": args.copies, "seed": args.seed}
-    print_tables(compare(models, *test, **options), took)
+def _ranks(model: CompNet, crops: Crops, cache: FeatureCache | None = None) -> tuple[float, ...]:
+    if not crops.real:
+        return ()
+    clean, *real = (model.explain(x, cache=cache).occluded_fraction for x, _ in (crops.test, *crops.real.values()))
+    return tuple(roc_auc_score(np.repeat([0, 1], [len(clean), len(one)]), np.r_[clean, one]) for one in real)
 
 
-if __name__ == "__main__":
-    main()
+def frozen(protocol: Protocol, folder: Path) -> dict[str, Scored]:
+    crops, cache = Crops(protocol, folder), FeatureCache()
+    model = protocol.fitted(protocol.model(crops.names), *crops.train, cache=cache)
+    reports = crops.score({POOLED: pooled_baseline(model, *crops.train, cache=cache), FROZEN: model}, cache)
+    return {POOLED: Scored(reports[POOLED]), FROZEN: Scored(reports[FROZEN], _ranks(model, crops, cache))}
+
+
+def baseline(protocol: Protocol, folder: Path) -> dict[str, Scored]:
+    crops = Crops(protocol, folder)
+    training = {"steps": protocol.baseline_steps, "occluders": protocol.baseline_occluders, "seed": protocol.seed}
+    model = fine_tuned_baseline(protocol.model(crops.names), *crops.train, verbose=0, **training)
+    return {BASELINE: Scored(crops.score({BASELINE: model})[BASELINE])}
+
+
+def tuned(protocol: Protocol, folder: Path) -> dict[str, Scored]:
+    crops = Crops(protocol, folder)
+    epochs = max(1, protocol.tuning_steps // math.ceil(len(crops.train[1]) / 32))
+    model = protocol.fitted(protocol.model(crops.names, trainable_backbone=True), *crops.train, epochs=epochs)
+    return {TUNED: Scored(crops.score({TUNED: model})[TUNED], _ranks(model, crops))}
+
+
+def _overconfidence(report: Report) -> float:
+    outcomes = np.concatenate([report.outcomes["L3", kind] for kind in KINDS])
+    return outcomes["confidence"].mean() - report.accuracy("L3").value
+
+
+def rows(steps: Steps, protocol: Protocol, folder: Path, fine_tune: bool) -> Iterator[Row]:
+    found = steps(frozen, protocol, folder) | steps(baseline, protocol, folder)
+    found |= steps(tuned, protocol, folder) if fine_tune else {}
+    for name in filter(found.__contains__, (POOLED, BASELINE, FROZEN, TUNED)):
+        (report, ranks), who = found[name], {"Data": folder.name, "Model": name}
+        cells = {heading: percent(report.accuracy(*where).value) for heading, where in COLUMNS.items()}
+        cells |= {"Really occluded": really_occluded(report), "Overconfidence": percent(_overconfidence(report), "+")}
+        yield "Accuracy", who | cells
+        if name in (FROZEN, TUNED):
+            leads = {heading: report.gain_over(found[BASELINE].report, *where) for heading, where in COLUMNS.items()}
+            yield "Lead over the fine-tuned pooled network", who | leads
+            maps = {"AUROC, solid": map_auroc(report), "Fence and foliage": map_auroc(report, KINDS[4:])}
+            maps |= {"IoU": report.localisation_at("L2").iou, "Clean pixels marked, %": percent(report.clean_marked)}
+            yield "The map", who | maps | {"AUROC of the hidden share": " / ".join(f"{one:.2f}" for one in ranks)}

@@ -1,92 +1,82 @@
-"""Outlines and order on drawn frames, whose truth is known; and the memory that reading frames takes."""
+"""`explain_boxes` against people's occlusion grades, beside the overlap of the boxes."""
 
-import argparse
-import os
-import tempfile
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 import numpy as np
-from measuring import RESNET_18, build, in_new_process, print_table
-from PIL import Image
+from sklearn.metrics import confusion_matrix, roc_auc_score
+from steps import Row
 
-from keras_compnet import data
-from keras_compnet.synthetic.frames import draw_frame, save_frames
+from keras_compnet import CompNet, data
+from keras_compnet._inputs.image_files import crop_image
+from keras_compnet.evaluation import pooled_baseline
+from keras_compnet.evaluation.framewise import overlaps
+from keras_compnet.structures import geometry
+from keras_compnet.structures.frames import Frame
+from quality.protocol import Protocol, balanced, percent
 
-
-def iou(first, second):
-    return (first & second).sum() / max((first | second).sum(), 1)
-
-
-def pairs(rng, side, low, high, count):
-    """Two objects placed at random, until `count` have that share of the farther one hidden."""
-    while count:
-        frame = draw_frame(rng, 2, (2 * side, 2 * side), side)
-        if low <= frame.cover[0] <= high:
-            count -= 1
-            yield frame
+SMALLEST, MOST_TRUNCATED, OVERLAPPING = (20, 25), 0.3, 0.1
+GRADES = 0, 1, 2
 
 
-def trained(args, rng):
-    with tempfile.TemporaryDirectory() as folder:
-        frames = (draw_frame(rng, 3, (2 * args.side, 4 * args.side), args.side) for _ in range(args.frames))
-        boxes = data.from_boxes(save_frames(frames, Path(folder)), image_size=(args.size, args.size))
-    model = build(args.backbone, args.size, class_names=boxes.class_names, seed=args.seed)
-    model.adapt(boxes.train, verbose=0)
-    return model
+def large_enough(boxes: np.ndarray) -> np.ndarray:
+    return (boxes[..., 2:] - boxes[..., :2] >= SMALLEST).all(axis=-1)
 
 
-def drawn(args):
-    rng = np.random.default_rng(args.seed)
-    model, rows = trained(args, rng), []
-    for title, cover in {"40-60%": (0.4, 0.6), "any, from 5%": (0.05, 1)}.items():
-        scores = []
-        for frame in pairs(rng, args.side, *cover, args.pairs):
-            # In either order, so that a box's place in the list tells nothing.
-            order = rng.permutation(2)
-            found, (far, near) = model.explain_boxes(frame.image, frame.boxes[order]), np.argsort(order)
-            masks = iou(found.amodal_masks[far], frame.outlines[0]), iou(found.hidden_masks[far], frame.hidden[0])
-            ordered = found.occluded_by[far] == near and found.occluded_by[near] == -1
-            error = abs(found.occluded_fraction[far] - frame.cover[0])
-            scores.append([*masks, ordered, error, found.labels[far] == frame.labels[0]])
-        rows.append([title, *np.mean(scores, axis=0)])
-    print_table(["Cover", "Amodal IoU", "Hidden IoU", "Order right", "Error of the share", "Class right"], rows, 3)
+def _the_one_in_front(boxes: np.ndarray, row: int) -> int:
+    """The box that overlaps this one and reaches lower, if there is just one; or else -1."""
+    over = geometry.shared_area(boxes, boxes[row]) > OVERLAPPING * geometry.area(boxes[row])
+    nearer = np.flatnonzero(over & (boxes[:, 3] > boxes[row, 3]))
+    return nearer[0] if len(nearer) == 1 else -1
 
 
-def one_epoch(folder):
-    return sum(len(labels) for _, labels in data.from_boxes(folder).train)
+def _scored_boxes(model: CompNet, frame: Frame) -> Iterator[dict[str, object]]:
+    places = np.flatnonzero(~frame.ignored)
+    boxes, truncated = frame.boxes[places], np.broadcast_to(frame.truncation, len(frame.boxes)) >= MOST_TRUNCATED
+    found, overlap = model.explain_boxes(frame.image, boxes), overlaps(boxes)[:, 0]
+    for row, place in enumerate(places):
+        known = frame.labels[place] in model.class_names and frame.grades[place] in GRADES
+        if known and large_enough(boxes[row]) and not truncated[place]:
+            yield {
+                "grade": frame.grades[place],
+                "label": model.class_names.index(frame.labels[place]),
+                "predicted": found.labels[row],
+                "share": found.occluded_fraction[row],
+                "alone": model.explain_boxes(frame.image, boxes[[row]]).occluded_fraction[0],
+                "overlap": overlap[row],
+                "named": found.occluded_by[row],
+                "front": _the_one_in_front(boxes, row),
+                "crop": data.resize_image(crop_image(frame.image, boxes[row]), model.image_shape[:2]),
+            }
 
 
-def memory(args):
-    frames, rows = [draw_frame(np.random.default_rng(seed), 2, (360, 640), 120) for seed in range(20)], []
-    for count in args.counts:
-        with tempfile.TemporaryDirectory() as folder:
-            for number in range(count):
-                frame, path = frames[number % 20], Path(folder, f"{number}.jpg")
-                Image.fromarray(frame.image).save(path) if number < 20 else os.link(
-                    path.with_stem(f"{number % 20}"), path
-                )
-                shares = np.hstack(
-                    [(frame.boxes[:, :2] + frame.boxes[:, 2:]) / 2, frame.boxes[:, 2:] - frame.boxes[:, :2]]
-                )
-                np.savetxt(path.with_suffix(".txt"), np.c_[frame.labels, shares / (640, 360, 640, 360)], "%g")
-            rows.append([count, *in_new_process(one_epoch, folder)])
-    print_table(["Frames", "Boxes", "Peak, GiB", "Ratio"], [[*row, row[2] / rows[0][2]] for row in rows], 3)
+def frames(protocol: Protocol, folder: Path, classes: Sequence[str] | None) -> Iterator[Row]:
+    boxes = data.from_boxes(folder / "train", image_size=(protocol.size,) * 2, class_names=classes, seed=protocol.seed)
+    model = protocol.fitted(protocol.model(boxes.class_names), boxes.train, cache=True)
+    scored = [one for frame in data.read_boxes(folder / "test") for one in _scored_boxes(model, frame)]
+    found = {key: np.array([one[key] for one in scored]) for key in scored[0]}
+    found["pooled"] = pooled_baseline(model, boxes.train).predict(found["crop"], verbose=0).argmax(axis=1)
+    clear, *hidden = graded = [rows for grade in GRADES if (rows := found["grade"] == grade).any()]
 
+    def auroc(key: str) -> str:
+        return " / ".join(f"{roc_auc_score(rows[rows | clear], found[key][rows | clear]):.2f}" for rows in hidden)
 
-def main(argv=None):
-    parser = argparse.ArgumentParser(description=__doc__)
-    add = parser.add_argument
-    add("what", choices=["drawn", "memory"])
-    add("--backbone", default=RESNET_18, help="as for build_compnet, or a .keras file")
-    add("--size", type=int, default=224, help="of the model's input")
-    add("--side", type=int, default=96, help="of an object")
-    add("--frames", type=int, default=120, help="to train on")
-    add("--pairs", type=int, default=200, help="to test on, for each row")
-    add("--counts", type=int, nargs="+", default=[1000, 10000], help="of frames, for memory")
-    add("--seed", type=int, default=0)
-    args = parser.parse_args(argv)
-    {"drawn": drawn, "memory": memory}[args.what](args)
+    def accuracy(key: str) -> str:
+        labels = range(model.num_classes)
+        tables = (confusion_matrix(found["label"][rows], found[key][rows], labels=labels) for rows in graded)
+        return " / ".join(percent(balanced(table)) for table in tables)
 
-
-if __name__ == "__main__":
-    main()
+    named = (found["named"] == found["front"])[~clear & (found["front"] >= 0)]
+    for name, ours, baseline in [
+        ("Boxes of each grade", " / ".join(str(rows.sum()) for rows in graded), ""),
+        ("AUROC of the hidden share, against unoccluded boxes", auroc("share"), auroc("overlap")),
+        ("The same, with each box passed alone", auroc("alone"), ""),
+        ("Mean hidden share of unoccluded boxes", *(f"{found[key][clear].mean():.3f}" for key in ("share", "overlap"))),
+        ("Balanced accuracy", accuracy("predicted"), accuracy("pooled")),
+        (
+            "`occluded_by` names the one lower box over it, %",
+            percent(named.mean()),
+            "",
+        ),
+    ]:
+        yield f"Frames, {folder.name}", {"": name, "`explain_boxes`": ours, "Baseline": baseline}

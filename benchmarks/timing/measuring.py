@@ -1,23 +1,37 @@
-"""Timing, memory and tables for the benchmarks."""
+"""Clocks, peak memory, and the models and images that are timed."""
 
-import argparse
-import multiprocessing
-import os
-import platform
 import resource
 import sys
 import time
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from concurrent.futures import ProcessPoolExecutor
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
 from typing import Any
 
 import keras
 import numpy as np
+from steps import RESNET_18, build, in_new_process
 
-from keras_compnet import CompNet, build_compnet, data
+from keras_compnet import CompNet, data
 from keras_compnet.synthetic.objects import draw_objects
 
-RESNET_18 = "hf://timm/resnet18.a1_in1k"
+
+@dataclass(frozen=True)
+class Setup:
+    backbone: str = RESNET_18
+    weights: bool = True
+    policy: str = "float32"
+    size: int = 224
+    classes: int = 20
+    many_classes: int = 1000
+    images: int = 1000
+    few: int = 64
+    boxes: int = 200
+    rounds: int = 5
+
+    def model(self, classes: int | None = None, **settings: Any) -> CompNet:
+        keras.config.set_dtype_policy(self.policy)
+        weights = "imagenet" if self.weights else None
+        return build(self.backbone, self.size, num_classes=classes or self.classes, weights=weights, **settings)
 
 
 def seconds(function: Callable[[], Any]) -> float:
@@ -54,37 +68,19 @@ def best_seconds(functions: Mapping[str, Callable[[], Any]], rounds: int, burst:
     return dict(zip(functions, map(min, zip(*turns, strict=True)), strict=True))
 
 
-def _with_peak(function: Callable, *arguments: Any) -> tuple[Any, float]:
-    result = function(*arguments)
-    return result, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2 ** (30 if sys.platform == "darwin" else 20)
+def peak() -> float:
+    """Of this process's resident memory so far, in GiB."""
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2 ** (30 if sys.platform == "darwin" else 20)
 
 
-def in_new_process(function: Callable, *arguments: Any) -> tuple[Any, float]:
-    """The result, and the peak resident memory of that process in GiB."""
-    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
-        return pool.submit(_with_peak, function, *arguments).result()
+def _timed(prepare: Callable[..., Callable], rounds: int, *arguments: Any) -> tuple[float, float]:
+    return best_seconds({"": prepare(*arguments)}, rounds)[""], peak()
 
 
-def build(backbone: str, size: int, **options: Any) -> CompNet:
-    """`backbone` is as for `build_compnet`, or a .keras file."""
-    source = keras.saving.load_model(backbone) if backbone.endswith(".keras") else backbone
-    return build_compnet(source, input_shape=(size, size, 3), **options)
-
-
-def add_model_options(parser: argparse.ArgumentParser) -> None:
-    add = parser.add_argument
-    add("--backbone", default=RESNET_18, help="as for build_compnet, or a .keras file")
-    add("--no-weights", dest="weights", action="store_const", const=None, default="imagenet", help="download none")
-    add("--policy", default="float32", help="such as mixed_float16")
-    add("--size", type=int, default=224)
-    add("--classes", type=int, default=20)
-    add("--rounds", type=int, default=7)
-
-
-def compnet(options: argparse.Namespace, classes: int | None = None, **settings: Any) -> CompNet:
-    keras.config.set_dtype_policy(options.policy)
-    classes = classes or options.classes
-    return build(options.backbone, options.size, num_classes=classes, weights=options.weights, **settings)
+def tenfold(prepare: Callable[..., Callable], count: int, *arguments: Any, rounds: int = 1) -> dict[str, object]:
+    """Times what `prepare(count, *arguments)` returns, and the same for ten times the count, each in a new process."""
+    (took, low), (longer, high) = (in_new_process(_timed, prepare, rounds, n, *arguments) for n in (count, 10 * count))
+    return {"Up to": f"{10 * count:,}", "Time": f"{longer / took:.1f}", "Peak memory": high / low, "Peak GiB": high}
 
 
 def pooled(model: CompNet) -> keras.Model:
@@ -109,15 +105,5 @@ class Drawings(keras.utils.PyDataset):
         shift = divmod(index, self.images.shape[1])
         return np.roll(self.images[: len(rows)], shift, (1, 2)), rows % self.classes
 
-
-def print_machine() -> None:
-    devices = ", ".join(keras.distribution.list_devices()) if keras.backend.backend() == "jax" else platform.machine()
-    print(f"Keras {keras.__version__} on {keras.backend.backend()}, {os.cpu_count()} cores, {devices}\n")
-
-
-def print_table(headings: Sequence[str], rows: Iterable[Sequence[Any]], digits: int = 2) -> None:
-    print(f"| {' | '.join(headings)} |\n|{'---|' * len(headings)}")
-    for row in rows:
-        cells = (f"{cell:.{digits}f}" if isinstance(cell, float | np.floating) else str(cell) for cell in row)
-        print(f"| {' | '.join(cells)} |")
-    print(flush=True)
+    def arrays(self) -> list[np.ndarray]:
+        return [np.concatenate(part) for part in zip(*(self[index] for index in range(len(self))), strict=True)]

@@ -1,24 +1,19 @@
 import csv
 import io
 import json
-import runpy
-from functools import partial
-from pathlib import Path
 from types import SimpleNamespace
 
 import keras
 import numpy as np
 import pytest
 from accuracy import pooled
-from PIL import Image
 from scipy.special import expit
 from sklearn.linear_model import LogisticRegression
 from sklearn.metrics import jaccard_score, roc_auc_score
 from sklearn.preprocessing import normalize
 
-from keras_compnet import FeatureCache, build_compnet
-from keras_compnet.backbones import caching
-from keras_compnet.evaluation import baselines, compare, evaluate, metrics, pooled_baseline
+from keras_compnet import FeatureCache
+from keras_compnet.evaluation import compare, evaluate, metrics, pooled_baseline
 from keras_compnet.occlusion import OcclusionGenerator
 
 pytestmark = pytest.mark.tensorflow
@@ -199,33 +194,3 @@ def test_compnet_and_baseline_score_the_same_with_a_cache(adapted_model, drawn):
     assert plain["compnet"].class_names == ["a", "b", "c"]
     assert plain["compnet"].accuracy("clean").value == (explanation.labels == drawn[1]).mean()
     assert plain["compnet"].clean_marked == pytest.approx((explanation.occlusion > 0.5).mean(), abs=1e-3)
-
-
-@pytest.mark.slow
-def test_benchmark_prints_every_table_from_one_backbone_pass(drawn, tiny_backbone, tmp_path, capsys, monkeypatch):
-    pytest.importorskip("tensorflow")
-    for index, (image, label) in enumerate(zip(*drawn, strict=True)):
-        split = "train" if index < 30 else "test" if index < 44 else "occluded"
-        (tmp_path / split / str(label)).mkdir(parents=True, exist_ok=True)
-        Image.fromarray(image).save(tmp_path / split / str(label) / f"{index}.png")
-    tiny_backbone().save(tmp_path / "tiny.keras")
-    passes, run_extractor = [], caching.run_extractor
-
-    def counted(extractor, images):
-        passes.extend((id(extractor), image.tobytes()) for image in images)
-        return run_extractor(extractor, images)
-
-    monkeypatch.setattr(caching, "run_extractor", counted)
-    monkeypatch.setattr("keras_compnet.build_compnet", partial(build_compnet, num_kernels=16))
-    monkeypatch.setattr(baselines, "FEWEST_OCCLUDED", 1)
-    script = runpy.run_path(str(Path(__file__).parents[2] / "benchmarks/accuracy.py"))
-    script["ABLATIONS"].clear()
-    script["ABLATIONS"]["One mixture"] = {"num_mixtures": 1}
-    options = "--size 32 --epochs 1 --copies 2 --ablations --backbone"
-    script["main"]([str(tmp_path), *options.split(), str(tmp_path / "tiny.keras")])
-    text = capsys.readouterr().out
-    names = ["Max pool", "Paper recipe", "Default, fit", "One mixture"]
-    assert [text.count(f"\n| {name} |") for name in names] == [3, 5, 5, 1]
-    assert "Really occluded" in text and "Texture, object" in text and "nan" not in text
-    assert len({extractor for extractor, _ in passes}) == 1
-    assert [sum(pixels == image.tobytes() for _, pixels in passes) for image in drawn[0]] == [1] * 48

@@ -19,7 +19,7 @@ def pairs():
 
 
 def test_masks_are_learnt_from_boxes_alone(framed, adapted_model, pairs):
-    """This backbone is random, so test_real_frames.py and benchmarks/frames.py measure the rest."""
+    """This backbone is random, so test_real_frames.py and benchmarks/accuracy.py measure the rest."""
     scores = []
     for model in (adapted_model, framed):
         found = [model.explain_boxes(one.image, one.boxes, one.labels) for one in pairs]

@@ -1,0 +1,151 @@
+"""The two commands of `benchmarks/`, at small size and in this process."""
+
+import functools
+import json
+import re
+from pathlib import Path
+
+import accuracy
+import numpy as np
+import pytest
+import speed
+import steps
+from conftest import draw_stripes, make_backbone
+from PIL import Image
+from pycocotools import mask as rle
+from quality import masks, paper
+from timing import growth, head, measuring
+
+from keras_compnet.structures import geometry
+from keras_compnet.synthetic.frames import draw_frame, save_frames
+
+pytestmark = pytest.mark.tensorflow
+SMALL = "--backbone backbone.keras --size 32"
+
+
+@pytest.fixture(autouse=True)
+def in_one_process(tmp_path, monkeypatch, few_fences, few_samples):
+    monkeypatch.chdir(tmp_path)
+    make_backbone().save("backbone.keras")
+    monkeypatch.setattr(steps, "build_compnet", functools.partial(steps.build_compnet, num_kernels=16))
+    for module in (steps, measuring, growth, head):
+        monkeypatch.setattr(module, "in_new_process", steps._finished)
+
+
+@pytest.fixture
+def photos():
+    for index, (image, label) in enumerate(zip(*draw_stripes(39), strict=True)):
+        folder = Path("photos", "train" if index < 24 else "test" if index < 33 else "occluded", "abc"[label])
+        folder.mkdir(parents=True, exist_ok=True)
+        Image.fromarray(image).save(folder / f"{index}.png")
+
+
+@pytest.fixture
+def frames():
+    def encoded(mask):
+        found = rle.encode(np.asfortranarray(mask, "uint8"))
+        return found | {"counts": found["counts"].decode()}
+
+    rng = np.random.default_rng(0)
+    for split in ("train", "test"):
+        drawn = [draw_frame(rng, 2, (64, 96), 48, classes=2) for _ in range(12)]
+        document = json.loads((file := save_frames(drawn, Path("frames", split))).read_text())
+        objects = (one for frame in drawn for one in zip(frame.outlines, frame.hidden, frame.cover, strict=True))
+        for entry, (whole, hidden, share) in zip(document["annotations"], objects, strict=True):
+            left, top, right, bottom = geometry.extent(whole & ~hidden).tolist()
+            entry |= {"amodal_segmentation": encoded(whole), "segmentation": encoded(whole & ~hidden)}
+            entry |= {"hidden_share": share, "visible_bbox": [left, top, right - left, bottom - top]}
+        file.write_text(json.dumps(document))
+
+
+@pytest.fixture
+def tables(capsys):
+    def printed(command, words):
+        """The rows of each table, by the first words of its title."""
+        command.main(f"{SMALL} {words}".split())
+        text, found = capsys.readouterr().out, {}
+        assert not re.search(r"\bnan\b", text)
+        for title, _, *lines in map(str.splitlines, text.split("## ")[1:]):
+            headings, _, *rows = ([x.strip() for x in line.split("|")[1:-1]] for line in lines if line)
+            found[title.split(",")[0]] = [dict(zip(headings, row, strict=True)) for row in rows]
+        return found
+
+    return printed
+
+
+def test_a_step_is_measured_again_only_if_it_failed_or_its_input_changed(monkeypatch):
+    calls, folder = [], Path("images")
+    folder.mkdir()
+
+    def measured(function, *arguments):
+        calls.append(arguments)
+        return 1 / (len(calls) - 1)
+
+    def step(*arguments):
+        return steps.Steps(Path("out"))(steps.build, *arguments)
+
+    monkeypatch.setattr(steps, "in_new_process", measured)
+    with pytest.raises(ZeroDivisionError):
+        step(folder, 1)
+    assert [step(folder, 1), step(folder, 2), step(folder, 1)] == [1, 1 / 2, 1]
+    (folder / "new.png").touch()
+    assert step(folder, 1) == 1 / 3
+
+
+def test_training_sees_no_truth_and_the_true_masks_score_fully(frames):
+    labels, truth = masks.as_given(Path("frames/test"), masks.WHOLE_BOXES, Path("given.json"))
+    assert {*json.loads(Path("given.json").read_text())["annotations"][0]} == {"id", "image_id", "category_id", "bbox"}
+    assert not labels[0].masks.any()
+    true = max(truth.values(), key=lambda one: one["hidden_share"])
+    whole, visible = (rle.decode(true[key]) > 0 for key in ("amodal_segmentation", "segmentation"))
+    assert list(masks.measures(true, whole, visible, true["hidden_share"]).values()) == [1, 1, 1, 0]
+    blind = masks.measures(true, whole, whole, 0)
+    assert list(blind.values()) == pytest.approx([1 - true["hidden_share"], 1, 0, true["hidden_share"]])
+
+
+@pytest.mark.slow
+def test_the_tables_of_crops(photos, tables):
+    words = "--fine-tune photos --backbones photos --compare backbone.keras --copies 2 --epochs 1"
+    found = tables(accuracy, words := f"{words} --baseline-steps 2 --tuning-steps 1")
+    assert [len(rows) for rows in found.values()] == [4, 2, 2, 1]
+    _, baseline, ours, _ = (float(row["Solid"]) for row in found["Accuracy"])
+    lead = found["Lead over the fine-tuned pooled network"][0]["Solid"]
+    assert float(lead.split()[0]) == pytest.approx(ours - baseline, abs=0.11)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.delattr(steps, "in_new_process")
+        assert tables(accuracy, words) == found
+
+
+@pytest.mark.slow
+def test_the_papers_table(photos, tables, monkeypatch):
+    for name, value in {"VGG_16": "backbone.keras", "POOL_4": "fine", "POOL_5": "coarse", "EPOCHS": 1}.items():
+        monkeypatch.setattr(paper, name, value)
+    rows = tables(accuracy, "--paper photos --copies 2")["The paper's table"]
+    assert [row["Model"] for row in rows] == ["Plain", *np.repeat(["p4", "p5", "Multi", "Default recipe"], 2)]
+    for row in rows:
+        clean, *levels, mean = map(float, list(row.values())[2:7])
+        assert clean >= 80 and mean == pytest.approx((clean + 4 * sum(levels)) / 13, abs=0.1)
+
+
+@pytest.mark.slow
+def test_the_tables_of_settings_and_options(photos, tables):
+    found = tables(accuracy, "--ablations photos --options photos --training photos --copies 1")
+    assert [len(rows) for rows in found.values()] == [11, 8, 2, 6]
+    assert float(found["A random start"][-1]["Clean"]) == 100
+
+
+@pytest.mark.slow
+def test_the_tables_of_frames(frames, tables):
+    found = tables(accuracy, "--frames frames --masks frames --visible-masks frames --audit frames/test --epochs 1")
+    assert [len(rows) for rows in found.values()] == [6, 3, 3, 1]
+    assert [row["IoU, visible"] == "given" for row in found["Masks"]] == [False, False, True]
+    assert found["The audit: grades"][0]["Graded boxes"] == "24"
+
+
+@pytest.mark.slow
+def test_the_tables_of_speed(tables, monkeypatch):
+    for name, value in {"SHAPE": (2, 3, 3, 8), "KERNELS": 8, "CLASSES": (2, 3)}.items():
+        monkeypatch.setattr(head, name, value)
+    found = tables(speed, "--classes 3 --many-classes 5 --images 40 --few 6 --boxes 4 --rounds 1")
+    assert [len(rows) for rows in found.values()] == [8, 2, 9, 2, 8, 1]
+    assert all(float(row["Ten crops or boxes"]) > 0 for row in found["Latency"])
