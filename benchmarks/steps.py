@@ -1,5 +1,6 @@
 """Runs each step of a benchmark once, keeps its result, and prints the tables."""
 
+import contextlib
 import dataclasses
 import inspect
 import multiprocessing
@@ -30,8 +31,10 @@ def build(backbone: str | Path, size: int, **options: Any) -> CompNet:
 
 
 def _finished(function: Callable, *arguments: Any) -> Any:
-    result = function(*arguments)
-    return list(result) if isinstance(result, Iterator) else result
+    # KerasHub prints as it loads some backbones, which would end up among the tables.
+    with contextlib.redirect_stdout(sys.stderr):
+        result = function(*arguments)
+        return list(result) if isinstance(result, Iterator) else result
 
 
 def in_new_process(function: Callable, *arguments: Any) -> Any:
