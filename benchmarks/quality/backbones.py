@@ -46,6 +46,6 @@ def rows(steps: Steps, protocol: Protocol, folder: Path, backbones: Sequence[str
             for heading, level in {"Clean": "clean", "Solid": None}.items()
         }
         if ours.real_levels:
-            cells["Really occluded"] = f"{really_occluded(ours)} ({really_occluded(pooled)})"
+            cells["Really occluded, balanced"] = f"{really_occluded(ours)} ({really_occluded(pooled)})"
         cells |= {"Map AUROC": map_auroc(ours), "Time": f"{time:.1f}", "Million weights": f"{weights / 1e6:.0f}"}
         yield f"Backbones, {folder.name}", {"Backbone": f"`{one.backbone}`"} | cells

@@ -12,7 +12,7 @@ from steps import Row, Steps
 from keras_compnet import CompNet, FeatureCache
 from keras_compnet.evaluation import Report, fine_tuned_baseline, pooled_baseline
 from keras_compnet.occlusion import KINDS
-from quality.protocol import SOLID, Crops, Protocol, map_auroc, percent, really_occluded
+from quality.protocol import SOLID, Crops, Protocol, percent, really_occluded
 
 POOLED, BASELINE, FROZEN, TUNED = "Pooled, frozen", "Pooled, fine-tuned", "CompNet, frozen", "CompNet, fine-tuned"
 COLUMNS = {"Clean": ("clean", None), "Solid": (None, SOLID), "Fence": (None, "fence"), "Foliage": (None, "foliage")}
@@ -62,11 +62,16 @@ def rows(steps: Steps, protocol: Protocol, folder: Path, fine_tune: bool) -> Ite
     for name in filter(found.__contains__, (POOLED, BASELINE, FROZEN, TUNED)):
         (report, ranks), who = found[name], {"Data": folder.name, "Model": name}
         cells = {heading: percent(report.accuracy(*where).value) for heading, where in COLUMNS.items()}
-        cells |= {"Really occluded": really_occluded(report), "Overconfidence": percent(_overconfidence(report), "+")}
+        cells["Really occluded"] = " / ".join(percent(report.accuracy(x, "real").value) for x in report.real_levels)
+        cells |= {
+            "The same, balanced": really_occluded(report),
+            "Overconfidence": percent(_overconfidence(report), "+"),
+        }
         yield "Accuracy", who | cells
         if name in (FROZEN, TUNED):
             leads = {heading: report.gain_over(found[BASELINE].report, *where) for heading, where in COLUMNS.items()}
             yield "Lead over the fine-tuned pooled network", who | leads
-            maps = {"AUROC, solid": map_auroc(report), "Fence and foliage": map_auroc(report, KINDS[4:])}
-            maps |= {"IoU": report.localisation_at("L2").iou, "Clean pixels marked, %": percent(report.clean_marked)}
+            pixels = report.localisation_at()
+            maps = {"AUROC": f"{pixels.auroc:.3f}", "IoU": f"{pixels.iou:.3f}"}
+            maps["Clean pixels marked, %"] = percent(report.clean_marked)
             yield "The map", who | maps | {"AUROC of the hidden share": " / ".join(f"{one:.2f}" for one in ranks)}

@@ -77,6 +77,6 @@ def really_occluded(report: Report) -> str:
     return " / ".join(percent(balanced(report.confusion_at(level, "real"))) for level in report.real_levels)
 
 
-def map_auroc(report: Report, kinds: Sequence[str] = SOLID) -> str:
-    """At 40-60% cover, the mean over the kinds."""
-    return f"{np.mean([report.localisation_at('L2', kind).auroc for kind in kinds]):.3f}"
+def map_auroc(report: Report) -> str:
+    """At 40-60% cover, the mean over the solid kinds."""
+    return f"{np.mean([report.localisation_at('L2', kind).auroc for kind in SOLID]):.3f}"
