@@ -2,7 +2,27 @@
 
     python examples/paper_benchmark.py DATA --out results.json
 
-DATA holds `pascal3d+_occ/` and `coco_occ/` from the authors' archive; docs/data.md gives the layout.
+It trains recipe="paper" on pool4, pool5 and both, and prints each test set's accuracy and, for PASCAL3D+, the map's
+AUROC. The PASCAL3D+ model learns 12 classes and is tested on the 6 vehicles; the COCO model learns clean vehicles.
+
+DATA holds two folders, laid out as https://github.com/AdamKortylewski/CompositionalNets reads them:
+
+                    list, one id a line          images
+    pascal3d+_occ/
+      training      {class}_imagenet_train.txt   TRAINING_DATA/{class}_imagenet/{id}.JPEG
+      test          {class}_imagenet_occ.txt     {class}LEVEL{LEVEL}{KIND}/{id}.JPEG
+      masks         the same                     {class}LEVEL{LEVEL}_mask/{id}.JPEG, or _mask_object/ for objects
+    coco_occ/
+      clean         {class}_ZERO_train.txt       {class}_zero/{id}.jpg
+                    {class}_ZERO_test.txt
+      occluded      {class}_{LEVEL}.txt          {class}_occ/{id}.jpg
+
+LEVEL is ZERO, ONE, FIVE or NINE, reported as L0 to L3. KIND is _white, _noise, _texture, or empty for objects. At ZERO
+there is no KIND, and the id loses its last two characters. In a mask, white is hidden.
+
+Three differences from the authors' code can move the figures. Images are stretched to a square, where they scale the
+short side to 224. The occluder model is fitted on generated images, where they use background photos. The AUROC
+covers the whole crop, at every eighth pixel, where they also use the object's mask.
 """
 
 import argparse
