@@ -16,7 +16,7 @@ RELOAD = """
     for path in sys.argv[1:]:
         model = keras.saving.load_model(path, safe_mode=True)
         before = model.predict_on_batch(images.astype("float32"))
-        model.fit(images.astype("float32"), labels, shuffle=False, verbose=0)
+        model.fit(images.astype("float32"), labels, epochs=4, shuffle=False, verbose=0)
         after = model.predict_on_batch(images.astype("float32"))
         np.savez(path + ".npz", before=before, after=after, names=getattr(model, "class_names", []))
 """
@@ -45,7 +45,8 @@ def test_models_load_in_a_new_process_and_go_on_training(drawn, tmp_path):
     for model, path in zip(models, paths, strict=True):
         found = np.load(f"{path}.npz")
         np.testing.assert_allclose(found["before"], model.predict_on_batch(images), atol=1e-5)
-        model.fit(images, labels, shuffle=False, verbose=0)
+        # Enough steps to move the answers well past the tolerance, although the backbone starts slowly.
+        model.fit(images, labels, epochs=4, shuffle=False, verbose=0)
         np.testing.assert_allclose(found["after"], model.predict_on_batch(images), atol=1e-4)
         assert np.abs(found["after"] - found["before"]).max() > 5e-4
     assert np.load(f"{paths[0]}.npz")["names"].tolist() == names
