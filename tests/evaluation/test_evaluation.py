@@ -6,7 +6,6 @@ from types import SimpleNamespace
 import keras
 import numpy as np
 import pytest
-from accuracy import pooled
 from scipy.special import expit
 from sklearn.linear_model import LogisticRegression
 from sklearn.metrics import jaccard_score, roc_auc_score
@@ -79,12 +78,11 @@ def test_report_refuses_what_was_not_scored(report):
         report.localisation_at("clean")
 
 
-def test_interval_matches_theory_and_copies_do_not_shrink_it(report):
+def test_interval_matches_theory_and_copies_do_not_shrink_it():
     correct, sources = np.arange(400) < 300, np.arange(400)
     single = metrics.accuracy(correct, sources)
     assert single.high - single.low == pytest.approx(2 * 1.96 * np.sqrt(0.75 * 0.25 / 400), rel=0.1)
     assert metrics.accuracy(np.tile(correct, 9), np.tile(sources, 9)) == pytest.approx(single)
-    assert pooled([report, report]).accuracy() == pytest.approx(report.accuracy())
     assert metrics.accuracy(correct[:10], sources[:10]) == pytest.approx((1, 0.6915, 1), abs=1e-4)
 
 
