@@ -34,7 +34,8 @@ for setting in FEW_FENCES:
 images, labels = draw_stripes(size=size)
 with scope():
     options = {"feature_layers": "coarse", "trainable_backbone": True, "temperature": 0.2, "weight_decay": 0.01}
-    model = make_model(backbone=make_backbone(size), **options)
+    # Where two mixtures tie, rounding picks the one that learns, and the calibration follows.
+    model = make_model(backbone=make_backbone(size), num_mixtures=1, **options)
     model.compile(keras.optimizers.SGD(0.02))
 
 if mode == "process":

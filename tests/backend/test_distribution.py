@@ -21,7 +21,6 @@ def assert_like(found, expected):
     assert found.keys() == expected.keys() > {"class_loss", "weight_loss", "vmf_loss", "mixture_loss", "trained_0"}
     for name in expected.keys() - {"uneven"}:
         errors = np.abs(found[name] - expected[name])
-        # Where two mixtures tie in a cell, rounding picks the one that learns, and the calibration follows.
         if name.startswith("trained"):
             assert np.quantile(errors, 0.98) < 1e-4 and errors.max() < 5e-3, name
         elif name.startswith("state"):

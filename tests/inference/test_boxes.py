@@ -13,14 +13,20 @@ from keras_compnet.inference import frames
 from keras_compnet.layers.depth_order import DepthOrder
 
 
+def partly_hidden(drawn):
+    return [one for one in drawn_frames(1, drawn, size=(64, 72)) if 0.25 < one.cover[0] < 0.6]
+
+
 @pytest.fixture(scope="module")
 def pairs():
-    return [one for one in drawn_frames(1, 30, size=(64, 72)) if 0.25 < one.cover[0] < 0.6][:6]
+    return partly_hidden(30)[:6]
 
 
-def test_masks_are_learnt_from_boxes_alone(framed, adapted_model, pairs):
+@pytest.mark.traced
+def test_masks_are_learnt_from_boxes_alone(framed, adapted_model):
     """This backbone is random, so test_real_frames.py and benchmarks/accuracy.py measure the rest."""
-    scores = []
+    # One hidden part's IoU is anywhere from 0 to 0.7, so the mean needs some fifty.
+    pairs, scores = partly_hidden(120), []
     for model in (adapted_model, framed):
         found = [model.explain_boxes(one.image, one.boxes, one.labels) for one in pairs]
         rows = [
