@@ -10,7 +10,7 @@ from quality import masks
 from keras_compnet import build_compnet, data
 from keras_compnet.training import box_head, mask_head
 
-PHOTOS = Path(os.environ.get("COMPNET_PHOTOS", "missing"), "masks/tabletop/train")
+PHOTOS = Path(os.environ.get("COMPNET_PHOTOS", "missing"), "masks/tabletop")
 pytestmark = [pytest.mark.tensorflow, pytest.mark.slow, pytest.mark.skipif(not PHOTOS.is_dir(), reason="no photos")]
 
 
@@ -18,14 +18,15 @@ def test_the_masks_beat_an_ellipse_in_each_box(tmp_path, monkeypatch):
     pytest.importorskip("keras_hub")
     monkeypatch.setattr(box_head, "_MOST_SAMPLES", 1536)
     monkeypatch.setattr(mask_head, "_EPOCHS", 6)
-    frames, truth = masks.as_given(PHOTOS, masks.WHOLE_BOXES, tmp_path / "boxes.json")
+    (frames, _), test = (
+        masks.as_given(PHOTOS / x, masks.WHOLE_BOXES, tmp_path / f"{x}.json") for x in ("train", "test")
+    )
     boxes = data.from_boxes(frames[:90:2], image_size=(128, 128), visible_only=False)
     model = build_compnet(
         "hf://timm/resnet18.a1_in1k", class_names=boxes.class_names, input_shape=(128, 128, 3), seed=0
     )
     model.adapt(boxes.train, verbose=0)
-    leads = {
-        name: np.subtract(*pair) for name, pair in masks.scores(model, frames[95:], truth, masks.WHOLE_BOXES).items()
-    }
+    # All 80 frames: on 20, the hidden share's lead has a standard error of 0.006.
+    leads = {name: np.subtract(*pair) for name, pair in masks.scores(model, *test, masks.WHOLE_BOXES).items()}
     assert leads["IoU, visible"] > 0.06 and leads["IoU, whole"] > 0.015, leads
     assert leads["Error of the hidden share"] < -0.01, leads
