@@ -2,10 +2,10 @@
 
 import numpy as np
 
-from keras_compnet.data.formats import segmentations
-from keras_compnet.evaluation.filling import Blanks
-from keras_compnet.evaluation.outlines import Outline
-from keras_compnet.evaluation.review import BoxReview
+from keras_compnet.audit.filling import Blanks
+from keras_compnet.audit.outlines import Outline
+from keras_compnet.audit.review import BoxReview
+from keras_compnet.labels.formats import segmentations
 
 
 def review_of(annotations, blanks=(), **values):

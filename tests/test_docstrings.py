@@ -70,7 +70,7 @@ def test_the_docstring_is_complete_and_its_example_works(name, item, prelude, mo
         prepare_voc(folder)
         monkeypatch.setattr("tensorflow_datasets.download.DownloadManager.download_and_extract", None)
     if name.endswith("segment_boxes"):
-        monkeypatch.setattr("keras_compnet.data.segmenting._load", lambda _: lambda image, boxes: [None] * len(boxes))
+        monkeypatch.setattr("keras_compnet.labels.segmenting._load", lambda _: lambda image, boxes: [None] * len(boxes))
     module = importlib.import_module(".".join(part for part in name.split(".")[:-1] if part not in MEMBERS))
     if name.endswith("learn_scenes"):
         names = names | {"model": copy_of(names["model"])}

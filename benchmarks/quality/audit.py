@@ -8,8 +8,8 @@ import numpy as np
 from steps import Row, backbone_of
 
 from keras_compnet import data, evaluation
-from keras_compnet.data.annotations import Annotations
-from keras_compnet.data.formats.listed import ListedBox
+from keras_compnet.labels.annotations import Annotations
+from keras_compnet.labels.formats.listed import ListedBox
 from quality.protocol import Protocol, percent
 
 PLANTED = 0.03

@@ -9,8 +9,8 @@ from steps import Row
 
 from keras_compnet import CompNet, data
 from keras_compnet._inputs.image_files import crop_image
+from keras_compnet.audit.framewise import overlaps
 from keras_compnet.evaluation import pooled_baseline
-from keras_compnet.evaluation.framewise import overlaps
 from keras_compnet.structures import geometry
 from keras_compnet.structures.frames import Frame
 from quality.protocol import Protocol, balanced, percent

@@ -12,7 +12,7 @@ from pycocotools import mask as rle
 from steps import Row
 
 from keras_compnet import CompNet, data
-from keras_compnet.data.annotations import Annotations
+from keras_compnet.labels.annotations import Annotations
 from keras_compnet.structures.frames import Frame
 from quality.frames import large_enough
 from quality.protocol import Protocol

@@ -2,8 +2,8 @@
 
 from argparse import Namespace
 
-from keras_compnet.evaluation.review import claiming_target, review_boxes
-from keras_compnet.evaluation.review_page import review_page
+from keras_compnet.audit.review import claiming_target, review_boxes
+from keras_compnet.audit.review_page import review_page
 from keras_compnet.saving.outputs import claiming
 
 from . import inputs

@@ -2,10 +2,10 @@
 
 from argparse import Namespace
 
+from keras_compnet.audit import folder
+from keras_compnet.audit.corrections import ledger_of
+from keras_compnet.audit.folder import CORRECTED, LABELS, PAGE, TABLE
 from keras_compnet.evaluation import audit_boxes
-from keras_compnet.evaluation.audit import folder
-from keras_compnet.evaluation.audit.folder import CORRECTED, LABELS, PAGE, TABLE
-from keras_compnet.evaluation.corrections import ledger_of
 
 from . import inputs
 

@@ -4,7 +4,11 @@ import contextlib
 import json
 from argparse import Namespace
 
-from keras_compnet.evaluation import evaluate, review_boxes
+import numpy as np
+
+from keras_compnet.evaluation import BoxReview, evaluate, review_boxes
+from keras_compnet.evaluation.report import OUTCOME, Report
+from keras_compnet.evaluation.streams import REAL
 from keras_compnet.occlusion.generator import generator_of
 from keras_compnet.saving.outputs import Output, claiming
 
@@ -14,6 +18,18 @@ from . import inputs
 def run(arguments: Namespace) -> str:
     with claiming(arguments.html) if arguments.html else contextlib.nullcontext() as output:
         return _evaluate(arguments, output)
+
+
+def _add_real_levels(report: Report, review: BoxReview) -> None:
+    """Each grade above 0 becomes a level of real occlusion. The boxes of a frame count as one source."""
+    for grade in sorted({row["grade"] for row in review.rows if row["grade"]}):
+        outcomes = [
+            (frame, label, report.class_names.index(row["predicted"]), row["confidence"])
+            for row, (frame, _), label in zip(review.rows, review.places, review.labels, strict=True)
+            if row["grade"] == grade and label >= 0
+        ]
+        if outcomes:
+            report.outcomes[f"grade {grade}", REAL] = np.array(outcomes, OUTCOME)
 
 
 def _evaluate(arguments: Namespace, output: Output | None) -> str:
@@ -34,7 +50,7 @@ def _evaluate(arguments: Namespace, output: Output | None) -> str:
     if annotations and any(box.grade >= 0 for frame in annotations.listed for box in frame.boxes):
         frames = annotations.sample(arguments.max_images, seed)
         review = review_boxes(model, frames, use_labels=False, skip_broken=skip, verbose=verbose)
-        review.add_to(report)
+        _add_real_levels(report, review)
         grades = review.by_grade()
     if output:
         from .html_report import page

@@ -12,11 +12,11 @@ from keras_compnet import CompNet, data
 from keras_compnet._core.types import Backbone, Config
 from keras_compnet._inputs.listing import SUFFIXES, visible_children
 from keras_compnet.backbones import applications, hub
-from keras_compnet.data.annotations import read_split
-from keras_compnet.data.formats.csv_columns import Columns
-from keras_compnet.data.formats.csv_table import has_only_boxes
-from keras_compnet.data.formats.layouts import FORMATS, inventory
-from keras_compnet.data.formats.sniffing import SETTINGS, kind_of
+from keras_compnet.labels.annotations import read_split
+from keras_compnet.labels.formats.csv_columns import Columns
+from keras_compnet.labels.formats.csv_table import has_only_boxes
+from keras_compnet.labels.formats.layouts import FORMATS, inventory
+from keras_compnet.labels.formats.sniffing import SETTINGS, kind_of
 
 from .arguments import USUAL_SPLITS
 

@@ -13,7 +13,7 @@ from tqdm import tqdm
 from keras_compnet import CompNet, Explanation, data
 from keras_compnet._core.tables import as_csv, as_text
 from keras_compnet._inputs.listing import SUFFIXES
-from keras_compnet.evaluation.framewise import rounded
+from keras_compnet.audit.framewise import rounded
 from keras_compnet.structures.batches import in_groups
 from keras_compnet.structures.letterbox import fitted_size
 

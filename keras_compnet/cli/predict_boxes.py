@@ -12,7 +12,7 @@ from PIL import Image, PngImagePlugin
 from keras_compnet import CompNet, FrameExplanation
 from keras_compnet._inputs.class_order import composed
 from keras_compnet._inputs.listing import RESULT_SOFTWARE
-from keras_compnet.evaluation.framewise import explain_frames, measures_of, place_of, rounded
+from keras_compnet.audit.framewise import explain_frames, measures_of, place_of, rounded
 
 from .inputs import read_labels
 from .outputs import Pictures

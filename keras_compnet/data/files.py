@@ -9,9 +9,9 @@ from functools import partial
 from keras_compnet._core import checks
 from keras_compnet._inputs.class_order import composed
 from keras_compnet._inputs.image_files import crop_image
-from keras_compnet.data.formats.listed import Entry, ListedBox, ListedFrame
-from keras_compnet.data.frames import load_frame
 from keras_compnet.data.splits import Options, Splits, build_splits, progress
+from keras_compnet.labels.formats.listed import Entry, ListedBox, ListedFrame
+from keras_compnet.labels.frames import load_frame
 from keras_compnet.structures.batches import Batch
 
 

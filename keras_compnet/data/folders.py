@@ -8,10 +8,10 @@ from keras_compnet._core.types import AnyPath
 from keras_compnet._inputs.class_order import composed
 from keras_compnet._inputs.listing import images_under, is_image, report_unreadable, visible_children
 from keras_compnet.data.files import from_entries
-from keras_compnet.data.formats.listed import Entry
-from keras_compnet.data.formats.split_names import split_in, split_of
 from keras_compnet.data.spelling import check_spelling
 from keras_compnet.data.splits import Options, Splits
+from keras_compnet.labels.formats.listed import Entry
+from keras_compnet.labels.formats.split_names import split_in, split_of
 
 
 def from_folder(

@@ -5,9 +5,9 @@ from pathlib import Path
 
 from keras_compnet._core.types import AnyPath
 from keras_compnet.data.files import from_entries
-from keras_compnet.data.formats.csv_table import read_table
 from keras_compnet.data.spelling import check_spelling
 from keras_compnet.data.splits import Options, Splits
+from keras_compnet.labels.formats.csv_table import read_table
 
 
 def from_csv(

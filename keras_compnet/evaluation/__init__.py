@@ -1,11 +1,11 @@
 """Score any Keras classifier under occlusion, beside baselines on the same backbone; and audit labelled boxes."""
 
-from keras_compnet.evaluation.audit.auditing import audit_boxes
+from keras_compnet.audit.auditing import audit_boxes
+from keras_compnet.audit.corrections import apply_decisions
+from keras_compnet.audit.review import BoxReview, review_boxes
 from keras_compnet.evaluation.baselines import pooled_baseline
-from keras_compnet.evaluation.corrections import apply_decisions
 from keras_compnet.evaluation.metrics import Estimate, Localisation
 from keras_compnet.evaluation.report import Report
-from keras_compnet.evaluation.review import BoxReview, review_boxes
 from keras_compnet.evaluation.scoring import compare, evaluate
 from keras_compnet.evaluation.tuned_baseline import fine_tuned_baseline
 

@@ -1,0 +1,35 @@
+"""How much to doubt a label, from 0 to 1. Each is a pure function of the label and a prediction."""
+
+import math
+
+import numpy as np
+
+from keras_compnet.audit.grading import above_borders
+from keras_compnet.structures import geometry
+
+
+def class_doubt(probabilities: np.ndarray, label: int) -> float:
+    return float(probabilities.max() - probabilities[label])
+
+
+def grade_doubt(above: np.ndarray, grade: int, two_grades: bool) -> float:
+    """By the probabilities of being above each border. Being off by two counts four times. NaN without a grade."""
+    if math.isnan(above_borders(grade, two_grades)[0]):
+        return math.nan
+    # With two grades, 1 stands for any occlusion.
+    costs = np.abs(np.array([0, 1, 1]) - grade) if two_grades else np.square(np.arange(3) - grade) / 4
+    return float(-np.diff([1, *above, 0]) @ costs)
+
+
+def share_doubt(fraction: float, grade: int, thresholds: tuple[float, float], two_grades: bool) -> float:
+    """How far the hidden share is outside its grade's range. With `two_grades`, 1 stands for any occlusion."""
+    borders = (0.0, thresholds[0], 1.0 if two_grades else thresholds[1], 1.0)
+    return max(borders[grade] - fraction, fraction - borders[grade + 1], 0.0) if grade in (0, 1, 2) else 0.0
+
+
+def box_doubt(boxes: np.ndarray, corrected: np.ndarray, misses: np.ndarray, still_misses: np.ndarray) -> np.ndarray:
+    """It grows with the probability that a box `misses` its object, and with how far the model moves it.
+
+    If the moved box `still_misses`, the object may just be hard to see.
+    """
+    return np.clip((misses + 1 - geometry.iou(boxes, corrected) - still_misses / 2) / 1.5, 0, 1)

@@ -1,0 +1,132 @@
+"""What a review fills into the labels, and what of theirs it keeps."""
+
+import math
+import warnings
+from collections import Counter, defaultdict
+from collections.abc import Mapping
+from typing import NamedTuple
+
+from keras_compnet._core.types import Config
+from keras_compnet.audit import grading
+from keras_compnet.audit.outlines import Outline
+from keras_compnet.labels.annotations import Annotations
+from keras_compnet.labels.formats import segmentations
+from keras_compnet.labels.formats.listed import Change, ListedBox, ListedFrame
+from keras_compnet.structures.frames import UNCLEAR, UNGRADED
+
+# Among so many boxes, people would have called one occluded.
+_TOO_MANY_ZEROS = 20
+_FILLED, _GIVEN = "filled", "given"
+Place = tuple[int, int]  # the numbers of a frame and of its box
+
+
+def without_placeholders(annotations: Annotations) -> Annotations:
+    """Tools write "not occluded", "unknown" or "fully visible" for every box that nobody has graded."""
+
+    def home(frame: ListedFrame) -> object:
+        return frame.source if annotations.format in ("mot", "cvat", "coco") else None
+
+    boxes: dict[object, list[ListedBox]] = defaultdict(list)
+    for frame in annotations.listed:
+        boxes[home(frame)] += [box for box in frame.boxes if not box.ignored]
+    blanks: dict[object, Config] = defaultdict(dict)
+    for key, own in boxes.items():
+        given = [box.grade for box in own if box.grade != UNGRADED]
+        if {box.visibility for box in own if not math.isnan(box.visibility)} == {1}:
+            blanks[key] |= {"visibility": math.nan} | ({"grade": UNGRADED} if annotations.format == "mot" else {})
+        if len(given) >= _TOO_MANY_ZEROS and not any(given) and annotations.format != "mot":
+            blanks[key]["grade"] = UNGRADED
+        if given and set(given) == {UNCLEAR}:
+            blanks[key]["grade"] = UNGRADED
+    if not blanks:
+        return annotations
+    if ungraded := [key or annotations.layout.root for key, blank in blanks.items() if "grade" in blank]:
+        warnings.warn(f"No box of {ungraded[0]} is marked as occluded, so all count as not yet graded.", stacklevel=1)
+    return annotations.of(
+        [one._replace(boxes=[x._replace(**blanks[home(one)]) for x in one.boxes]) for one in annotations.listed]
+    )
+
+
+class Blanks(NamedTuple):
+    """For each thing that a review can fill in, why a box is to go without it, or ""."""
+
+    grade: str = ""
+    share: str = ""
+    mask: str = ""
+
+
+class Filling:
+    """The `changes` that a review makes to a copy, the `grades` that the boxes then have, and a count of each outcome.
+
+    Only a `detailed` one has hidden shares for every format, and masks. No value is bent to suit another.
+    """
+
+    def __init__(
+        self, annotations: Annotations, thresholds: tuple[float, float], keep_graded: bool, detailed: bool
+    ) -> None:
+        self.listed, self.format = without_placeholders(annotations).listed, annotations.format
+        self.thresholds, self.keep_graded, self.detailed = thresholds, keep_graded, detailed
+        self.two_grades = grading.has_two_grades(annotations)
+        self._changes: dict[Place, Change] = {}
+        self._masks: dict[Place, tuple[bool, bool, int | None]] = {}  # the last arguments of `_with_masks`
+        self.grades: list[int | None] = []
+        self.outcomes: dict[str, Counter[str]] = defaultdict(Counter)
+
+    def _fills(self, what: str, given: bool, reason: str) -> bool:
+        self.outcomes[what][_GIVEN if given else reason or _FILLED] += 1
+        return not (given or reason)
+
+    def add(self, place: Place, row: Config, blanks: Blanks) -> None:
+        frame = self.listed[place[0]]
+        box, change = frame.boxes[place[1]], Change(estimated=self.detailed)
+        graded, share = box.grade in (0, 1, 2), row["occluded_fraction"]
+        if new := self._fills("Grades", graded and self.keep_graded, blanks.grade):
+            change = change._replace(grade=row["model_grade"])
+        self.grades.append(grade := change.grade if new else row["grade"])
+        if not frame.grades:  # Its format has no field for any of it.
+            return
+        reason = blanks.share or self._against_grade(share, grade, self.two_grades and not new)
+        # An infinite one is a value of the user's own kind.
+        has_share = math.isinf(box.visibility) or (math.isfinite(box.visibility) and not new)
+        if self.format in ("mot", "cvat"):
+            # MOT has one field for both, so there a share cannot stand beside a grade that is kept.
+            if self._fills("Hidden shares", has_share or (self.format == "mot" and graded and not new), reason):
+                change = change._replace(visibility=(1 - share) * (1 - row["truncated_fraction"]))
+        elif self.detailed and self.format != "kitti" and self._fills("Hidden shares", has_share, reason):
+            change = change._replace(hidden_share=share)
+        if self.detailed and self.format == "coco":
+            fills = self._fills("Masks", bool(box.segmentation), blanks.mask)
+            if not blanks.mask:
+                self._masks[place] = fills, not reason, grade
+        self._changes[place] = change
+
+    def changes(self, outlines: Mapping[Place, Outline | None]) -> dict[Place, Change]:
+        found = dict(self._changes)
+        for place, wanted in self._masks.items():
+            if outline := outlines[place]:
+                found[place] = _with_masks(found[place], outline, *wanted)
+        return {place: change for place, change in found.items() if change != Change(estimated=self.detailed)}
+
+    def _against_grade(self, share: float | None, grade: int | None, two_grades: bool) -> str:
+        if share is None or grade not in (0, 1, 2):
+            return "the box has no grade"
+        implied = sum(share > border for border in self.thresholds)
+        return "" if grade == (min(implied, 1) if two_grades else implied) else "the share does not suit the grade"
+
+    def __str__(self) -> str:
+        lines = []
+        for what, counts in self.outcomes.items():
+            left = {reason: count for reason, count in counts.most_common() if reason not in (_FILLED, _GIVEN)}
+            lines.append(f"{what}: {counts[_FILLED]} filled in, {counts[_GIVEN]} given, {sum(left.values())} left.")
+            lines += [f"  {count} left because {reason}." for reason, count in left.items()]
+        if not all(frame.grades for frame in self.listed):
+            lines.append("The label files have no field for occlusion, so it is only in the table.")
+        return "\n".join(lines)
+
+
+def _with_masks(change: Change, outline: Outline, visible_too: bool, whole_too: bool, grade: int | None) -> Change:
+    visible, hidden = outline.on_frame(outline.visible), outline.on_frame(outline.hidden)
+    whole = segmentations.encoded(visible | hidden) if whole_too else None
+    # An unoccluded object is seen whole.
+    seen = whole if whole and grade == 0 else segmentations.encoded(visible)
+    return change._replace(visible_mask=seen if visible_too else None, amodal_mask=whole)

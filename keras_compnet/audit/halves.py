@@ -1,0 +1,81 @@
+"""A CompNet for each half of the boxes, which draws their masks after learning from the other half."""
+
+import dataclasses
+from collections import Counter
+from collections.abc import Callable, Mapping, Sequence
+
+import numpy as np
+
+from keras_compnet._core.types import Config, Verbosity
+from keras_compnet.audit.evidence import mask_is_sure
+from keras_compnet.audit.framewise import explain_frame, measures_of
+from keras_compnet.audit.outlines import Outline
+from keras_compnet.data.boxes import from_boxes
+from keras_compnet.labels.annotations import Annotations
+from keras_compnet.layers.depth_order import overlap, prior_odds
+from keras_compnet.models.compnet import CompNet
+from keras_compnet.structures import geometry
+from keras_compnet.structures.frames import Frame
+
+# Both halves together cost what one `fit` on frames does.
+_SAMPLES, _MOST_FRAMES = 2048, 400
+# The other classes share one shape.
+_MOST_CLASSES, _FEWEST_EACH, _REST = 40, 6, ""
+_LEAST_SIDE, _USUAL_SIDE = 3, 13
+_MEASURES = "occluded_fraction", "truncated_fraction", "occluded_by", "amodal_"
+
+
+def _name(label: str) -> str:
+    """No class of the user's is taken for another, or for one that is not to be learnt."""
+    return f"class {label.encode('unicode_escape').hex()}"
+
+
+def fit_half(
+    build: Callable[[list[str]], CompNet],
+    annotations: Annotations,
+    sides: Mapping[tuple[int, int], float],
+    visible_only: bool,
+    seed: int,
+    verbose: Verbosity,
+) -> CompNet:
+    """It learns from the boxes in `sides`, which gives the shorter side of each in pixels. The others may hide them."""
+    listed, frames = annotations.listed, sorted({frame for frame, _ in sides})
+    frames = sorted(np.random.default_rng(seed).permutation(frames)[:_MOST_FRAMES].tolist())
+    boxes = {(at, row): box for at in frames for row, box in enumerate(listed[at].boxes) if (at, row) in sides}
+    for least, grades in ((_USUAL_SIDE, [0]), (_LEAST_SIDE, [0, 1, 2, 3])):
+        counts = Counter(x.label for place, x in boxes.items() if sides[place] >= least and max(x.grade, 0) in grades)
+        if counts:
+            break
+    else:
+        raise ValueError(f"Half of the frames of {annotations.layout.root} have no box of {_LEAST_SIDE} pixels a side.")
+    common = {label for label, count in counts.most_common(_MOST_CLASSES) if count >= _FEWEST_EACH}
+    names = {box.label: _name(box.label if box.label in common else _REST) for box in boxes.values()}
+    classes = sorted({names[label] for label in counts})
+
+    def renamed(at: int) -> Sequence:
+        own = listed[at].boxes
+        return [x._replace(label=names[x.label] if (at, row) in boxes else "held out") for row, x in enumerate(own)]
+
+    model, half = build(classes), annotations.of([listed[at]._replace(boxes=renamed(at)) for at in frames])
+    options: Config = {"grades": grades, "min_size": least - 1, "visible_only": visible_only, "seed": seed}
+    splits = from_boxes(half, image_size=model.image_shape[:2], class_names=classes, **options)
+    del splits.train.instance_bank  # `adapt` would draw twice the samples.
+    model.adapt(splits.train, verbose=verbose)
+    model.learn_scenes(splits.all, samples=_SAMPLES, verbose=verbose)
+    return model
+
+
+def explain_half(model: CompNet, number: int, frame: Frame, wanted: Sequence[int]) -> dict[int, Config]:
+    """For each `wanted` box: its `measures`, its `outline`, whether that is `sure`, and nearer boxes' `overlap`."""
+    labels = [_name(label if _name(label) in model.class_names else _REST) for label in frame.labels]
+    one = explain_frame(model, number, dataclasses.replace(frame, labels=labels), True, None, use_masks=True)
+    boxes, order, found = frame.boxes[one.places], model.box_head.depth_order.get_weights()[0], {}
+    for row in np.flatnonzero(np.isin(one.places, wanted)).tolist():
+        nearer = prior_odds(boxes, boxes[row], order, np.float32(one.visible_only)) > 0
+        found[int(one.places[row])] = {
+            "measures": {key: x for key, x in measures_of(one, row, model).items() if key.startswith(_MEASURES)},
+            "sure": mask_is_sure(one.found, row, one.visible_only),
+            "outline": Outline.of(one.found, row),
+            "overlap": float(np.max(overlap(boxes, boxes[row]) * nearer) / geometry.area(boxes[row])),
+        }
+    return found

@@ -1,0 +1,141 @@
+"""The passes over a data set's frames. Each goes part by part, so memory stays flat and a stop loses little."""
+
+import functools
+import hashlib
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+
+import keras
+import numpy as np
+from tqdm.auto import tqdm
+
+from keras_compnet._core.types import Config, Verbosity
+from keras_compnet._inputs.frames import in_frame
+from keras_compnet.audit import judges
+from keras_compnet.audit.descriptors import Describer, view_of
+from keras_compnet.audit.framewise import overlaps
+from keras_compnet.audit.halves import explain_half
+from keras_compnet.audit.progress import Progress
+from keras_compnet.labels.annotations import Annotations, skip_frame, stream
+from keras_compnet.models.compnet import CompNet
+from keras_compnet.saving.outputs import digest_of
+from keras_compnet.structures import geometry
+from keras_compnet.structures.frames import Frame
+
+_BOXES_A_PART, _TO_PROJECT, _TO_MISPLACE = 128, 128, 800
+
+
+def _rows(frame: Frame) -> np.ndarray:
+    return np.flatnonzero(~frame.ignored & in_frame(frame.boxes, frame.image))
+
+
+def image_digests(annotations: Annotations, skip_broken: bool) -> dict[int, str]:
+    """By frame, of those with a box to judge. A missing image is reported here, before any work."""
+    found = {}
+    for number, frame in enumerate(annotations.listed):
+        try:
+            if not all(box.ignored for box in frame.boxes):
+                found[number] = digest_of(annotations.image_of(frame))[:16]
+        except (ValueError, OSError) as error:
+            skip_frame(error, skip_broken)
+    return found
+
+
+class Passes:
+    def __init__(
+        self,
+        annotations: Annotations,
+        images: Mapping[int, str],
+        progress: Progress,
+        skip_broken: bool,
+        seed: int,
+        verbose: Verbosity,
+    ) -> None:
+        self.annotations, self.progress, self.skip_broken = annotations, progress, skip_broken
+        self.images, self.seed, self.verbose = images, seed, verbose
+        counts = np.array([sum(not box.ignored for box in frame.boxes) for frame in annotations.listed], int)
+        self.count, self.wanted = counts.sum(), np.flatnonzero(counts)
+        part_of = np.cumsum(counts[self.wanted]) // _BOXES_A_PART
+        self.parts = [part.tolist() for part in np.split(self.wanted, np.flatnonzero(np.diff(part_of)) + 1)]
+
+    def frames(self, numbers: Iterable[int], skip_broken: bool = False) -> Iterator[tuple[int, Frame]]:
+        """Only the first pass may skip any, since the later ones must give a result for each of its boxes."""
+        found = stream(self.annotations, filter(self.images.__contains__, numbers), lambda _, frame: frame, skip_broken)
+        return ((number, frame) for number, frame in found if frame is not None)
+
+    def _name(self, kind: str, numbers: Iterable[int], suffix: str) -> str:
+        """A step is taken up again only for the same frames with the same images."""
+        images = [(number, self.images.get(number)) for number in numbers]
+        return f"{kind}-{hashlib.sha256(ascii(images).encode()).hexdigest()[:16]}{suffix}"
+
+    def _counted(self, title: str) -> Iterator[list[int]]:
+        with tqdm(desc=title, total=len(self.wanted), unit=" frames", disable=not (self.verbose and title)) as bar:
+            for part in self.parts:
+                yield part
+                bar.update(len(part))
+
+    def describer(self, extractor: keras.Model, size: tuple[int, ...]) -> Describer:
+        """The same one for every run, or the descriptors of earlier steps would be on other axes."""
+        return Describer(extractor, size, self.progress.step("views.npz", self._views, size)["views"])
+
+    def _views(self, size: tuple[int, ...]) -> dict[str, np.ndarray]:
+        rng, views = np.random.default_rng(self.seed), list[np.ndarray]()
+        for _, frame in self.frames(rng.permutation(self.wanted).tolist(), self.skip_broken):
+            rows = rng.permutation(_rows(frame))[: max(2, _TO_PROJECT // len(self.wanted))]
+            views += [view_of(frame.image, box, size) for box in frame.boxes[rows]]
+            if len(views) >= _TO_PROJECT:
+                break
+        if not views:
+            raise ValueError(f"Found no box to judge in {self.annotations.layout.root}.")
+        self.progress.forget("boxes-*")
+        return {"views": np.stack(views)}
+
+    def _described(self, describer: Describer, numbers: Sequence[int]) -> dict[str, np.ndarray]:
+        found: dict[str, list] = {name: [] for name in ("places", "boxes", "sides", "overlaps", "of", "growth")}
+        views, wrong_views = list[np.ndarray](), list[np.ndarray]()
+        skipped = self.images.keys() & numbers
+        for number, frame in self.frames(numbers, self.skip_broken):
+            skipped.remove(number)
+            rows, rng = _rows(frame), np.random.default_rng([self.seed, number])
+            for row, box, overlap in zip(rows, frame.boxes[rows], overlaps(frame.boxes[rows]), strict=True):
+                if rng.random() < _TO_MISPLACE / self.count:
+                    wrong = judges.misplaced(box, rng)
+                    found["of"] += [len(views)] * len(wrong)
+                    found["growth"] += list(geometry.growth(wrong, box))
+                    wrong_views += [view_of(frame.image, one, describer.size) for one in wrong]
+                sides = geometry.sides(geometry.intersection(box, geometry.bounds(frame.image)))
+                for name, value in {"places": (number, row), "boxes": box, "sides": sides, "overlaps": overlap}.items():
+                    found[name].append(value)
+                views.append(view_of(frame.image, box, describer.size))
+        arrays = {name: np.array(rows) for name, rows in found.items()} | {"skipped": np.array(len(skipped))}
+        return arrays | {"descriptors": describer(views), "misplaced": describer(wrong_views)}
+
+    def described(self, describer: Describer, title: str) -> Iterator[dict[str, np.ndarray]]:
+        """For each part: a row for each box; and `misplaced` copies, with their `growth` and the row they are `of`."""
+        for part in self._counted(title):
+            name = self._name("boxes", part, ".npz")
+            step = functools.partial(self.progress.step, name, self._described, describer, part)
+            # A frame that an earlier run skipped is tried again, and is reported again.
+            if title and self.progress.has(name) and step()["skipped"]:
+                self.progress.forget(name)
+            arrays = step()
+            if len(arrays["places"]):
+                yield arrays
+
+    def _explained(self, models: Sequence[CompNet], halves: dict[int, dict[int, int]], numbers: Sequence[int]) -> list:
+        found = []
+        for number, frame in self.frames(numbers):
+            own: dict[int, Config] = {}
+            for half in set(halves[number].values()):
+                rows = [row for row, its in halves[number].items() if its == half]
+                own |= explain_half(models[half], number, frame, rows)
+            found += [own[row] for row in sorted(own)]
+        return found
+
+    def explained(self, models: Sequence[CompNet], places: np.ndarray, half_of: np.ndarray) -> list[Config]:
+        """For each of `places`, what the model of its half finds."""
+        halves: dict[int, dict[int, int]] = {}
+        for (number, row), half in zip(places.tolist(), half_of.tolist(), strict=True):
+            halves.setdefault(number, {})[row] = half
+        parts = (list(filter(halves.__contains__, part)) for part in self._counted("4/5 masks"))
+        steps = (self.progress.step(self._name("masks", x, ".json"), self._explained, models, halves, x) for x in parts)
+        return [one for step in steps for one in step]

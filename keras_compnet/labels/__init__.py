@@ -1,0 +1,1 @@
+"""Label files of every supported format: finding, reading and rewriting them."""

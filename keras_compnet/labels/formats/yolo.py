@@ -1,0 +1,88 @@
+"""YOLO's text files, a file for each frame."""
+
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+
+from keras_compnet.labels.formats import segmentations, values
+from keras_compnet.labels.formats.listed import Change, Layout, ListedBox, ListedFrame
+from keras_compnet.labels.formats.text_files import class_number, rows_of, with_cells
+
+# Boxes may reach out of the frame, but not by this many of its sides.
+_FARTHEST = 3
+_FILES_LOOKED_AT = 200
+
+
+def _has_keypoints(row: list[float]) -> bool:
+    """Each has a third value that says whether it is seen."""
+    return len(row) >= 10 and len(row) % 3 == 1 and set(row[6::3]) <= {0, 1, 2}
+
+
+def _box(index: int, place: int, words: list[str], names: Mapping[str, str], origin: str) -> ListedBox:
+    number, *row = values.numbers(words, "a YOLO row's values", origin)
+    outline = None
+    if len(row) == 4 or (len(row) == 5 and 0 <= row[4] <= 1):  # the fifth is a detector's score
+        x, y, width, height = row[:4]
+        edges = [x - width / 2, y - height / 2, x + width / 2, y + height / 2]
+    elif len(row) >= 6 and len(row) % 2 == 0 and max(row) < 1.9 and not _has_keypoints(row):
+        edges = [min(row[::2]), min(row[1::2]), max(row[::2]), max(row[1::2])]
+        outline = segmentations.polygons([row], origin)
+    else:
+        raise ValueError(
+            f"{origin}: a YOLO row is a class and then x, y, width and height, with or without a score and a track, or "
+            "a polygon's points, in shares of the image's sides. A turned box is written as its corners, and keypoints "
+            "need `kpt_shape` in data.yaml. "
+            f"Received: {len(words)} values"
+        )
+    if max(map(abs, edges)) > _FARTHEST:
+        raise ValueError(f"{origin}: YOLO's values are shares of the image's sides, not pixels. Received: {row[:4]}")
+    key = str(int(number))
+    if number < 0 or number % 1 or (names and key not in names):
+        known = f" among {list(names)[:20]}. The names must be those of all classes, in order" * bool(names)
+        raise ValueError(f"{origin}: {words[0]} is not a class number{known}.")
+    box = values.corners(edges, origin)
+    return ListedBox(str(index), names.get(key, key), box, place=place, segmentation=outline, derived=len(row) > 5)
+
+
+def has_polygons(files: Sequence[Path]) -> bool:
+    """Whether rows that can only be polygons are among a spread of the files."""
+    rows = (words for file in files[:: len(files) // _FILES_LOOKED_AT + 1] for _, words in rows_of(file))
+    return any(len(words) > 7 or (len(words) == 7 and values.whole_number(words[-1]) is None) for words in rows)
+
+
+def _tracks(rows: list[list[str]], path: Path, among_polygons: bool) -> list[int]:
+    """A tracker ends every row with an id, after the box or after its score."""
+    ids, lengths = [values.whole_number(words[-1]) for words in rows], set(map(len, rows))
+    if lengths not in ({6}, {7}) or None in ids:
+        return []
+    if among_polygons and lengths == {7} and set(ids) <= {0, 1}:
+        return []
+    # An id of 0 or 1 with a decimal point could be a score, or a triangle's corner on the image's edge.
+    sure = any(words[-1].isdecimal() or number not in (0, 1) for words, number in zip(rows, ids, strict=True))
+    if lengths == {7} and not sure:
+        raise ValueError(
+            f"{path}: its rows could be polygons of three points, or boxes with a score and a track. Write a track "
+            "without a decimal point, or repeat a polygon's last point."
+        )
+    return list(map(values.track, ids)) if sure and (lengths == {7} or len(set(ids)) == len(ids)) else []
+
+
+def read(path: Path, layout: Layout) -> list[ListedFrame]:
+    rows, boxes = rows_of(path), list[ListedBox]()
+    tracks = [] if layout.keypoints else _tracks([words for _, words in rows], path, layout.polygons)
+    for index, (place, words) in enumerate(rows):
+        words = words[:5] if layout.keypoints or tracks else words
+        box = _box(index, place, words, layout.names[path.parent], f"{path}, line {place + 1}")
+        boxes.append(box._replace(track=tracks[index]) if tracks else box)
+    return [ListedFrame(path, (path.stem,), boxes, in_shares=True, grades=0)]
+
+
+def rewritten(path: Path, layout: Layout, changes: Mapping[int, Change]) -> bytes:
+    def cells(old: list[str], change: Change) -> dict[int, str]:
+        new = {} if change.label is None else {0: class_number(layout.names[path.parent], change.label, path)}
+        if change.box is not None:
+            left, top, right, bottom = change.box
+            row = (left + right) / 2, (top + bottom) / 2, right - left, bottom - top
+            new |= {at: values.spelt(value, 6) for at, value in enumerate(row, 1)}
+        return new
+
+    return with_cells(path, changes, cells)

@@ -1,0 +1,90 @@
+"""Videos and tracks: what belongs on one side of a split, and what changes little from frame to frame."""
+
+import os
+import re
+from collections import Counter, defaultdict
+from collections.abc import Sequence
+
+import numpy as np
+from scipy import ndimage
+
+from keras_compnet.labels.formats.listed import ListedFrame
+from keras_compnet.structures.frames import UNTRACKED
+
+_STRETCHES = 10
+
+
+def in_videos(listed: Sequence[ListedFrame]) -> list[ListedFrame]:
+    """Tracks that name no video are of their label file, or of its folder if that has a file for each frame."""
+    sizes = Counter(frame.source for frame in listed)
+    homes = [str(frame.source if sizes[frame.source] > 1 else frame.source.parent) for frame in listed]
+    tracks: dict[str, set[int]] = defaultdict(set)
+    for home, frame in zip(homes, listed, strict=True):
+        tracks[home] |= {box.track for box in frame.boxes} - {UNTRACKED}
+    frames = []
+    for at, (home, frame) in enumerate(zip(homes, listed, strict=True)):
+        # YOLO's score of 1 looks like a track.
+        if frame.in_shares and tracks[home] == {1}:
+            frame = frame._replace(boxes=[box._replace(track=UNTRACKED) for box in frame.boxes])
+        elif tracks[home] or frame.video:
+            frame = frame._replace(video=frame.video or home, time=at if frame.time is None else frame.time)
+        frames.append(frame)
+    return frames
+
+
+def groups(listed: Sequence[ListedFrame], fewest: int) -> list[list[int]]:
+    """A number for each box of each frame. Boxes that share one stay on one side of a split.
+
+    It is that of the video, or else of the photo. With fewer than `fewest` of those, a video is parted into its
+    tracks, and its boxes without one into stretches of time.
+    """
+    # Roboflow's altered copies of a photo keep its name.
+    wholes = [frame.video or _original(frame) or at for at, frame in enumerate(listed)]
+    parted = len({whole for whole, frame in zip(wholes, listed, strict=True) if frame.boxes}) < fewest
+    lengths, seen, numbers, found = Counter(wholes), Counter[object](), dict[object, int](), []
+    for whole, frame in zip(wholes, listed, strict=True):
+        stretch = -2 - seen[whole] * _STRETCHES // lengths[whole]
+        seen[whole] += 1
+        parts = [(stretch if x.track == UNTRACKED else x.track) if parted and frame.video else 0 for x in frame.boxes]
+        found.append([numbers.setdefault((whole, part), len(numbers)) for part in parts])
+    return found
+
+
+def _original(frame: ListedFrame) -> str:
+    return found[1] if (found := re.fullmatch(r"(.+)\.rf\.[0-9a-f]+(\.\w+)?", frame.names[0])) else ""
+
+
+def clips(listed: Sequence[ListedFrame]) -> list[tuple[str, str]]:
+    """For each frame, what its track ids count within.
+
+    Where the labels name no video, one file or folder may hold several. Their names differ in more than a last number.
+    """
+    stems = [re.sub(r"\d+(?=\D*$)", "", os.path.splitext(_original(frame) or frame.names[-1])[0]) for frame in listed]
+    sizes = Counter(stems)
+    return [
+        (frame.video, stem if frame.video in (str(frame.source), str(frame.source.parent)) and sizes[stem] > 1 else "")
+        for frame, stem in zip(listed, stems, strict=True)
+    ]
+
+
+def along_tracks(listed: Sequence[ListedFrame], places: Sequence[tuple[int, int]]) -> list[np.ndarray]:
+    """For each track, the indices of those `places` that are in it, in the order of time. A place is frame and box."""
+    rows = defaultdict(list)
+    for row, (frame, box) in enumerate(places):
+        if (track := listed[frame].boxes[box].track) != UNTRACKED:
+            rows[listed[frame].video, track].append(row)
+    return [np.array(sorted(one, key=lambda row: listed[places[row][0]].time or 0)) for one in rows.values()]
+
+
+def smoothed(
+    shares: Sequence[float] | np.ndarray, listed: Sequence[ListedFrame], places: Sequence[tuple[int, int]]
+) -> np.ndarray:
+    """A median of three frames drops a lone spike and keeps a step. Then each leans a little on its neighbours."""
+    result = np.array(shares, float)
+    for rows in along_tracks(listed, places):
+        steps = np.diff([listed[places[row][0]].time or 0 for row in rows])
+        gaps = np.flatnonzero(steps > 2 * np.median(steps)) + 1 if len(steps) else steps
+        for run in np.split(rows, gaps):
+            middle = ndimage.median_filter(result[run], 3, mode="nearest")
+            result[run] = ndimage.convolve1d(middle, [0.2, 0.6, 0.2], mode="nearest")
+    return result
