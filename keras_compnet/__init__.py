@@ -21,8 +21,8 @@ from typing import TYPE_CHECKING
 from keras_compnet import initialization, layers, losses, occlusion, regularizers
 from keras_compnet.backbones.caching import FeatureCache
 from keras_compnet.cli.version import __version__
+from keras_compnet.head.compnet_head import CompNetHead
 from keras_compnet.layers import (
-    CompNetHead,
     CompositionalHead,
     CompositionalMixture,
     OccluderModel,

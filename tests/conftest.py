@@ -12,7 +12,10 @@ from drawn_frames import Crops, drawn_frames
 
 from keras_compnet import build_compnet
 from keras_compnet._backend import compiling
-from keras_compnet.training import box_head, fence_finder, map_refiner, mask_head
+from keras_compnet.fences import fitting as fence_finder
+from keras_compnet.frames import fitting as box_head
+from keras_compnet.frames import mask_fitting as mask_head
+from keras_compnet.refiner import fitting as map_refiner
 
 
 def draw_stripes(count=48, classes=3, seed=0, size=(32, 32)):

@@ -6,7 +6,7 @@ import keras
 import numpy as np
 
 from keras_compnet._inputs.image_files import crop_image
-from keras_compnet.data.instances import InstanceSampler
+from keras_compnet.frames.sampling import InstanceSampler
 from keras_compnet.structures.frames import Frame
 from keras_compnet.structures.letterbox import resize
 from keras_compnet.synthetic.frames import draw_frame

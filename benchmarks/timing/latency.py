@@ -13,8 +13,9 @@ from steps import Row
 
 from keras_compnet import CompNet, data
 from keras_compnet._inputs.image_files import crop_image
+from keras_compnet.frames import fitting as box_head
+from keras_compnet.frames import mask_fitting as mask_head
 from keras_compnet.synthetic.frames import draw_frame, save_frames
-from keras_compnet.training import box_head, mask_head
 from timing.measuring import Drawings, Setup, best_seconds, pooled
 
 BOXES = 10

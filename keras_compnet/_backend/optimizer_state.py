@@ -1,10 +1,12 @@
 """What an optimizer remembers of earlier steps."""
 
+import functools
 import re
-from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
+from collections import Counter, defaultdict
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 
 import keras
+import numpy as np
 from keras import ops
 
 from keras_compnet._backend import devices
@@ -36,6 +38,11 @@ def _start_value(optimizer: keras.Optimizer, variable: keras.Variable) -> float:
     return 1 if unnamed and isinstance(optimizer, keras.optimizers.Nadam) else 0
 
 
+def _is_schedule_free(optimizer: keras.Optimizer) -> bool:
+    """The momentum of such an optimizer is a second copy of the weights."""
+    return isinstance(optimizer, keras.optimizers.ScheduleFreeAdamW)
+
+
 def reset_optimizer(model: keras.Model) -> None:
     """As before its first step. Momentum and averages of weights that were replaced would pull the new ones back."""
     if not getattr(getattr(model, "optimizer", None), "built", False):
@@ -45,12 +52,79 @@ def reset_optimizer(model: keras.Model) -> None:
             for variable in optimizer.variables:
                 if variable.name not in _SETTINGS:
                     variable.assign(ops.full(variable.shape, _start_value(optimizer, variable), variable.dtype))
-            if isinstance(optimizer, keras.optimizers.ScheduleFreeAdamW):
-                # Its momentum is a second copy of the weights.
+            if _is_schedule_free(optimizer):
                 weights = model.trainable_variables
                 for copy, weight in zip(slots(optimizer, weights, "momentum"), weights, strict=True):
                     if copy is not None:
                         copy.assign(weight)
+
+
+def _numbered(names: Sequence[str]) -> list[str]:
+    """Keras's own numbers differ from run to run, so equal names are counted anew."""
+    counts, numbered = Counter[str](), []
+    for name in (re.sub(r"_\d+(?=/|$)", "", name) for name in names):
+        counts[name] += 1
+        numbered.append(f"{name}#{counts[name]}")
+    return numbered
+
+
+def _state(optimizer: keras.Optimizer, model: keras.Model) -> dict[str, tuple[keras.Variable, keras.Variable | None]]:
+    """Each variable with the weight that it is for, under a lasting name such as `kernels/directions#2 momentum`."""
+    names = _numbered(["/".join(weight.path.split("/")[-2:]) for weight in model.weights])
+    prefixes, counts, found = defaultdict(list), Counter[str](), {}
+    for name, weight in zip(names, model.weights, strict=True):
+        if weight.trainable:
+            prefixes[weight.path.replace("/", "_") + "_"].append((name, weight))
+    for variable, name in zip(optimizer.variables, _numbered([x.name for x in optimizer.variables]), strict=True):
+        prefix, weight = max(filter(variable.name.startswith, prefixes), key=len, default=""), None
+        if counts[variable.name] < len(prefixes.get(prefix, ())):
+            name, weight = prefixes[prefix][counts[variable.name]]
+            name += " " + variable.name.removeprefix(prefix)
+        counts[variable.name] += 1
+        found[name] = variable, weight
+    return found
+
+
+def _optimizers(model: keras.Model) -> dict[str, keras.Optimizer]:
+    optimizer = getattr(model, "optimizer", None)
+    return {str(at): one for at, one in enumerate(() if optimizer is None else _inner_last(optimizer))}
+
+
+def state_names(model: keras.Model) -> dict[str, np.ndarray]:
+    """To save beside the state of the model's optimizers, which Keras files by position."""
+    return {at: np.frombuffer("\n".join(_state(x, model)).encode(), "uint8") for at, x in _optimizers(model).items()}
+
+
+def restore_by_name(model: keras.Model, names: Mapping[str, np.ndarray], untrained: Collection[str]) -> None:
+    """Have the optimizers read their part of the file that is being loaded by its `state_names`.
+
+    A file from before those has its variables in today's order, but none for the weights that it left `untrained`.
+    """
+
+    def load(optimizer: keras.Optimizer, listed: np.ndarray | None, store: Mapping) -> None:
+        del optimizer.load_own_variables
+        state, count = _state(optimizer, model), len(store.keys())
+        orders = [
+            [name for name in state if name.partition("#")[0] not in untrained],
+            # An optimizer that has taken no step has only these.
+            [name for name in state if name.partition("#")[0] in ("iteration", "learning_rate")],
+        ]
+        orders = orders if listed is None else [listed.tobytes().decode().splitlines()]
+        saved = next((order for order in orders if len(order) == count and set(order) <= state.keys()), None)
+        if saved is None:
+            return optimizer.load_own_variables(store)
+        places, is_free = {name: str(at) for at, name in enumerate(saved)}, _is_schedule_free(optimizer)
+        for name, (variable, weight) in state.items():
+            if name in places:
+                variable.assign(store[places[name]])
+            elif name.endswith(" average") or (is_free and name.endswith(" momentum")):
+                variable.assign(weight)
+            elif weight is not None:
+                variable.assign(ops.full(variable.shape, _start_value(optimizer, variable), variable.dtype))
+
+    # Only the optimizer is shown its part of the file, and it is shown that after the model's.
+    for at, optimizer in _optimizers(model).items():
+        optimizer.load_own_variables = functools.partial(load, optimizer, names.get(at))
 
 
 def in_jax_state(model: keras.Model, state: tuple, function: Callable[[], T]) -> tuple[T, tuple]:

@@ -2,7 +2,7 @@
 
 import contextlib
 import warnings
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import keras
@@ -41,27 +41,6 @@ def keeping_weights(model: keras.Model) -> Iterator[None]:
                 variable._value = value
         model._jax_state_synced = True
         raise
-
-
-def build_for_loading(optimizer: keras.Optimizer, weights: Sequence[keras.Variable]) -> None:
-    """The file lacks the slots of an optimizer that has taken no step, of which Keras would warn.
-
-    Only the optimizer is shown its part of the file, so it has to decide.
-    """
-
-    def accept_unbuilt(one: keras.Optimizer, first: list[keras.Variable]) -> None:
-        def load(store: Mapping) -> None:
-            del one.load_own_variables
-            if len(store.keys()) != len(first):
-                return one.load_own_variables(store)
-            for index, variable in enumerate(first):
-                variable.assign(store[str(index)])
-
-        one.load_own_variables = load
-
-    for one in filter(None, (optimizer, getattr(optimizer, "inner_optimizer", None))):
-        accept_unbuilt(one, list(one.variables))
-    optimizer.build(weights)
 
 
 def parents_of(dataset: Any) -> list[Any]:

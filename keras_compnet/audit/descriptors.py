@@ -9,11 +9,11 @@ from keras_compnet._backend.devices import to_numpy
 from keras_compnet._core import checks, math
 from keras_compnet.backbones.caching import run_extractor
 from keras_compnet.backbones.stages import with_stages
-from keras_compnet.layers.mask_head import MARGIN
-from keras_compnet.layers.projection import Projection
+from keras_compnet.frames.mask_fitting import fit_projection
+from keras_compnet.frames.mask_head import MARGIN
+from keras_compnet.frames.projection import Projection
 from keras_compnet.structures import geometry
 from keras_compnet.structures.batches import in_groups
-from keras_compnet.training.mask_head import fit_projection
 
 _UNITS, _SIDE, _BATCH = (32, 64, 128), 4, 32
 

@@ -8,7 +8,7 @@ from tqdm.auto import tqdm
 
 from keras_compnet._core.types import Config, Verbosity
 from keras_compnet._inputs.class_order import composed
-from keras_compnet._inputs.frames import MAX_BOXES, in_frame
+from keras_compnet.frames.inputs import MAX_BOXES, in_frame
 from keras_compnet.labels.annotations import Annotations, stream
 from keras_compnet.labels.formats.csv_columns import EDGES
 from keras_compnet.models.compnet import CompNet

@@ -11,8 +11,8 @@ from keras_compnet.audit.evidence import mask_is_sure
 from keras_compnet.audit.framewise import explain_frame, measures_of
 from keras_compnet.audit.outlines import Outline
 from keras_compnet.data.boxes import from_boxes
+from keras_compnet.frames.depth_order import overlap, prior_odds
 from keras_compnet.labels.annotations import Annotations
-from keras_compnet.layers.depth_order import overlap, prior_odds
 from keras_compnet.models.compnet import CompNet
 from keras_compnet.structures import geometry
 from keras_compnet.structures.frames import Frame

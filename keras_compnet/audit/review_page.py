@@ -15,10 +15,10 @@ from keras_compnet._core.types import Config
 from keras_compnet.audit import grading
 from keras_compnet.audit.decisions import suggestion
 from keras_compnet.audit.review import KINDS, BoxReview
+from keras_compnet.frames.depth_order import same_object
 from keras_compnet.labels.annotations import stream
 from keras_compnet.labels.formats.csv_columns import EDGES
 from keras_compnet.labels.formats.listed import Change
-from keras_compnet.layers.depth_order import same_object
 from keras_compnet.structures import geometry
 from keras_compnet.structures.frames import UNTRACKED, Frame
 

@@ -1,1 +1,1 @@
-"""The forward pass, for crops and for the boxes of a frame, and its export."""
+"""The forward pass for crops, and its export."""

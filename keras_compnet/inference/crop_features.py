@@ -38,7 +38,8 @@ class CropFeatures:
         return [_align(grid, sizes / size) for grid in grids] if padded else grids
 
     def key_of(self, recipe: bytes) -> str:
-        weights = [] if self.network.finder is None else self.network.finder.get_weights()
+        finder = self.network.finder
+        weights = [] if finder is None else [*finder.get_weights(), *finder.retired.values()]
         return hashlib.sha256(
             b"".join([b"drawn", self.fingerprint, *(one.tobytes() for one in weights), recipe])
         ).hexdigest()

@@ -13,7 +13,6 @@ from keras_compnet._core.types import Tensor
 from keras_compnet.backbones.caching import FeatureCache, feature_function
 from keras_compnet.inference.network import MAPS, Network, Outputs
 from keras_compnet.inference.search import best_of_views
-from keras_compnet.layers.fence_finder import Fence
 from keras_compnet.structures.batches import Batch
 from keras_compnet.structures.explanations import Explanation
 
@@ -37,7 +36,7 @@ def _judge(
 
 
 def _refine(
-    network: Network, images: Tensor, maps: Outputs, fence: Fence | None, hidden: Tensor = None, sizes: Tensor = None
+    network: Network, images: Tensor, maps: Outputs, fence: Tensor, hidden: Tensor = None, sizes: Tensor = None
 ) -> Tensor:
     return _enlarged(network, network.refine(network.pixels(images, hidden, sizes), maps, fence, hidden, sizes))
 
@@ -104,8 +103,17 @@ def explain(
     )
 
 
-def rejection_threshold(scores: np.ndarray, rate: float) -> float:
+def of_no_images(network: Network) -> Explanation:
+    """The shapes and types of a result, without its rows."""
+    with network.on_one_device() as local:
+        one = explain(local, [Batch(np.zeros((1, *network.image_shape), "uint8"))], None, False, None)
+    return Explanation(**{name: part[:0] for name, part in vars(one).items()})
+
+
+def rejection_threshold(network: Network, source: Iterable[Batch], rate: float) -> float:
     """The split-conformal quantile, whose false rejection rate holds for new images and not only for these."""
+    # Batch by batch, since the maps of a whole set may not fit in memory.
+    scores = np.concatenate([explain(network, [batch], None, False, None).unknown_score for batch in source])
     rank = int(np.ceil((len(scores) + 1) * (1 - rate) - 1e-9))
     if rank > len(scores):
         raise ValueError(

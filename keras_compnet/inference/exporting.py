@@ -5,25 +5,21 @@ import json
 import zipfile
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import keras
-import numpy as np
-from keras import ops
 
 from keras_compnet._backend import devices, fusing
 from keras_compnet._core import math
-from keras_compnet._core.types import Tensor
+from keras_compnet._core.types import AnyPath, Config, Tensor
 from keras_compnet.backbones.extractor import in_float32
-from keras_compnet.inference.frames import FramePass, Learnt
 from keras_compnet.inference.network import Network, Outputs
 from keras_compnet.layers.base import Float32Layer
-from keras_compnet.structures import geometry
+from keras_compnet.saving.files import write_whole
 
 FORMATS = {".onnx": "onnx", ".tflite": "litert"}
 # The first with `Einsum`, `Round` and broadcasting `Where`.
 OLDEST_OPSET = 12
-_FAR = 1e9
 
 
 class Signature(NamedTuple):
@@ -34,7 +30,6 @@ class Signature(NamedTuple):
     known_masks: bool
     boxes: bool
     visible_only: bool
-    rejects: bool
 
     def check(self, format: str) -> None:
         if self.visible_only and not self.boxes:
@@ -50,7 +45,7 @@ class Signature(NamedTuple):
             )
 
 
-class _Serving(Float32Layer):
+class Serving(Float32Layer):
     def __init__(self, network: Network, function: Callable[..., Outputs]) -> None:
         super().__init__(name="outputs")
         self.stages, self.function, self.built = network.layers, function, True
@@ -60,7 +55,7 @@ class _Serving(Float32Layer):
         return self.function(*inputs)
 
 
-def _crop_model(network: Network, signature: Signature) -> tuple[list[Tensor], Outputs]:
+def crop_model(network: Network, signature: Signature) -> tuple[list[Tensor], Outputs]:
     def serve(images: Tensor, hidden: Tensor = None) -> Outputs:
         found = network.forward(images, hidden, explain=signature.occlusion_map or signature.unknown_score)
         outputs = {"probabilities": math.class_probabilities(found["logits"])}
@@ -68,47 +63,27 @@ def _crop_model(network: Network, signature: Signature) -> tuple[list[Tensor], O
             outputs["occlusion"] = math.resize(found["occlusion"], network.image_shape[:2])
         if signature.unknown_score:
             outputs["unknown_score"] = found["unknown_score"]
-        if signature.unknown_score and signature.rejects:
+        if signature.unknown_score and network.head.novelty.rejection_threshold is not None:
             outputs["rejected"] = found["unknown_score"] > network.head.novelty.threshold
         return outputs
 
     inputs = [keras.Input(network.image_shape, dtype="float32", name="images")]
     if signature.known_masks:
         inputs.append(keras.Input(network.image_shape[:2], dtype="float32", name="hidden"))
-    return inputs, _Serving(network, serve)(inputs)
-
-
-def _frame_model(network: Network, signature: Signature) -> tuple[list[Tensor], Outputs]:
-    learnt = Learnt.of(network)
-
-    def serve(frame: Tensor, boxes: Tensor) -> Outputs:
-        count, (height, width) = ops.shape(boxes)[0], ops.shape(frame)[:2]
-        bounds = ops.cast(ops.stack([0, 0, width, height]), "float32")
-        # The stages take no empty batch, and a graph cannot refuse a box. A speck, which hides nothing, stands in.
-        boxes = ops.concatenate([boxes, bounds[None]])[: ops.maximum(count, 1)]
-        finite = ops.sum(ops.abs(boxes), axis=1) < _FAR
-        # tf2onnx makes a product of `where`, which lets NaN and infinity through, unless it tests `isnan`.
-        boxes = ops.clip(ops.where(ops.isnan(boxes), 0.0, boxes), -_FAR, _FAR)
-        valid = ops.logical_and(finite, geometry.shared_area(boxes, bounds) > 0)
-        boxes = ops.where(valid[:, None], boxes, np.array([0, 0, 1e-3, 1e-3], "float32"))
-        found = FramePass(network, learnt, frame, bounds)(boxes, None, signature.visible_only)
-        amodal, hidden = found.pop("amodal_maps"), found.pop("hidden_maps")
-        found |= {"visible_masks": ops.minimum(amodal, 1 - hidden), "hidden_masks": ops.minimum(amodal, hidden)}
-        found |= {"amodal_masks": amodal, "occluded_by": ops.cast(found["occluded_by"], "int32")}
-        rejected = ops.logical_or(found.pop("rejected"), ops.logical_not(valid))
-        for name, part in found.items():
-            blank = ops.cast(-1 if name in ("labels", "occluded_by") else 0, part.dtype)
-            found[name] = ops.where(ops.reshape(valid, (-1, *[1] * (len(part.shape) - 1))), part, blank)
-        return {name: part[:count] for name, part in (found | {"rejected": rejected}).items()}
-
-    inputs = [keras.Input(batch_shape=(None, None, 3), dtype="float32", name="frame")]
-    inputs.append(keras.Input((4,), dtype="float32", name="boxes"))
-    return inputs, _Serving(network, serve)(inputs)
+    return inputs, Serving(network, serve)(inputs)
 
 
 def export_model(
-    network: Network, class_names: Sequence[str], signature: Signature, path: str, format: str, **options: Any
+    graph: Callable,
+    network: Network,
+    class_names: Sequence[str],
+    signature: Signature,
+    filepath: AnyPath,
+    format: str | None,
+    options: Config,
 ) -> None:
+    """`graph(network, signature)` gives the inputs and the outputs."""
+    format = format or FORMATS.get(Path(filepath).suffix.lower(), "tf_saved_model")
     signature.check(format)
     if format == "onnx" and (options.get("opset_version") or OLDEST_OPSET) < OLDEST_OPSET:
         raise ValueError(f"`opset_version` must be at least {OLDEST_OPSET}. Received: {options['opset_version']}")
@@ -121,16 +96,20 @@ def export_model(
         if format in FORMATS.values():
             network = network.replace(extractor=in_float32(network.extractor))
         network = network.replace(is_exported=True)
-        inputs, named = (_frame_model if signature.boxes else _crop_model)(network, signature)
+        inputs, named = graph(network, signature)
         names = sorted(named, key=lambda name: name != "probabilities")
         outputs: Tensor = named["probabilities"] if len(names) == 1 else named
         outputs = [named[name] for name in names] if format == "onnx" else outputs
         model = keras.Model(inputs if len(inputs) > 1 else inputs[0], outputs, name="compnet")
         # The ONNX exporter refuses a model that was never called.
         model(model.input)
-        model.export(path, format, verbose=False, **options)
-    if "://" not in path:
-        _label(Path(path), format, json.dumps(list(class_names)), names)
+
+        def write(path: AnyPath) -> None:
+            model.export(str(path), format, verbose=False, **options)
+            if "://" not in str(path):
+                _label(Path(path), format, json.dumps(list(class_names)), names)
+
+        write_whole(write, filepath)
 
 
 def _label(path: Path, format: str, class_names: str, outputs: Sequence[str]) -> None:

@@ -4,8 +4,10 @@ import contextlib
 import dataclasses
 import functools
 from collections.abc import Callable, Iterator, Sequence
+from typing import Self
 
 import keras
+import numpy as np
 from keras import ops
 
 from keras_compnet._backend import devices
@@ -15,10 +17,9 @@ from keras_compnet._core.types import Tensor
 from keras_compnet._inputs.inpainting import backbone_pixels
 from keras_compnet.backbones.caching import features_of
 from keras_compnet.backbones.extractor import copy_extractor
-from keras_compnet.layers.box_head import BoxHead
-from keras_compnet.layers.compnet_head import CompNetHead, head_with
-from keras_compnet.layers.fence_finder import Fence, FenceFinder
-from keras_compnet.layers.map_refiner import MapRefiner
+from keras_compnet.fences.finder import FenceFinder
+from keras_compnet.head.compnet_head import CompNetHead, head_with
+from keras_compnet.refiner.map_refiner import MapRefiner
 from keras_compnet.structures import letterbox
 from keras_compnet.structures.batches import Batch
 
@@ -36,13 +37,11 @@ class Network:
 
     extractor: keras.Model
     head: CompNetHead
-    box_head: BoxHead
     finder: FenceFinder | None
     refiner: MapRefiner | None
     fill_hidden: bool
-    keep_aspect: bool
-    check_boxes: bool
-    finder_kind: int | None = None  # or else the graph asks it, so that one trace serves before `fit` and after
+    _: dataclasses.KW_ONLY
+    is_learnt: bool = False  # whether it is sure that the finder and the refiner have been trained
     is_exported: bool = False
 
     @property
@@ -51,41 +50,42 @@ class Network:
 
     @property
     def layers(self) -> list[keras.Layer]:
-        every = self.extractor, self.head, self.box_head, self.finder, self.refiner
-        return [layer for layer in every if layer is not None]
+        return [field for field in vars(self).values() if isinstance(field, keras.Layer)]
 
-    def replace(self, **parts: Tensor) -> "Network":
+    def replace(self, **parts: Tensor) -> Self:
         return dataclasses.replace(self, **parts)
 
-    def learnt(self) -> "Network":
+    def learnt(self) -> Self:
         """Without a finder or a refiner that `fit` has not trained yet."""
         finder, refiner = (one if one is not None and one.ready else None for one in (self.finder, self.refiner))
-        return self.replace(finder=finder, refiner=refiner, finder_kind=finder and finder.kind)
+        return self.replace(finder=finder, refiner=refiner, is_learnt=True)
 
     @contextlib.contextmanager
-    def on_one_device(self) -> Iterator["Network"]:
+    def on_one_device(self) -> Iterator[Self]:
         """`learnt`, and copied if the model is distributed."""
         with devices.undistributed() as was_distributed:
             yield (self._copy() if was_distributed else self).learnt()
 
-    def _copy(self) -> "Network":
-        classes, shapes = self.head.num_classes, self.head.shapes
-        copy = self.replace(
-            extractor=copy_extractor(self.extractor),
-            head=head_with(self.head.settings, classes, shapes),
-            box_head=BoxHead(classes, shapes),
-            finder=None if self.finder is None else FenceFinder(self.image_shape),
-            refiner=None if self.refiner is None else MapRefiner(self.image_shape),
-        )
+    def _copy(self) -> Self:
+        copy = self.replace(extractor=copy_extractor(self.extractor), **self.new_layers())
         for new, old in zip(copy.layers[1:], self.layers[1:], strict=True):
-            new.set_weights(old.get_weights())
+            new.copy_from(old)
         return copy
+
+    def new_layers(self) -> dict[str, keras.Layer | None]:
+        """Untrained layers of the same shapes, by their fields."""
+        return {
+            "head": head_with(self.head.settings, self.head.num_classes, self.head.shapes),
+            "finder": None if self.finder is None else FenceFinder(self.image_shape),
+            "refiner": None if self.refiner is None else MapRefiner(self.image_shape),
+        }
 
     def compiled(self, function: Callable[..., Tensor]) -> Callable[..., Tensor]:
         """`function(network, ...)`, for batches of any size."""
         # Every field, since the graph may depend on any of them.
-        key = function, *(id(one) if isinstance(one, keras.Layer) else one for one in vars(self).values())
-        return kept_program(self.box_head, key, functools.partial(function, self), self.layers)
+        fields = (id(one) if isinstance(one, keras.Layer) else one for one in vars(self).values())
+        key = function, *fields, *(layer.retired for layer in self.layers[1:])
+        return kept_program(self.head, key, functools.partial(function, self), self.layers)
 
     def forward(
         self, images: Tensor, hidden: Tensor = None, sizes: Tensor = None, judged: Tensor = None, explain: bool = False
@@ -103,12 +103,12 @@ class Network:
         """With known occluders inpainted, and with blank padding."""
         return backbone_pixels(images, hidden if self.fill_hidden else None, sizes)
 
-    def without_fences(self, pixels: Tensor, sizes: Tensor = None) -> tuple[Tensor, Fence | None]:
+    def without_fences(self, pixels: Tensor, sizes: Tensor = None) -> Sequence[Tensor]:
         """What the backbone sees, and the map of the fences that were inpainted for it."""
         return (
             (pixels, None)
             if self.finder is None
-            else self.finder.clear(pixels, sizes, self.finder_kind, self.is_exported)
+            else self.finder.clear(pixels, sizes, self.is_learnt, self.is_exported)
         )
 
     def judge(
@@ -124,27 +124,31 @@ class Network:
         extents = None if sizes is None else letterbox.extents_of(sizes, self.image_shape)
         return self.head.details(features, hidden, extents, None if view is None else view[0], explain, judged)
 
-    def refine(self, pixels: Tensor, maps: Outputs, fence: Fence | None, hidden: Tensor, sizes: Tensor) -> Tensor:
-        """The final map, from the head's `MAPS`."""
-        occlusion, gate = maps["occlusion"], maps["gate"]
-        if self.refiner is not None:
-            surfaces = self.refiner.refine(pixels, maps["surfaces"], fence and fence.cells, sizes, hidden)
-            # Only the refiner has the outline of a known mask.
-            gate = gate if hidden is None else ops.maximum(gate, _any(hidden))
-            occlusion = gate * surfaces + (1 - gate) * math.resize(maps["objects"], self.refiner.grid)
+    def outline(self, pixels: Tensor, maps: Outputs, hidden: Tensor, sizes: Tensor, more: Sequence = ()) -> Tensor:
+        """The head's map with the refiner's outlines."""
+        if self.refiner is None:
+            return maps["occlusion"]
+        surfaces = self.refiner.refine(pixels, maps["surfaces"], sizes, hidden, more)
+        # Only the refiner has the outline of a known mask.
+        gate = maps["gate"] if hidden is None else ops.maximum(maps["gate"], _any(hidden))
+        return gate * surfaces + (1 - gate) * math.resize(maps["objects"], self.refiner.grid)
+
+    def refine(self, pixels: Tensor, maps: Outputs, fence: Tensor, hidden: Tensor, sizes: Tensor) -> Tensor:
+        """The final map, from the head's `MAPS` and the finder's map."""
+        occlusion = self.outline(pixels, maps, hidden, sizes)
         if fence is None:
             return occlusion
         occlusion = math.resize(occlusion, self.image_shape[:2])
         # The smears of inpainting look somewhat hidden, so beside a fence only what is surely hidden counts.
         sure = ops.square(ops.square(occlusion))
-        return ops.maximum(fence.pixels, occlusion + _any(fence.pixels) * (sure - occlusion))
+        return ops.maximum(fence, occlusion + _any(fence) * (sure - occlusion))
 
-    def before_backbone(self, batch: Batch) -> tuple[Batch, Fence | None]:
+    def before_backbone(self, batch: Batch) -> tuple[Batch, np.ndarray | None]:
         """The first two stages, for a cache. Images keep their type, so that it knows those that have not changed."""
         if self.finder is None and not batch.hints:
             return batch, None
         found = self.compiled(Network._before_backbone)(batch.images, **batch.hints)
-        fence = Fence(*map(devices.to_numpy, found["fence"])) if "fence" in found else None
+        fence = devices.to_numpy(found.get("fence"))
         return batch.replace(images=devices.to_numpy(found["images"]).astype(batch.images.dtype)), fence
 
     def _before_backbone(self, images: Tensor, hidden: Tensor = None, sizes: Tensor = None) -> Outputs:

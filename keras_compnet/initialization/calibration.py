@@ -10,6 +10,9 @@ from scipy import special
 
 from keras_compnet._backend.devices import to_numpy
 from keras_compnet._core.types import Tensor
+from keras_compnet.head.occlusion_map import ROUNDS
+from keras_compnet.head.presence import Presence
+from keras_compnet.head.settings import HeadSettings
 from keras_compnet.initialization import trial
 from keras_compnet.initialization.counts import Counts
 from keras_compnet.initialization.discriminant import Moments
@@ -17,9 +20,6 @@ from keras_compnet.initialization.features import Level
 from keras_compnet.initialization.regression import fit_blend, fit_logistic, fit_temperatures
 from keras_compnet.initialization.result import NOT_MEASURED, Analysis, Calibration, HeadFit, Parts
 from keras_compnet.initialization.trial import Form, HeldOut
-from keras_compnet.layers.head_settings import HeadSettings
-from keras_compnet.layers.occlusion_map import ROUNDS
-from keras_compnet.layers.presence import Presence
 
 # The first of each is the starting point. Concentrations are for the finest layer, prior log odds for each layer.
 _CONCENTRATIONS = (20.0, 14.0, 28.0)

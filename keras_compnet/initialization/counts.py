@@ -10,11 +10,11 @@ from keras_compnet._backend.compiling import compiled, stacked
 from keras_compnet._backend.devices import to_numpy
 from keras_compnet._core import math
 from keras_compnet._core.types import Tensor
+from keras_compnet.head.settings import HeadSettings
 from keras_compnet.initialization.features import Level
 from keras_compnet.initialization.mixtures import ClassFit, add_images, coefficients, fit_class
 from keras_compnet.initialization.parts import fit_added_kernels, fit_class_kernels, fit_kernels, fit_occluders
 from keras_compnet.initialization.result import Expectation, Parts
-from keras_compnet.layers.head_settings import HeadSettings
 
 # A position that gives this share of the best one's evidence surely holds the object.
 _PLAINLY_THERE, _EXPECTED_SMOOTHING = 0.7, 2.0

@@ -10,10 +10,10 @@ from keras_compnet._backend.compiling import compiled
 from keras_compnet._backend.devices import to_numpy
 from keras_compnet._core import math
 from keras_compnet._core.types import Tensor
+from keras_compnet.head.discriminant import REGIONS, object_region, pool
+from keras_compnet.head.settings import HeadSettings
 from keras_compnet.initialization.features import Level, in_chunks, take
 from keras_compnet.initialization.result import Analysis, Expectation
-from keras_compnet.layers.discriminant import REGIONS, object_region, pool
-from keras_compnet.layers.head_settings import HeadSettings
 
 # Added to every variance, as a share of their mean.
 _SHRINKAGE = 0.7

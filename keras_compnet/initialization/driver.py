@@ -3,12 +3,14 @@
 import functools
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from typing import Any
 
 import numpy as np
 from tqdm.auto import tqdm
 
 from keras_compnet._inputs import sketch
-from keras_compnet.inference.crop_features import CropFeatures
+from keras_compnet.head.compnet_head import CompNetHead
+from keras_compnet.head.settings import HeadSettings
 from keras_compnet.initialization import sampling, screening, updating
 from keras_compnet.initialization.calibration import Rows, as_set, calibrate, calibrate_added, is_outgrown
 from keras_compnet.initialization.counts import Counts
@@ -27,8 +29,6 @@ from keras_compnet.initialization.parts import fit_occluders
 from keras_compnet.initialization.result import Analysis, Expectation, HeadFit
 from keras_compnet.initialization.sampling import TrainingData
 from keras_compnet.initialization.trial import Form
-from keras_compnet.layers.compnet_head import CompNetHead
-from keras_compnet.layers.head_settings import HeadSettings
 from keras_compnet.occlusion import recipes
 from keras_compnet.occlusion.layer import occlusion_suspended
 from keras_compnet.saving.migrations import UNKNOWN
@@ -105,8 +105,8 @@ class _Stock:
         """Of the sample and of the drawn images. The host draws while the device runs the backbone."""
         if not self.data.are_pixels:
             return self.batches(self.sample, report), []
-        extract, cache = self.data.extract, None
-        if isinstance(extract, CropFeatures) and (cache := extract.cache):
+        extract: Any = self.data.extract
+        if cache := getattr(extract, "cache", None):
             key = extract.key_of(self.drawing.digest() + bytes([self.colour]))
             extract = functools.partial(extract, cached=False)
             if arrays := cache.read(key):

@@ -11,8 +11,8 @@ from keras_compnet._backend.compiling import compiled
 from keras_compnet._backend.devices import to_numpy
 from keras_compnet._core import checks, math
 from keras_compnet._core.types import Tensor
+from keras_compnet.head.colour_histogram import sampled
 from keras_compnet.initialization.clustering import draw
-from keras_compnet.layers.colour_histogram import sampled
 from keras_compnet.structures.batches import Batch
 
 Extract = Callable[[Sequence[np.ndarray]], Sequence[Tensor]]

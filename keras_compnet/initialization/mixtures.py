@@ -9,10 +9,10 @@ from keras import ops
 from keras_compnet._backend.compiling import compiled, padded_rows
 from keras_compnet._core.math import area_matrix, first_maximum
 from keras_compnet._core.types import Tensor
+from keras_compnet.head.settings import HeadSettings
 from keras_compnet.initialization.clustering import Starts, memberships
 from keras_compnet.initialization.features import Level, take
 from keras_compnet.initialization.parts import UNIFORM_SHARE, assignment_concentration, responsibilities
-from keras_compnet.layers.head_settings import HeadSettings
 
 _ROUNDS, _LAYOUT_SIDE = 3, 3
 # At smoothing 1: the blur as a share of the grid, and the share of the class's position-free average.

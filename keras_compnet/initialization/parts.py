@@ -8,9 +8,9 @@ from keras import ops
 from keras_compnet._backend.compiling import compiled
 from keras_compnet._backend.devices import to_numpy
 from keras_compnet._core.types import Tensor
+from keras_compnet.head.settings import HeadSettings
 from keras_compnet.initialization.clustering import Starts, cluster, draw, spherical_kmeans
 from keras_compnet.initialization.features import Level, in_chunks, take, unit_cells
-from keras_compnet.layers.head_settings import HeadSettings
 
 # Features are assigned to kernels at the paper's concentration. Whitened ones have smaller cosines, and need more.
 _CONCENTRATION, _WHITENED_CONCENTRATION = 30.0, 40.0

@@ -7,9 +7,10 @@ import numpy as np
 
 from keras_compnet._backend.devices import to_numpy
 from keras_compnet._inputs import sketch
-from keras_compnet.layers import CompNetHead, CompositionalMixture, OccluderModel, VMFKernel
-from keras_compnet.layers.novelty import NO_THRESHOLD
-from keras_compnet.layers.presence import CERTAIN
+from keras_compnet.head.compnet_head import CompNetHead
+from keras_compnet.head.novelty import NO_THRESHOLD
+from keras_compnet.head.presence import CERTAIN
+from keras_compnet.layers import CompositionalMixture, OccluderModel, VMFKernel
 from keras_compnet.saving.migrations import UNKNOWN
 
 NOT_MEASURED = np.full(2, UNKNOWN)

@@ -14,9 +14,9 @@ from keras_compnet._backend.compiling import compiled
 from keras_compnet._backend.devices import to_numpy
 from keras_compnet._core import math
 from keras_compnet._core.types import Tensor
+from keras_compnet.head.discriminant import object_region
 from keras_compnet.initialization.clustering import draw
 from keras_compnet.initialization.features import Level, unit_cells
-from keras_compnet.layers.discriminant import object_region
 
 _ROUNDS, _CELLS, _BLUR = 4, 4000, 0.05
 # An image is occluded if this much of it looks so, towards its middle. Less is mostly sky or road.

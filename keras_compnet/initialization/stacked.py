@@ -11,11 +11,12 @@ from keras_compnet._backend.private import resolved_seed
 from keras_compnet._core.types import DataSource, Labels, Tensor, Verbosity
 from keras_compnet._inputs import reading
 from keras_compnet._inputs.labels import decoded
+from keras_compnet.head.compnet_head import CompNetHead
+from keras_compnet.head.settings import HeadSettings
 from keras_compnet.initialization.driver import fit_head
 from keras_compnet.initialization.result import HeadFit
 from keras_compnet.initialization.sampling import TrainingData
-from keras_compnet.layers import CompNetHead, CompositionalMixture, OccluderModel, VMFKernel
-from keras_compnet.layers.head_settings import HeadSettings
+from keras_compnet.layers import CompositionalMixture, OccluderModel, VMFKernel
 from keras_compnet.structures.batches import Batch
 
 

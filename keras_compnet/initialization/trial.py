@@ -11,10 +11,10 @@ from keras import ops
 
 from keras_compnet._backend.compiling import compiled
 from keras_compnet._core.types import Tensor
+from keras_compnet.head.compnet_head import CompNetHead
+from keras_compnet.head.settings import HOOKS
 from keras_compnet.initialization.features import Level, concatenated, in_chunks, take
 from keras_compnet.initialization.result import Analysis, Parts
-from keras_compnet.layers.compnet_head import CompNetHead
-from keras_compnet.layers.head_settings import HOOKS
 
 
 class Form:

@@ -10,7 +10,7 @@ import numpy as np
 from tqdm.auto import tqdm
 
 from keras_compnet._core.types import AnyPath, Verbosity
-from keras_compnet._inputs.frames import in_frame
+from keras_compnet.frames.inputs import in_frame
 from keras_compnet.labels.annotations import Annotations, read_boxes, stream
 from keras_compnet.labels.formats import segmentations
 from keras_compnet.saving.outputs import claiming

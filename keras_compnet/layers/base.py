@@ -1,7 +1,8 @@
 """What the head's layers share: float32 maths, and weights that are distributions over kernels."""
 
 import itertools
-from collections.abc import Callable, MutableMapping, Sequence
+from collections import UserDict
+from collections.abc import Callable, Mapping, MutableMapping, Sequence
 from typing import Any
 
 import keras
@@ -15,6 +16,12 @@ from keras_compnet.saving import migrations
 Store = MutableMapping[str, Tensor]  # one layer's part of a file
 
 
+class Retired(UserDict[str, np.ndarray]):
+    """Weights that only an older file has. Graphs hold them as constants, and tell them by identity."""
+
+    __eq__, __hash__ = object.__eq__, object.__hash__  # type: ignore[assignment]
+
+
 class Float32Layer(keras.layers.Layer):
     """Computes in float32 under any dtype policy, since log densities in the hundreds need the digits.
 
@@ -24,6 +31,7 @@ class Float32Layer(keras.layers.Layer):
     saved_as = ""  # what migrations call this layer
     saved_by_model = False  # for weights that older files hold among those of the model itself
     configured: tuple[str, ...] = ()  # the constructor's arguments, which `get_config` saves
+    retired = Retired()
 
     def __init__(self, **kwargs: Any) -> None:
         kwargs["dtype"] = "float32"
@@ -70,7 +78,7 @@ class Float32Layer(keras.layers.Layer):
         if self.saved_by_model:
             return
         store["format_version"] = np.array(migrations.current_format())
-        for name, weight in self._weights_by_name().items():
+        for name, weight in {**self._weights_by_name(), **self.retired}.items():
             store[name] = weight
 
     def load_own_variables(self, store: Store) -> None:
@@ -78,6 +86,7 @@ class Float32Layer(keras.layers.Layer):
             return
         weights, saved = self._weights_by_name(), {key: store[key] for key in list(store.keys())}
         version = int(saved.pop("format_version", 1))
+        retired = {key: saved.pop(key) for key in list(saved) if migrations.is_retired(f"{self.saved_as}/{key}")}
         added = migrations.since(version).weights
         rest = added.get(f"{self.saved_as}/*")
         fills = {name: added.get(f"{self.saved_as}/{name}", rest) for name in weights}
@@ -93,6 +102,15 @@ class Float32Layer(keras.layers.Layer):
             )
         for name, value in (saved | filled).items():
             weights[name].assign(value)
+        self.keep_retired(retired)
+
+    def keep_retired(self, arrays: Mapping[str, np.ndarray]) -> None:
+        copies = {name: np.array(value, "float32") for name, value in arrays.items()}
+        self.retired = Retired(copies) if copies else Float32Layer.retired
+
+    def copy_from(self, other: "Float32Layer") -> None:
+        self.set_weights(other.get_weights())
+        self.retired = other.retired
 
 
 class LayerList(Float32Layer):

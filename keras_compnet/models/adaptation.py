@@ -7,7 +7,7 @@ import keras
 
 from keras_compnet._backend.devices import to_numpy
 from keras_compnet.backbones.scaling import describe_scaling
-from keras_compnet.layers import CompNetHead
+from keras_compnet.head.compnet_head import CompNetHead
 from keras_compnet.saving.migrations import UNKNOWN
 
 _LISTED_CLASSES = 20

@@ -2,14 +2,17 @@
 
 import dataclasses
 from collections.abc import Sequence
-from typing import Any, ClassVar
+from typing import Any
 
 import keras
 
 from keras_compnet._backend.private import resolved_seed
 from keras_compnet._core import checks
-from keras_compnet._core.types import Backbone, Config
+from keras_compnet._core.types import Backbone, Config, Shape
+from keras_compnet._inputs.adapter import DataAdapter
 from keras_compnet.backbones import build_extractor
+from keras_compnet.fences.finder import SMALLEST_SIDE, FenceFinder
+from keras_compnet.refiner.map_refiner import MapRefiner
 from keras_compnet.saving import migrations
 from keras_compnet.training import recipes
 
@@ -18,13 +21,31 @@ from keras_compnet.training import recipes
 class Blueprint:
     """It takes the backbone's place in the constructor, for a model that is loaded or copied."""
 
-    KEYS: ClassVar = ("extractor", "class_names", "settings", "recipe", "seed", "format_version")
-
     extractor: keras.Model
     class_names: list[str]
     settings: recipes.Settings
     recipe: str
     seed: int
+
+    @property
+    def image_shape(self) -> Shape:
+        return tuple(self.extractor.inputs[0].shape[1:])
+
+    def adapter(self) -> DataAdapter:
+        return DataAdapter(
+            self.image_shape, tuple(self.class_names), self.settings.keep_aspect, self.settings.fill_hidden
+        )
+
+    def pixel_networks(self) -> tuple[FenceFinder | None, MapRefiner | None]:
+        large = min(self.image_shape[:2]) >= SMALLEST_SIDE
+        finder = FenceFinder(self.image_shape, name="fences") if large and self.settings.find_fences else None
+        return finder, MapRefiner(self.image_shape, name="refiner") if large and self.settings.refine_map else None
+
+    @classmethod
+    def others(cls, config: Config) -> Config:
+        """The part of a model's config that is Keras's or a subclass's."""
+        own = "format_version", *(field.name for field in dataclasses.fields(cls))
+        return {key: value for key, value in config.items() if key not in own}
 
     def get_config(self) -> Config:
         extractor = keras.saving.serialize_keras_object(self.extractor)

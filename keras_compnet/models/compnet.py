@@ -1,19 +1,14 @@
 """The compositional classifier. It owns the layers, and leaves the work to `inference` and `training`."""
 
-import collections
 import contextlib
-import dataclasses
 import functools
-import warnings
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from pathlib import Path
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Self
 
 import keras
 import numpy as np
-from tqdm.auto import tqdm
 
-from keras_compnet._backend import devices, private
+from keras_compnet._backend import devices
 from keras_compnet._backend.compiling import BUILDING
 from keras_compnet._backend.optimizer_state import reset_optimizer
 from keras_compnet._core import checks
@@ -30,48 +25,37 @@ from keras_compnet._core.types import (
     Verbosity,
 )
 from keras_compnet._inputs import reading
-from keras_compnet._inputs.adapter import Data, DataAdapter
-from keras_compnet._inputs.class_order import DataClasses
-from keras_compnet._inputs.frames import checked_boxes, checked_frame, checked_masks, instance_bank_of
+from keras_compnet._inputs.adapter import Data
 from keras_compnet._inputs.labels import class_weights, judged_classes
 from keras_compnet.backbones.caching import Cache, as_cache
 from keras_compnet.backbones.extractor import copy_extractor
-from keras_compnet.inference import batched_frames, explaining, exporting
-from keras_compnet.inference.network import Network
-from keras_compnet.initialization.driver import adapt_head, recalibrate_head, update_head
-from keras_compnet.initialization.parts import kernels_for_each_class
-from keras_compnet.initialization.result import HeadFit
+from keras_compnet.frames import batched_pass
+from keras_compnet.frames.box_head import BoxHead
+from keras_compnet.frames.exporting import frame_model
+from keras_compnet.frames.fitting import fit_box_head
+from keras_compnet.frames.network import FrameNetwork
+from keras_compnet.head.compnet_head import head_with
+from keras_compnet.inference import explaining, exporting
+from keras_compnet.initialization.driver import update_head
 from keras_compnet.layers.base import Store
-from keras_compnet.layers.box_head import BoxHead
-from keras_compnet.layers.compnet_head import head_with
-from keras_compnet.layers.fence_finder import FenceFinder
-from keras_compnet.layers.map_refiner import MapRefiner
-from keras_compnet.layers.novelty import NO_THRESHOLD
 from keras_compnet.layers.part_model import PartModel
-from keras_compnet.layers.pixel_classifier import SMALLEST_SIDE
+from keras_compnet.legacy.network import with_retired_weights
 from keras_compnet.losses import ClassLoss
-from keras_compnet.models import naming
+from keras_compnet.models import own_variables
 from keras_compnet.models.adaptation import Adaptation, adaptation_of
 from keras_compnet.models.blueprint import Blueprint, blueprint_of
+from keras_compnet.models.guard import Guard
 from keras_compnet.occlusion.generator import Occluders
-from keras_compnet.saving import migrations
 from keras_compnet.saving.files import write_whole
 from keras_compnet.structures.explanations import Explanation, FrameExplanation
-from keras_compnet.training import optimizers, stock_callbacks
-from keras_compnet.training.box_head import fit_box_head, update_box_head
-from keras_compnet.training.distillation import Distiller
-from keras_compnet.training.fence_finder import fit_finder
-from keras_compnet.training.map_refiner import fit_refiner
-from keras_compnet.training.new_images import new_images_in
-from keras_compnet.training.objective import Objective, log_terms
+from keras_compnet.training import editing, optimizers, stages, stock_callbacks
+from keras_compnet.training.objective import Objective
 from keras_compnet.training.own_occluders import OwnOccluders
-from keras_compnet.training.photos import sample_photos
 from keras_compnet.training.recipes import Settings
-from keras_compnet.training.session import FitSession, split_off_validation
+from keras_compnet.training.session import FitSession
 from keras_compnet.training.source import Source
 
 Logs = float | list[float] | dict[str, float]
-_NOT_ADAPTED = "This model has seen no training images yet. Call `fit` or `adapt` first."
 
 
 @keras.saving.register_keras_serializable(package="keras_compnet")
@@ -86,23 +70,14 @@ class CompNet(keras.Model):
         super().__init__(name=name, **{key: options.pop(key) for key in ("dtype", "trainable") if key in options})
         plan = backbone if isinstance(backbone, Blueprint) else blueprint_of(backbone, **options)
         self.extractor, self.settings, self.recipe, self.seed = plan.extractor, plan.settings, plan.recipe, plan.seed
-        self.num_classes, self.image_shape = len(plan.class_names), tuple(plan.extractor.inputs[0].shape[1:])
+        self.num_classes, self.image_shape = len(plan.class_names), plan.image_shape
         self.head = head_with(self.settings, self.num_classes, [grid.shape for grid in self.extractor.outputs])
-        large = min(self.image_shape[:2]) >= SMALLEST_SIDE
-        self.fence_finder = (
-            FenceFinder(self.image_shape, name="fences") if large and self.settings.find_fences else None
-        )
-        self.map_refiner = MapRefiner(self.image_shape, name="refiner") if large and self.settings.refine_map else None
+        self.fence_finder, self.map_refiner = plan.pixel_networks()
         self.box_head = BoxHead(self.num_classes, self.head.shapes, name="box_head")
-        self.adapter = DataAdapter(
-            self.image_shape, tuple(plan.class_names), self.settings.keep_aspect, self.settings.fill_hidden
-        )
+        self.adapter = plan.adapter()
         self.occluders = OwnOccluders()
         self._objective = Objective(self.settings)
-        self._session: FitSession | None = None
-        self._distiller: Distiller | None = None
-        # An entry for each thread whose data is checked already. Keras would track a list.
-        self._checked_calls = collections.deque[None]()
+        self._guard = Guard(self.adapter, self.head, self.box_head, self._objective)
         # The extractor scales pixels before it lowers their precision.
         self.autocast = False
         self.build((None, *self.image_shape))
@@ -111,9 +86,10 @@ class CompNet(keras.Model):
         """The layers are built when they are made."""
 
     @property
-    def network(self) -> Network:
-        layers = self.extractor, self.head, self.box_head, self.fence_finder, self.map_refiner
-        return Network(*layers, self.settings.fill_hidden, self.settings.keep_aspect, self.settings.check_boxes)
+    def network(self) -> FrameNetwork:
+        crops = self.extractor, self.head, self.fence_finder, self.map_refiner, self.settings.fill_hidden
+        frames = self.box_head, self.settings.keep_aspect, self.settings.check_boxes
+        return with_retired_weights(FrameNetwork(*crops, *frames))
 
     @property
     def class_names(self) -> list[str]:
@@ -135,7 +111,7 @@ class CompNet(keras.Model):
 
     @property
     def rejection_threshold(self) -> float | None:
-        return value if (value := float(devices.to_numpy(self.head.novelty.threshold))) < NO_THRESHOLD else None
+        return self.head.novelty.rejection_threshold
 
     @property
     def visible_only(self) -> bool:
@@ -173,28 +149,11 @@ class CompNet(keras.Model):
         return keras.KerasTensor((keras.tree.flatten(inputs)[0].shape[0], self.num_classes), "float32")
 
     def __call__(self, inputs: Tensor, *args: Any, **kwargs: Any) -> Tensor:
-        if not self._checked_calls:
-            if isinstance(inputs, np.ndarray):
-                self._require_adapted()
-                inputs = self.adapter.inputs(inputs)
-            # Tensors are checked if they have values, and stay as they are for their gradients.
-            parts = keras.tree.flatten(inputs)
-            if not isinstance(inputs, list | tuple) and all(map(devices.has_values, parts)) and all(map(len, parts)):
-                self.adapter.check(inputs, labelled=False)
-        return super().__call__(inputs, *args, **kwargs)
+        return super().__call__(self._guard.called_on(inputs), *args, **kwargs)
 
     def call(self, inputs: Tensor, training: bool = False) -> Tensor:
-        # JAX hides the weights from the steps of an outer model's `fit`, but not from the trace before them.
-        if not self._checked_calls and devices.value_outside_trace(self.head.adapted) == 0:
-            # On JAX, an error in a step would cost the outer model its weights.
-            if training is True and keras.backend.backend() != "jax":
-                raise RuntimeError(f"{_NOT_ADAPTED} The `fit` of a model around it does not do that.")
-            warnings.warn(
-                "A CompNet inside another model, or called on tensors, has seen no training images yet and gives "
-                "chance results. Call its `adapt` first.",
-                stacklevel=1,
-            )
-        probabilities, losses = self._objective.forward(self.network, inputs, self._distiller if training else None)
+        self._guard.check_trace(training)
+        probabilities, losses = self._objective.forward(self.network, inputs, training)
         self.add_loss(losses)
         return probabilities
 
@@ -208,33 +167,20 @@ class CompNet(keras.Model):
     ) -> Tensor:
         keras_loss = super().compute_loss(x, y, y_pred, sample_weight, training)
         terms = self._objective.terms(self.network, keras_loss, self.losses, x, y, y_pred, sample_weight)
-        log_terms(self._trackers(), terms, y_pred)
-        if training and self._distiller:
-            # Not in `call`, where replicas would take turns and mix up their `losses`.
-            self._distiller.step.assign_add(1.0)
-        return sum(terms)
+        return self._objective.total(terms, y_pred, self._guard.session, training)
 
     def train_step(self, *arguments: Tensor) -> Tensor:
         """It takes `data`, or on JAX `state` and `data`."""
-        if not self.extractor.trainable_weights:
-            return super().train_step(*arguments)
-        rates = self.settings.backbone_rate, self._distiller.multiplier if self._distiller else None
-        return optimizers.slowed_step(self, super().train_step, arguments, self.extractor, *rates)
-
-    def _trackers(self) -> list[keras.Metric]:
-        # Validation images are not occluded, so they lack the terms of fine-tuning.
-        if self._distiller and self._session and not self._session.is_validating:
-            return self._objective.trackers + self._distiller.trackers
-        return self._objective.trackers
+        return optimizers.slowed_step(self, super().train_step, arguments, self._objective.distiller)
 
     @property
     def metrics(self) -> list[keras.Metric]:
-        return super().metrics + self._trackers()
+        return super().metrics + self._objective.trackers(self._guard.session)
 
     @property
     def non_trainable_variables(self) -> list[keras.Variable]:
         # On JAX, a step can use only the variables that the model lists.
-        return super().non_trainable_variables + (self._distiller.variables if self._distiller else [])
+        return super().non_trainable_variables + getattr(self._objective.distiller, "variables", [])
 
     # Training by gradients
 
@@ -262,13 +208,13 @@ class CompNet(keras.Model):
         >>> model.compile(keras.optimizers.AdamW(3e-4))
         """
         if optimizer is None:
-            optimizer = optimizers.default_optimizer(self.recipe, self._distils())
+            optimizer = optimizers.default_optimizer(self.recipe, self._objective.distils(self.extractor))
         if self.num_classes == 1:
             metrics, weighted_metrics = map(optimizers.with_class_accuracy, (metrics, weighted_metrics))
         loss = ClassLoss(dtype="float32") if loss is None else loss
         execution = run_eagerly, steps_per_execution, jit_compile, auto_scale_loss
         super().compile(optimizer, loss, loss_weights, metrics, weighted_metrics, *execution)
-        self._distiller = None
+        self._objective.distiller = None
 
     def fit(
         self,
@@ -321,105 +267,40 @@ class CompNet(keras.Model):
         >>> model.fit(images, labels, epochs=2, cache=True, verbose=0).epoch
         [0, 1]
         """
-        tunes, cache = bool(self.extractor.trainable_weights), as_cache(cache)
         if not self.compiled:
             raise ValueError("Call `compile()` before `fit()`. It needs no arguments.")
-        if cache and tunes:
-            raise ValueError("`cache` needs a frozen backbone, since training one changes its features. Leave it out.")
         if not adapt:
-            self._require_adapted()
-        own = self.occluders.updated(occluders, occluder_images, self.image_shape)
+            self._guard.require_adapted()
+        own, size = self.occluders.updated(occluders, occluder_images, self.image_shape), batch_size or 32
+        train = Data(self.adapter.labelled(x, hidden), y, size, steps_per_epoch, sample_weight)
+        held_out = Data(validation_data, None, validation_batch_size or size, validation_steps)
+        run, replicas = range(initial_epoch, epochs), devices.replicas(self)
+        session = FitSession.of(self.adapter, replicas, train, held_out, validation_split, run)
+        source = Source(session.read, self.class_names, own, size, self.seed, verbose, as_cache(cache))
         new_occluders = occluders is not None and not own.restores(self.occluders)
-        if tunes:  # Now, and not when the epochs are over.
-            own.require()
-        if new_occluders and self.adapted and not tunes and self.fence_finder is self.map_refiner is None:
-            warnings.warn("In this model only `adapt` uses `occluders`, so pass them to it.", stacklevel=2)
+        stages.check_fit(self.network, source, new_occluders)
         weights, callbacks = class_weights(class_weight, self.class_names), stock_callbacks.ready_to_monitor(callbacks)
-
-        images, size, held_out = self.adapter.labelled(x, hidden), batch_size or 32, None
-        y, sample_weight = (np.asarray(part) if isinstance(part, list) else part for part in (y, sample_weight))
-        if validation_split and validation_data is None:
-            (images, y, sample_weight), validation_data = split_off_validation(
-                (images, y, sample_weight), validation_split
-            )
-        if validation_data is not None:
-            inputs, labels, shares = keras.utils.unpack_x_y_sample_weight(validation_data)
-            held_out = Data(
-                self.adapter.labelled(inputs), labels, validation_batch_size or size, validation_steps, shares
-            )
-        train = Data(images, y, size, steps_per_epoch, sample_weight)
-        session = FitSession(self.adapter, devices.replicas(self), train, held_out, range(initial_epoch, epochs))
         session.check(self.adapted)
-        source = Source(session.read, own, size, self.seed, verbose, cache)
-
-        with self._running(session, source.occluders):
-            first_iteration = self._iteration()
+        # The teacher is copied before a backup is restored, so that a resumed run has that of the interrupted one.
+        distiller = self._objective.new_distiller(self, own)
+        iteration = int(devices.to_numpy(self.optimizer.iterations))
+        with self._guard.fitting(session):
             stock_callbacks.restore_backups(self, callbacks)
-            with self._all_or_nothing():
-                self._fit_in_closed_form(session, source, adapt, new_occluders)
-            if cache:
-                session.use_cache(self.network, cache, self.seed if shuffle else None)
-            self._mark_stale()
-            self._begin_steps(first_iteration, session.steps_per_epoch, session.epochs)
-            with session.arguments(shuffle, lambda: self.stop_training) as data:
-                history = super().fit(
-                    **data,
-                    batch_size=batch_size,
-                    epochs=epochs,
-                    verbose=verbose,
-                    callbacks=callbacks,
-                    class_weight=weights,
-                    initial_epoch=initial_epoch,
-                    validation_batch_size=validation_batch_size,
-                    validation_freq=validation_freq,
-                )
-        if tunes:
-            # Data that was good enough to train on, such as that of only some classes, must not fail a finished run.
-            try:
-                self._recalibrate(images, source)
-            except ValueError as error:
-                warnings.warn(f"The model is trained, but you must call `recalibrate` yourself. {error}", stacklevel=2)
-            self._learn_frames(update_box_head, images, source)
+            if stages.before_epochs(self.network, session, source, adapt, new_occluders):
+                reset_optimizer(self)
+            self.occluders = own
+            stages.mark_stale(self.network)
+            if source.cache:
+                session.use_cache(self.network, source.cache, self.seed if shuffle else None)
+            if distiller:
+                distiller.begin(self.optimizer, iteration, session.steps_per_epoch, run)
+            with self._objective.using(self, distiller), session.arguments(shuffle, lambda: self.stop_training) as data:
+                data |= {"batch_size": batch_size, "validation_batch_size": validation_batch_size}
+                data |= {"validation_freq": validation_freq, "class_weight": weights}
+                history = super().fit(**data, verbose=verbose, callbacks=callbacks)
+        if self.extractor.trainable_weights:
+            stages.after_fine_tuning(self.network, session.train.x, source)
         return history
-
-    @contextlib.contextmanager
-    def _running(self, session: FitSession, occluders: OwnOccluders) -> Iterator[None]:
-        # Before a backup is restored, so that a resumed run has the teacher that the interrupted one had.
-        self._set_distiller(occluders)
-        self._session = session
-        try:
-            with self._unchecked():
-                yield
-        finally:
-            self._session = None
-            self._set_distiller(None)
-
-    def _distils(self) -> bool:
-        return bool(self.extractor.trainable_weights and self.settings.restoration_weight)
-
-    def _set_distiller(self, occluders: OwnOccluders | None) -> None:
-        earlier, self._distiller = self._distiller, None
-        if occluders and self._distils():
-            with devices.scope_of(self):
-                self._distiller = Distiller(self.extractor, self.settings.occluded_share, occluders.pictures, self.seed)
-        if self._distiller is not earlier:
-            # They were traced for other variables and another schedule.
-            self.train_function = self.test_function = self.predict_function = None
-
-    def _iteration(self) -> int:
-        return int(devices.to_numpy(self.optimizer.iterations))
-
-    def _mark_stale(self) -> None:
-        if self.compiled and self.extractor.trainable_weights:
-            self.head.stale.assign(float(self.settings.calibrated))
-            self.box_head.stale.assign(float(self.box_head.ready))
-
-    def _begin_steps(self, first_iteration: int, steps_per_epoch: int, epochs: range) -> None:
-        if self._distiller:
-            merged = self.optimizer.gradient_accumulation_steps or 1
-            done, total = (steps_per_epoch * count // merged for count in (epochs.start, epochs.stop))
-            # A closed-form fit has reset the count, if there was one.
-            self._distiller.begin(self.optimizer, min(first_iteration, self._iteration()) - done, total)
 
     def train_on_batch(
         self,
@@ -430,100 +311,18 @@ class CompNet(keras.Model):
         return_dict: bool = False,
     ) -> Logs:
         weights = class_weights(class_weight, self.class_names)
-        with self._checking(Data(x, y, weights=sample_weight), labelled=True) as x:
-            # A loop of these is one run, of unknown length, until the next `compile` or `fit`.
-            if self.compiled and self._distiller is None:
-                self._set_distiller(self.occluders)
-                self._begin_steps(self._iteration(), 0, range(0))
-            self._mark_stale()
+        with self._guard.checking(self, Data(x, y, weights=sample_weight), labelled=True) as x:
+            if self.compiled:
+                stages.mark_stale(self.network)
+                self._objective.join_open_run(self)
             return super().train_on_batch(x, y, sample_weight, weights, return_dict)
 
     # Training in closed form
 
     def _source(self, data: Data, occluders: OwnOccluders, verbose: Verbosity, cache: Cache = None) -> Source:
         read = functools.partial(self.adapter.for_backbone, *data, labelled=True)
-        return Source(read, occluders, checks.count("batch_size", data.batch_size), self.seed, verbose, as_cache(cache))
-
-    @contextlib.contextmanager
-    def _all_or_nothing(self) -> Iterator[None]:
-        """For stages that depend on each other, as the refiner does on the head. An error or Ctrl-C undoes them."""
-        owners = [*self.network.layers[1:], *filter(None, [getattr(self, "optimizer", None)])]
-        before = [(one, np.array(devices.to_numpy(one))) for owner in owners for one in owner.variables]
-        occluders = self.occluders
-        try:
-            yield
-        except BaseException:
-            with devices.scope_of(self):
-                for variable, value in before:
-                    variable.assign(value)
-            self.occluders = occluders
-            raise
-
-    def _fit_head(self, fitter: Callable[..., HeadFit], source: Source, first_class: int = 0, **options: Any) -> None:
-        """The labels of `source` count from `first_class`."""
-        with self.network.on_one_device() as network:
-            found = fitter(source.for_head(network, self.class_names[first_class:]), network.head, **options)
-        if self.rejection_threshold is not None:
-            warnings.warn("The unknown score has changed, so call `calibrate_rejection` again.", stacklevel=3)
-        devices.from_first_process(found).assign(self.head)
-        self.occluders = source.occluders
-        if fitter is not recalibrate_head:
-            reset_optimizer(self)
-
-    def _fit_frames(self, fitter: Callable[..., Config], x: object, source: Source) -> Config | None:
-        if (bank := instance_bank_of(x, self.class_names)) is None:
-            return None
-        with self.network.on_one_device() as network:
-            found = fitter(network, bank, source)
-        return devices.from_first_process(found)
-
-    def _learn_frames(self, fitter: Callable[..., Config], x: object, source: Source) -> None:
-        if found := self._fit_frames(fitter, x, source):
-            self._assign_frames(found)
-
-    def _assign_frames(self, found: Config) -> None:
-        masks, presence = found.pop("presence"), self.head.presence.probabilities
-        self.box_head.assign(found)
-        if self.settings.learn_presence:
-            presence.assign(np.where(np.isnan(masks), devices.to_numpy(presence), masks))
-
-    def _learn_fences(self, source: Source, finder_too: bool) -> None:
-        """The refiner, after the finder if that is asked for or has not learnt yet."""
-        finder = self.fence_finder if self.fence_finder and (finder_too or not self.fence_finder.ready) else None
-        pairs = (finder, fit_finder), (self.map_refiner, fit_refiner)
-        stages = [(layer, fitter) for layer, fitter in pairs if layer is not None]
-        if stages and (photos := sample_photos(source, self.image_shape)):
-            for layer, fitter in tqdm(stages, "fences and outlines", disable=not source.verbose):
-                with self.network.on_one_device() as network:
-                    found = fitter(network, photos, source)
-                layer.set_weights(devices.from_first_process(found))
-
-    def _fit_in_closed_form(self, session: FitSession, source: Source, adapt: bool, new_occluders: bool) -> None:
-        """What `fit` does before its steps."""
-        x, afresh = session.train.x, False
-        if not self.adapted:
-            reading.require_rereadable(x)
-            self._fit_head(adapt_head, source)
-        elif adapt and reading.is_rereadable(x) and (new := new_images_in(self.head, source, x, session.ends)):
-            if afresh := new.outnumber_the_rest:
-                self._fit_head(adapt_head, source)
-            else:
-                self._fit_head(update_head, new.source, added=new.counts)
-        waiting = any(layer is not None and not layer.ready for layer in (self.fence_finder, self.map_refiner))
-        if (new_occluders or afresh or waiting) and reading.is_rereadable(x):
-            self._learn_fences(source, finder_too=new_occluders or afresh)
-        self.occluders = source.occluders
-        if not self.extractor.trainable_weights:
-            # Now, so that every checkpoint has them.
-            self._learn_frames(fit_box_head if afresh else update_box_head, x, source)
-
-    def _recalibrate(self, x: DataSource, source: Source) -> None:
-        if self.settings.calibrated:
-            if not reading.is_rereadable(x):
-                raise ValueError("This data cannot be read again.")
-            with self._all_or_nothing():
-                self._fit_head(recalibrate_head, source)
-                self._learn_fences(source, finder_too=False)
+        size = checks.count("batch_size", data.batch_size)
+        return Source(read, self.class_names, occluders, size, self.seed, verbose, as_cache(cache))
 
     def adapt(
         self,
@@ -562,12 +361,10 @@ class CompNet(keras.Model):
         reading.require_rereadable(x)
         kept = self.occluders if occluders is None and occluder_images is None else OwnOccluders()
         own = kept.updated(occluders, occluder_images, self.image_shape)
-        source = self._source(Data(self.adapter.labelled(x, hidden), y, batch_size, steps), own, verbose, cache)
-        frames = self._fit_frames(fit_box_head, x, source)
-        with self._all_or_nothing():
-            self._fit_head(adapt_head, source)
-            if frames:
-                self._assign_frames(frames)
+        data = Data(self.adapter.labelled(x, hidden), y, batch_size, steps)
+        stages.adapt(self.network, x, self._source(data, own, verbose, cache))
+        self.occluders = own
+        reset_optimizer(self)
 
     def recalibrate(
         self,
@@ -593,11 +390,11 @@ class CompNet(keras.Model):
 
         >>> model.recalibrate(images, labels, verbose=0)
         """
-        self._require_adapted()
+        self._guard.require_adapted()
+        own = self.occluders.updated(occluders, occluder_images, self.image_shape)
         data = Data(self.adapter.labelled(x, hidden), y, batch_size, steps)
-        source = self._source(data, self.occluders.updated(occluders, occluder_images, self.image_shape), verbose)
-        self._recalibrate(x, source)
-        self._learn_frames(update_box_head, x, source)
+        stages.recalibrate(self.network, x, self._source(data, own, verbose))
+        self.occluders = own
 
     def learn_scenes(
         self,
@@ -622,10 +419,9 @@ class CompNet(keras.Model):
         >>> model.learn_scenes(data.from_boxes("frames", class_names=model.class_names), verbose=0)
         """
         source = self._source(Data(boxes, None, batch_size), self.occluders.updated(occluders), verbose)
-        fitter = functools.partial(fit_box_head, samples=None if samples is None else checks.count("samples", samples))
-        if not (found := self._fit_frames(fitter, boxes, source)):
+        samples = None if samples is None else checks.count("samples", samples)
+        if not stages.learn_frames(self.network, fit_box_head, boxes, source, samples):
             raise ValueError(f"`boxes` must be what `data.from_boxes` returned. Received: a {type(boxes).__name__}")
-        self._assign_frames(found)
         self.occluders = source.occluders
 
     def add_images(
@@ -655,11 +451,13 @@ class CompNet(keras.Model):
         >>> model.add_images(more[kinds == 1], ["bus"] * 4, verbose=0).adaptation.images_per_class
         {'boat': 16, 'bus': 20, 'car': 16}
         """
-        self._require_adapted()
+        self._guard.require_adapted()
         reading.require_rereadable(x)
         data = Data(self.adapter.labelled(x, hidden), judged_classes(y, self.class_names), batch_size)
         own = self.occluders.updated(occluders, occluder_images, self.image_shape)
-        self._fit_head(update_head, self._source(data, own, verbose, cache))
+        stages.learn_head(self.network, update_head, self._source(data, own, verbose, cache))
+        self.occluders = own
+        reset_optimizer(self)
         return self
 
     def add_classes(
@@ -690,18 +488,16 @@ class CompNet(keras.Model):
         >>> model.add_classes(more[kinds == 3], ["locomotive"] * 12, verbose=0).class_names
         ['boat', 'bus', 'car', 'locomotive']
         """
-        self._require_adapted()
-        reading.require_rereadable(x)
-        own, classes = self.occluders.updated(occluders, occluder_images, self.image_shape), DataClasses.of(x)
+        self._guard.require_adapted()
+        own = self.occluders.updated(occluders, occluder_images, self.image_shape)
         read = functools.partial(
             self.adapter.for_backbone, self.adapter.inputs(x, hidden), y, batch_size, labelled=False
         )
-        names, renumbered = naming.new_classes(read, self.class_names, class_names, classes)
-        kernels = self.heads[0].num_kernels
-        kernels += len(names) * kernels_for_each_class(kernels, self.num_classes)
-        model = self._with_classes([*self.class_names, *names], dataclasses.replace(self.settings, num_kernels=kernels))
-        source = Source(renumbered, own, batch_size, self.seed, verbose, as_cache(cache))
-        model._fit_head(adapt_head, source, self.num_classes, given=HeadFit.of(self.head))  # noqa: SLF001
+        names, renumbered = editing.new_classes(x, read, self.class_names, class_names)
+        settings = editing.grown_settings(self.settings, self.head, len(names))
+        model = self._with_classes([*self.class_names, *names], settings, own)
+        source = Source(renumbered, names, own, batch_size, self.seed, verbose, as_cache(cache))
+        editing.add(model.network, self.network, source)
         return model
 
     def remove_classes(self, classes: str | int | Sequence[str | int]) -> Self:
@@ -716,24 +512,17 @@ class CompNet(keras.Model):
         >>> model.remove_classes("bus").class_names
         ['boat', 'car']
         """
-        self._require_adapted()
-        labels = naming.remaining_labels(self.class_names, classes)
-        model = self._with_classes([self.class_names[label] for label in labels], self.settings)
-        HeadFit.of(self.head).keeping(labels).assign(model.head)
+        self._guard.require_adapted()
+        labels = editing.remaining_labels(self.class_names, classes)
+        model = self._with_classes([self.class_names[label] for label in labels], self.settings, self.occluders)
+        editing.keep(model.network, self.network, labels)
         return model
 
-    def _with_classes(self, class_names: list[str], settings: Settings) -> Self:
-        """A copy whose head is yet to be set. Its other parts know no classes, or follow them by name."""
+    def _with_classes(self, class_names: list[str], settings: Settings, occluders: OwnOccluders) -> Self:
+        """A copy that has learnt nothing but its backbone."""
         plan = Blueprint(copy_extractor(self.extractor), class_names, settings, self.recipe, self.seed)
-        copy = type(self)(plan, **{key: value for key, value in self.get_config().items() if key not in Blueprint.KEYS})
-        for new, old in ((copy.fence_finder, self.fence_finder), (copy.map_refiner, self.map_refiner)):
-            if new is not None and old is not None:
-                new.set_weights(old.get_weights())
-        numbers = {name: label for label, name in enumerate(self.class_names)}
-        copy.box_head.inherit(self.box_head, np.array([numbers.get(name, -1) for name in class_names]))
-        copy.occluders = self.occluders
-        if self.rejection_threshold is not None:
-            warnings.warn("The new model rejects nothing until you call `calibrate_rejection` on it.", stacklevel=3)
+        copy = type(self)(plan, **Blueprint.others(self.get_config()))
+        copy.occluders = occluders
         return copy
 
     def calibrate_rejection(self, x: DataSource, *, false_rejection_rate: float = 0.05) -> None:
@@ -748,55 +537,13 @@ class CompNet(keras.Model):
         [True]
         """
         rate = checks.between("false_rejection_rate", false_rejection_rate, 0, 1)
-        self._require_adapted()
-        self._warn_if_stale()
+        self._guard.require_calibrated()
         source = self.adapter.read(self.adapter.inputs(x), labelled=False)
         with self.network.on_one_device() as network:
-            # Batch by batch, since the maps of a whole set may not fit in memory.
-            scores = np.concatenate([explaining.explain(network, [x], None, False, None).unknown_score for x in source])
-        self.head.novelty.threshold.assign(explaining.rejection_threshold(scores, rate))
+            threshold = explaining.rejection_threshold(network, source, rate)
+        self.head.novelty.threshold.assign(threshold)
 
     # Inference
-
-    def _require_adapted(self) -> None:
-        if not self.adapted:
-            raise RuntimeError(_NOT_ADAPTED)
-
-    def _warn_if_stale(self, frames: bool = False) -> None:
-        if not self._session and devices.to_numpy(self.head.stale):
-            warnings.warn(
-                "The backbone has been trained since the confidence, the map and the unknown score were calibrated, "
-                "as in a checkpoint from the middle of `fit`. Call `recalibrate` with the training data.",
-                stacklevel=3,
-            )
-        if frames and not self._session and devices.to_numpy(self.box_head.stale):
-            warnings.warn("The backbone has been trained since it saw frames. Call `learn_scenes` again.", stacklevel=3)
-
-    def _kind_of_box(self, visible_only: bool | None) -> bool:
-        if visible_only and not self.box_head.ready:
-            message = "This model has seen no frames, so `amodal_boxes` are the boxes as given. Call `learn_scenes`."
-            warnings.warn(message, stacklevel=3)
-        return self.visible_only if visible_only is None else bool(visible_only)
-
-    @contextlib.contextmanager
-    def _unchecked(self) -> Iterator[None]:
-        self._checked_calls.append(None)
-        try:
-            yield
-        finally:
-            self._checked_calls.pop()
-
-    @contextlib.contextmanager
-    def _checking(self, data: Data, labelled: bool) -> Iterator[Tensor]:
-        """`data.x` as `call` takes it."""
-        with self._unchecked(), private.keeping_weights(self):
-            if self._session and self._session.has_checked(data.x, data.y):
-                yield data.x
-                return
-            self._require_adapted()
-            data = data._replace(x=self.adapter.labelled(data.x) if labelled else self.adapter.inputs(data.x))
-            with self.adapter.checking(data, labelled=labelled, replicas=devices.replicas(self)) as x:
-                yield x
 
     def evaluate(
         self,
@@ -810,14 +557,17 @@ class CompNet(keras.Model):
         return_dict: bool = False,
         **kwargs: Any,
     ) -> Logs:
-        validating = self._session.validating() if self._session else contextlib.nullcontext()
-        with self._checking(Data(x, y, batch_size or 32, steps, sample_weight), labelled=True) as x, validating:
+        validating = self._guard.session.validating() if self._guard.session else contextlib.nullcontext()
+        with (
+            self._guard.checking(self, Data(x, y, batch_size or 32, steps, sample_weight), labelled=True) as x,
+            validating,
+        ):
             return super().evaluate(x, y, batch_size, verbose, sample_weight, steps, callbacks, return_dict, **kwargs)
 
     def test_on_batch(
         self, x: Inputs, y: Labels | None = None, sample_weight: Tensor = None, return_dict: bool = False
     ) -> Logs:
-        with self._checking(Data(x, y, weights=sample_weight), labelled=True) as x:
+        with self._guard.checking(self, Data(x, y, weights=sample_weight), labelled=True) as x:
             return super().test_on_batch(x, y, sample_weight, return_dict)
 
     def predict(
@@ -828,8 +578,8 @@ class CompNet(keras.Model):
         steps: int | None = None,
         callbacks: stock_callbacks.Callbacks = None,
     ) -> np.ndarray:
-        self._warn_if_stale()
-        with self._checking(Data(x, None, batch_size or 32, steps), labelled=False) as x:
+        self._guard.require_calibrated()
+        with self._guard.checking(self, Data(x, None, batch_size or 32, steps), labelled=False) as x:
             probabilities = super().predict(x, batch_size, verbose, steps, callbacks)
         return checks.finite_scores(probabilities)
 
@@ -838,8 +588,8 @@ class CompNet(keras.Model):
             return super().make_predict_function(force)
 
     def predict_on_batch(self, x: Inputs) -> np.ndarray:
-        self._warn_if_stale()
-        with self._checking(Data(x), labelled=False) as x:
+        self._guard.require_calibrated()
+        with self._guard.checking(self, Data(x), labelled=False) as x:
             return checks.finite_scores(super().predict_on_batch(x))
 
     def explain(
@@ -867,17 +617,13 @@ class CompNet(keras.Model):
         >>> model.explain(images[:2]).occlusion.shape
         (2, 32, 32)
         """
-        self._require_adapted()
-        self._warn_if_stale()
+        self._guard.require_calibrated()
         if reading.is_empty(x):
-            # The shapes and types of a result, without its rows.
-            one = self.explain(np.zeros((1, *self.image_shape), "uint8"))
-            return Explanation(**{name: part[:0] for name, part in vars(one).items()})
+            return explaining.of_no_images(self.network)
         source = self.adapter.read(self.adapter.inputs(x, hidden), None, batch_size, labelled=False)
+        given = judged_classes(labels, self.class_names)
         with self.network.on_one_device() as network:
-            return explaining.explain(
-                network, source, judged_classes(labels, self.class_names), search, as_cache(cache)
-            )
+            return explaining.explain(network, source, given, search, as_cache(cache))
 
     def explain_boxes(
         self,
@@ -908,21 +654,11 @@ class CompNet(keras.Model):
         >>> found.occluded_by.tolist(), found.visible_masks.shape
         ([-1, -1], (2, 32, 64))
         """
-        self._require_adapted()
-        self._warn_if_stale(frames=True)
-        visible_only = self._kind_of_box(visible_only)
-        frame, batch_size = checked_frame(frame), checks.count("batch_size", batch_size)
-        detections = boxes if hasattr(boxes, "xyxy") else None
-        masks = getattr(detections, "mask", None) if masks is None else masks
-        boxes, given = checked_boxes(boxes, frame), judged_classes(labels, self.class_names)
-        if given is not None and len(given) != len(boxes):
-            raise ValueError(
-                f"`labels` must hold a class for each of {len(boxes)} boxes. Received: {len(given)} labels"
-            )
-        masks = checked_masks(masks, boxes, frame)
+        self._guard.require_calibrated(frames=True)
+        visible_only = self._guard.kind_of_box(visible_only)
+        given = judged_classes(labels, self.class_names)
         with self.network.on_one_device() as network:
-            found = batched_frames.explain_boxes(network, frame, boxes, given, masks, visible_only, batch_size)
-        return dataclasses.replace(found, detections=detections)
+            return batched_pass.explain_boxes(network, frame, boxes, given, masks, visible_only, batch_size)
 
     def summary(
         self,
@@ -976,14 +712,11 @@ class CompNet(keras.Model):
 
         >>> model.export("served", verbose=False)
         """
-        self._require_adapted()
-        self._warn_if_stale(frames=boxes)
-        visible_only = self._kind_of_box(visible_only) if boxes else bool(visible_only)
-        format = format or exporting.FORMATS.get(Path(filepath).suffix.lower(), "tf_saved_model")
-        rejects = self.rejection_threshold is not None
-        signature = exporting.Signature(occlusion_map, unknown_score, known_masks, boxes, visible_only, rejects)
-        write = functools.partial(exporting.export_model, self.network.learnt(), self.class_names, signature)
-        write_whole(lambda path: write(str(path), format, input_signature=input_signature, **kwargs), filepath)
+        self._guard.require_calibrated(frames=boxes)
+        visible_only = self._guard.kind_of_box(visible_only) if boxes else bool(visible_only)
+        signature = exporting.Signature(occlusion_map, unknown_score, known_masks, boxes, visible_only)
+        graph, options = frame_model if boxes else exporting.crop_model, kwargs | {"input_signature": input_signature}
+        exporting.export_model(graph, self.network.learnt(), self.class_names, signature, filepath, format, options)
         if verbose or verbose is None:
             print(f"Saved {filepath}")
 
@@ -996,30 +729,19 @@ class CompNet(keras.Model):
 
     def save_own_variables(self, store: Store) -> None:
         super().save_own_variables(store)
-        groups = {"box_head": self.box_head.arrays(used_only=True), "occluders": self.occluders.arrays()}
-        for group, arrays in groups.items():
-            for name, value in arrays.items():
-                store[f"{group}.{name}"] = value
+        own_variables.save(store, self, self.box_head, self.occluders)
 
     def load_own_variables(self, store: Store) -> None:
         saved = {key: np.asarray(store[key]) for key in list(store.keys())}
-        box_head, scenes, occluders = (
-            {key.removeprefix(prefix): saved.pop(key) for key in list(saved) if key.startswith(prefix)}
-            for prefix in ("box_head.", "scenes.", "occluders.")
-        )
+        self.occluders = self.occluders.loaded(own_variables.load(saved, self, self.network))
         super().load_own_variables(saved)
-        self.occluders = self.occluders.loaded(occluders)
-        if self.box_head.ready:
-            self.box_head.assign(BoxHead(self.num_classes, self.head.shapes).arrays())
-        if box_head or scenes:
-            self.box_head.assign(box_head or migrations.box_head_weights(scenes, self.image_shape[:2]))
 
     def get_compile_config(self) -> Config | None:
         return optimizers.portable(super().get_compile_config())
 
     def compile_from_config(self, config: Config) -> None:
         self.compile(**keras.saving.deserialize_keras_object(config))
-        private.build_for_loading(self.optimizer, self.trainable_variables)
+        self.optimizer.build(self.trainable_variables)
 
     def get_config(self) -> Config:
         plan = Blueprint(self.extractor, self.class_names, self.settings, self.recipe, self.seed)
@@ -1027,6 +749,4 @@ class CompNet(keras.Model):
 
     @classmethod
     def from_config(cls, config: Config) -> Self:
-        return cls(
-            Blueprint.from_config(config), **{key: value for key, value in config.items() if key not in Blueprint.KEYS}
-        )
+        return cls(Blueprint.from_config(config), **Blueprint.others(config))

@@ -8,7 +8,7 @@ from matplotlib import colormaps
 from matplotlib.figure import Figure
 from matplotlib.patches import Patch, Rectangle
 
-from keras_compnet._inputs.frames import checked_frame
+from keras_compnet.frames.inputs import checked_frame
 from keras_compnet.models.compnet import CompNet
 from keras_compnet.plots.common import PLAIN, short
 from keras_compnet.structures import geometry, letterbox

@@ -1,10 +1,9 @@
 """The formats of saved files, and what an older file needs to behave as it did. See docs/development.md."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 import keras
-import numpy as np
 
 from keras_compnet._core.types import Config
 
@@ -13,10 +12,12 @@ UNKNOWN = -1.0
 
 
 class Migration(NamedTuple):
-    """What a format added, each with the value that reproduces the formats before it."""
+    """What a format added, each with the value that reproduces the formats before it, and what it dropped."""
 
     settings: Mapping[str, object] = {}
     weights: Mapping[str, float] = {}  # by the layer's `saved_as` and the weight's name, or * for its others
+    retired: Sequence[str] = ()  # weights that a layer no longer has. `legacy` reads those of an older file
+    trained: Sequence[str] = ()  # weights that became trainable, by their layer's name and their own
 
 
 MIGRATIONS = {
@@ -27,7 +28,7 @@ MIGRATIONS = {
     ),
     4: Migration(
         {"find_fences": False, "refine_map": False},
-        {"fence_finder/threshold": 1.0, "fence_finder/*": 0.0, "map_refiner/*": 0.0},
+        {"fence_finder/*": 0.0, "map_refiner/*": 0.0},
     ),
     5: Migration({"cell_weight": 0.0}),
     6: Migration(),  # a model may hold what it learnt from frames, as its own variables
@@ -38,7 +39,7 @@ MIGRATIONS = {
         | dict.fromkeys(["coefficient_regularizer", "coefficient_constraint"]),
         {"head/held_out_images": UNKNOWN, "head/image_hashes": UNKNOWN},
     ),
-    9: Migration(),  # what it learnt from frames is the weights of its box head; see `box_head_weights`
+    9: Migration(),  # what it learnt from frames is the weights of its box head; see `legacy.files`
     10: Migration(
         {"discriminant": False, "colour": False, "learn_presence": False},
         {
@@ -54,6 +55,9 @@ MIGRATIONS = {
         },
     ),
     11: Migration({"check_boxes": False}),  # it holds a hash of the user's occluders, and no longer their pixels
+    12: Migration(  # it names the variables of its optimizer
+        retired=[f"fence_finder/{name}" for name in ("kernel", "bias", "output_kernel", "output_bias", "threshold")],
+    ),
 }
 
 
@@ -70,6 +74,15 @@ def since(version: int) -> Migration:
     return Migration(settings, {name: value for one in later for name, value in one.weights.items()})
 
 
+def untrained_without_names() -> list[str]:
+    """Formats up to 11 name no part of an optimizer's state, and have none for these weights."""
+    return [name for migration in MIGRATIONS.values() for name in migration.trained]
+
+
+def is_retired(name: str) -> bool:
+    return any(name in migration.retired for migration in MIGRATIONS.values())
+
+
 def settings_config(settings: object) -> Config:
     return {"format_version": current_format(), "settings": keras.saving.serialize_keras_object(vars(settings))}
 
@@ -81,27 +94,3 @@ def split_config(config: Config, names: list[str]) -> tuple[Config, Config]:
     if missing := [name for name in names if name not in known]:
         raise ValueError(f"This model lacks the settings {missing}, so its file is damaged.")
     return rest, keras.saving.deserialize_keras_object({name: known[name] for name in names})
-
-
-def box_head_weights(scenes: Mapping[str, np.ndarray], image_size: tuple[int, ...]) -> dict[str, np.ndarray]:
-    """From the arrays `scenes.*` of formats 6 to 8, in which NaN stood for what was not learnt."""
-    aspects, vote = scenes["aspects"], scenes["vote"]
-    classified = np.full(len(vote), np.isfinite(vote).all())
-    weights = {
-        "learnt": np.ones(()),
-        "stale": scenes["stale"],
-        "context_size": scenes.get("view", np.array(image_size)),
-        "trained_on": np.isfinite(aspects),
-        "shape_priors.shapes": scenes["shapes"],
-        "shape_priors.aspects": np.nan_to_num(aspects),
-        "shape_priors.known": np.isfinite(aspects),
-        "depth_order.kernel": scenes["habits"],
-        "classifier.kernel": np.nan_to_num(vote),
-        "classifier.known": classified,
-    }
-    for level in ("fine", "coarse"):
-        weights |= {f"{level}.{name}": scenes[f"{level}_{name}"] for name in ("centre", "axes")}
-    for key, value in scenes.items():
-        if key.startswith("reader."):
-            weights["coarse_head." + key.removeprefix("reader.").replace(".", "_")] = value
-    return weights

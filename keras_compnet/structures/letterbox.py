@@ -81,3 +81,13 @@ def align(grids: Tensor, extents: Tensor) -> Tensor:
     grids = ops.cast(grids, "float32")
     grids = ops.einsum("bih,bhwd->biwd", _stretching(extents[:, 0], grids.shape[1]), grids)
     return ops.einsum("bjw,biwd->bijd", _stretching(extents[:, 1], grids.shape[2]), grids)
+
+
+def stretch(pictures: Tensor, sizes: Tensor) -> Tensor:
+    """`align` for pictures whose crops have these `sizes` in pixels, or None if they have no padding."""
+    return ops.cast(pictures, "float32") if sizes is None else align(pictures, extents_of(sizes, pictures.shape[1:]))
+
+
+def unstretch(maps: Tensor, sizes: Tensor) -> Tensor:
+    """The inverse of `stretch`, for `(B, H, W)` maps."""
+    return maps if sizes is None else align(maps[..., None], 1 / extents_of(sizes, maps.shape[1:]))[..., 0]

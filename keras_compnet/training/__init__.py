@@ -1,1 +1,1 @@
-"""Fitters, which take a network and data and return arrays, and what a running `fit` holds."""
+"""The loss, fine-tuning, and the stages of a `fit`."""

@@ -56,10 +56,13 @@ class Distiller:
     def variables(self) -> list[keras.Variable]:
         return [*self.teacher.variables, *self.occluder.variables, self.step]
 
-    def begin(self, optimizer: keras.Optimizer, first_iteration: int, iterations: int) -> None:
-        """The run takes `iterations` steps of `optimizer` from `first_iteration`; zero if that is not known."""
-        self.first_iteration, self.iterations = first_iteration, iterations
-        self.step.assign(float(to_numpy(optimizer.iterations)) * (optimizer.gradient_accumulation_steps or 1))
+    def begin(self, optimizer: keras.Optimizer, iteration: int, steps_per_epoch: int, epochs: range) -> None:
+        """The first of `epochs` starts at this `iteration` of `optimizer`. Without them, the run's end is not known."""
+        merged = optimizer.gradient_accumulation_steps or 1
+        done, self.iterations = (steps_per_epoch * count // merged for count in (epochs.start, epochs.stop))
+        # A closed-form fit has reset the count, if there was one.
+        self.first_iteration = int(min(iteration, to_numpy(optimizer.iterations))) - done
+        self.step.assign(float(to_numpy(optimizer.iterations)) * merged)
 
     def forward(self, network: Network, images: Tensor, hidden: Tensor = None, sizes: Tensor = None) -> Outputs:
         """The logits of occluded copies, and what the loss needs."""

@@ -10,8 +10,8 @@ from keras_compnet._core.types import DataSource
 from keras_compnet._inputs import sketch
 from keras_compnet._inputs.labels import class_indices
 from keras_compnet._inputs.reading import NOTHING_TO_READ, turn_epoch
+from keras_compnet.head.compnet_head import CompNetHead
 from keras_compnet.initialization.sampling import weighted_crops
-from keras_compnet.layers import CompNetHead
 from keras_compnet.occlusion.layer import occlusion_suspended
 from keras_compnet.saving.migrations import UNKNOWN
 from keras_compnet.structures.batches import Batch

@@ -1,19 +1,24 @@
 """The loss of a `CompNet`: `L_class + γ1 L_weight + γ2 L_vmf + γ3 L_mix`, regularizers and the terms of fine-tuning."""
 
+import contextlib
 import threading
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 
 import keras
 from keras import ops
 
+from keras_compnet._backend import devices
 from keras_compnet._core.math import class_probabilities, one_hot
 from keras_compnet._core.types import Tensor
 from keras_compnet.inference.network import Network, Outputs
+from keras_compnet.layers.base import Float32Layer
 from keras_compnet.losses import MixtureLoss
 from keras_compnet.regularizers import squared_weights
 from keras_compnet.training.cell_loss import cell_error
 from keras_compnet.training.distillation import Distiller
+from keras_compnet.training.own_occluders import OwnOccluders
 from keras_compnet.training.recipes import Settings
+from keras_compnet.training.session import FitSession
 
 TERMS = ("class_loss", "weight_loss", "vmf_loss", "mixture_loss", "regularization_loss")
 
@@ -38,13 +43,62 @@ def _details(network: Network, inputs: Tensor, distiller: Distiller | None = Non
 class Objective:
     def __init__(self, settings: Settings) -> None:
         self.settings = settings
-        self.trackers = [keras.metrics.Mean(name=name, dtype="float32") for name in TERMS]
+        self.distiller: Distiller | None = None  # that of a run of fine-tuning
+        self._retired = Float32Layer.retired
+        self._trackers = [keras.metrics.Mean(name=name, dtype="float32") for name in TERMS]
         # Keras hands `compute_loss` only the probabilities, so `forward` leaves the rest here. Replicas are threads.
         self._last = threading.local()
 
-    def forward(self, network: Network, inputs: Tensor, distiller: Distiller | None) -> tuple[Tensor, list[Tensor]]:
+    def distils(self, extractor: keras.Model) -> bool:
+        return bool(extractor.trainable_weights and self.settings.restoration_weight)
+
+    def new_distiller(self, model: keras.Model, occluders: OwnOccluders) -> Distiller | None:
+        if not self.distils(model.extractor):
+            return None
+        with devices.scope_of(model):
+            return Distiller(model.extractor, self.settings.occluded_share, occluders.pictures, model.seed)
+
+    def use(self, model: keras.Model, distiller: Distiller | None) -> None:
+        """Keras's graphs hold the distiller and an older file's fence finder, so they go when either changes."""
+        retired = getattr(model.fence_finder, "retired", Float32Layer.retired)
+        if distiller is not self.distiller or retired is not self._retired:
+            self.distiller, self._retired = distiller, retired
+            model.train_function = model.test_function = model.predict_function = None
+
+    @contextlib.contextmanager
+    def using(self, model: keras.Model, distiller: Distiller | None) -> Iterator[None]:
+        self.use(model, distiller)
+        try:
+            yield
+        finally:
+            self.use(model, None)
+
+    def join_open_run(self, model: keras.Model) -> None:
+        """A loop of `train_on_batch` is one run, of unknown length, until the next `compile` or `fit`."""
+        if self.distiller is None and (distiller := self.new_distiller(model, model.occluders)):
+            distiller.begin(model.optimizer, int(devices.to_numpy(model.optimizer.iterations)), 0, range(0))
+            self.use(model, distiller)
+
+    def trackers(self, session: FitSession | None) -> list[keras.Metric]:
+        # Validation images are not occluded, so they lack the terms of fine-tuning.
+        is_tuning = session is not None and not session.is_validating
+        return self._trackers + (self.distiller.trackers if self.distiller and is_tuning else [])
+
+    def total(self, terms: Sequence[Tensor], y_pred: Tensor, session: FitSession | None, training: bool) -> Tensor:
+        """The sum of the `terms`, each of which it logs."""
+        ones = ops.ones_like(y_pred[:, 0])
+        # A loss is divided by the number of replicas, and so is the mean of ones.
+        share = _PerExample(name="per_example", dtype="float32")(ones, ones)
+        for tracker, term in zip(self.trackers(session), terms, strict=False):
+            tracker.update_state(term / share, sample_weight=ops.sum(ones))
+        if training and self.distiller:
+            # Counting in `forward` would have the replicas take turns, and mix up their `losses`.
+            self.distiller.step.assign_add(1.0)
+        return sum(terms)
+
+    def forward(self, network: Network, inputs: Tensor, training: bool) -> tuple[Tensor, list[Tensor]]:
         """The probabilities, and the terms that need no labels."""
-        details = _details(network, inputs, distiller)
+        details = _details(network, inputs, self.distiller if training else None)
         network.head.regularize(details)
         probabilities = class_probabilities(details["logits"])
         unlabelled = [self.settings.vmf_weight * ops.mean(details["kernel_distance"])]
@@ -88,11 +142,3 @@ class Objective:
             terms.append(self.settings.restoration_weight * mean(ones, details["restoration_error"], weights))
             terms.append(self.settings.cell_weight * mean(ones, cells, weights))
         return terms
-
-
-def log_terms(trackers: Sequence[keras.Metric], terms: Sequence[Tensor], y_pred: Tensor) -> None:
-    ones = ops.ones_like(y_pred[:, 0])
-    # A loss is divided by the number of replicas, and so is the mean of ones.
-    share = _PerExample(name="per_example", dtype="float32")(ones, ones)
-    for tracker, term in zip(trackers, terms, strict=False):
-        tracker.update_state(term / share, sample_weight=ops.sum(ones))

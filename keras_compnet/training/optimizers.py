@@ -7,6 +7,7 @@ from keras import ops
 
 from keras_compnet._backend.optimizer_state import in_jax_state, slots
 from keras_compnet._core.types import Config, T, Tensor
+from keras_compnet.training.distillation import Distiller
 
 
 def default_optimizer(recipe: str, restoring: bool) -> keras.Optimizer:
@@ -22,23 +23,18 @@ def with_class_accuracy(metrics: T) -> T:
     )
 
 
-def slowed_step(
-    model: keras.Model,
-    step: Callable,
-    arguments: tuple,
-    backbone: keras.Model,
-    share: float,
-    multiplier: Callable | None,
-) -> Tensor:
-    """`step(*arguments)`, which moves `backbone` by only `share * multiplier(iteration)`, weight decay included.
+def slowed_step(model: keras.Model, step: Callable, arguments: tuple, distiller: Distiller | None) -> Tensor:
+    """`step(*arguments)`, which moves the backbone by only its share of the step, weight decay included.
 
     Scaling gradients would do nothing under Adam, and `MultiOptimizer` has no learning rate for the stock callbacks
     to read. So each step is shortened once it is taken.
     """
-    optimizer, weights = getattr(model.optimizer, "inner_optimizer", model.optimizer), backbone.trainable_weights
+    if not (weights := model.extractor.trainable_weights):
+        return step(*arguments)
+    optimizer, share = getattr(model.optimizer, "inner_optimizer", model.optimizer), model.settings.backbone_rate
 
     def before() -> tuple[list[Tensor], Tensor]:
-        rate = share * (multiplier(optimizer.iterations) if multiplier else 1.0)
+        rate = share * (distiller.multiplier(optimizer.iterations) if distiller else 1.0)
         starts = [ops.stop_gradient(ops.copy(weight.value)) for weight in weights]
         # A moving average sees the full step. Magnified before it and shrunk after, it is that of the short steps.
         _scale_about(slots(optimizer, weights, "average"), starts, 1 / rate if share else 0.0)

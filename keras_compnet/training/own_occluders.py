@@ -6,10 +6,10 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
-from PIL import Image
 
 from keras_compnet._core.types import DataSource, Shape
 from keras_compnet.initialization.sampling import given_occluders
+from keras_compnet.legacy.files import occluder_pictures
 from keras_compnet.occlusion.generator import Occluders, generator_of
 from keras_compnet.occlusion.pictures import OwnPictures
 
@@ -74,10 +74,4 @@ class OwnOccluders:
         """Those of a file. These serve if they are the same, as when a model reads its own checkpoint."""
         if digests := {name: arrays[name].tobytes() for name in (_PICTURES, _IMAGES) if name in arrays}:
             return self if digests == self.digests() else OwnOccluders(missing=digests)
-
-        # Some files of formats 8 to 10 hold the pixels.
-        def pictures(kind: str) -> list[Image.Image]:
-            count = sum(key.startswith(f"{kind}.") for key in arrays)
-            return [Image.fromarray(arrays[f"{kind}.{number}"]) for number in range(count)]
-
-        return OwnOccluders(OwnPictures(*map(pictures, OwnPictures._fields)), arrays.get("images"))
+        return OwnOccluders(*occluder_pictures(arrays))

@@ -4,7 +4,7 @@ import dataclasses
 
 from keras_compnet._core import checks
 from keras_compnet._core.types import Config
-from keras_compnet.layers.head_settings import HeadSettings
+from keras_compnet.head.settings import HeadSettings
 
 
 @dataclasses.dataclass(frozen=True)

@@ -29,6 +29,21 @@ class FitSession:
         self._read_ahead = 0  # the most batches that a pass has taken from a stream
         self._given_to_keras: tuple[int, ...] = ()
 
+    @classmethod
+    def of(
+        cls, adapter: DataAdapter, replicas: int, train: Data, validation: Data, split: float, epochs: range
+    ) -> "FitSession":
+        """From the arguments of `fit`. The `x` of `validation` is its `validation_data`."""
+        y, weights = (np.asarray(part) if isinstance(part, list) else part for part in (train.y, train.weights))
+        parts, held = (train.x, y, weights), validation.x
+        if split and held is None:
+            parts, held = _split_off_validation(parts, split)
+        train = train._replace(x=parts[0], y=parts[1], weights=parts[2])
+        if held is None:
+            return cls(adapter, replicas, train, None, epochs)
+        x, y, weights = keras.utils.unpack_x_y_sample_weight(held)
+        return cls(adapter, replicas, train, validation._replace(x=adapter.labelled(x), y=y, weights=weights), epochs)
+
     @property
     def ends(self) -> bool:
         """Whether `read` goes to the end of the data."""
@@ -99,6 +114,8 @@ class FitSession:
                 "sample_weight": train.weights,
                 "steps_per_epoch": train.steps,
                 "shuffle": shuffle,
+                "initial_epoch": self.epochs.start,
+                "epochs": self.epochs.stop,
             }
             if self.validation is not None:
                 x, y, _, found["validation_steps"], weights = checked(self.validation, lambda: 0)
@@ -140,7 +157,7 @@ def _can_be_read_ahead(x: DataSource) -> bool:
     return reading.is_array(x) or (hasattr(x, "cardinality") and reading.is_rereadable(x) and reading.has_length(x))
 
 
-def split_off_validation(data: tuple, fraction: float) -> tuple[tuple, tuple]:
+def _split_off_validation(data: tuple, fraction: float) -> tuple[tuple, tuple]:
     """Keras's `validation_split`, done early so that `adapt` never sees the validation rows."""
     checks.between("validation_split", fraction, 0, 1)
     if not reading.is_array(data[0]):

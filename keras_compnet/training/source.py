@@ -14,17 +14,18 @@ from keras_compnet.training.own_occluders import OwnOccluders
 
 class Source(NamedTuple):
     read: Callable[[], Iterable[Batch]]  # called once for each pass
+    class_names: Sequence[str]  # of its labels
     occluders: OwnOccluders
     batch_size: int
     seed: int
     verbose: Verbosity
     cache: FeatureCache | None = None
 
-    def for_head(self, network: Network, class_names: Sequence[str]) -> TrainingData:
+    def for_head(self, network: Network) -> TrainingData:
         return TrainingData(
             read=self.read,
             extract=CropFeatures(network, self.cache),
-            class_names=class_names,
+            class_names=self.class_names,
             image_shape=network.image_shape,
             are_pixels=True,
             occluder_images=self.occluders.images,

@@ -19,8 +19,8 @@ from keras_compnet.audit import auditing, filling, halves, passes
 from keras_compnet.audit.outlines import Outline
 from keras_compnet.audit.review_page import queues_of
 from keras_compnet.cli.main import main
+from keras_compnet.frames import mask_fitting as mask_head
 from keras_compnet.synthetic.frames import draw_frame, save_frames
-from keras_compnet.training import mask_head
 
 pytestmark = [pytest.mark.tensorflow, pytest.mark.filterwarnings("ignore::DeprecationWarning")]
 

@@ -19,9 +19,10 @@ from keras_compnet.audit import doubts, grading
 from keras_compnet.cli import inputs
 from keras_compnet.cli.arguments import parser
 from keras_compnet.cli.main import main
+from keras_compnet.frames import fitting as box_head
+from keras_compnet.frames import mask_fitting as mask_head
 from keras_compnet.structures.frames import GRADE_BORDERS
 from keras_compnet.synthetic.frames import draw_frame, save_frames
-from keras_compnet.training import box_head, mask_head
 
 pytestmark = [pytest.mark.tensorflow, pytest.mark.filterwarnings("ignore::DeprecationWarning")]
 HOSTILE = "=<script>x</script>/.."

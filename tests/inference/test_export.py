@@ -8,6 +8,7 @@ from conftest import draw_stripes, like, make_backbone, make_model
 from runtimes import FORMATS, class_names
 
 from keras_compnet.cli.main import main
+from keras_compnet.fences.finder import SEGMENTER
 from keras_compnet.inference import exporting
 
 pytestmark = pytest.mark.tensorflow
@@ -64,8 +65,8 @@ def test_the_suffix_chooses_onnx_and_the_probabilities_come_first(tmp_path, opse
     path, images = tmp_path / "model.onnx", drawn[0][:3].astype("float32")
     model.adapt(*drawn, verbose=0)
     model.calibrate_rejection(drawn[0])
-    for layer in (model.fence_finder, model.map_refiner):
-        layer.learnt.assign(1.0)
+    model.fence_finder.learnt.assign(float(SEGMENTER))
+    model.map_refiner.learnt.assign(1.0)
     model.export(path, occlusion_map=True, unknown_score=True, opset_version=opset, verbose=False)
     onnx.checker.check_model(path, full_check=True)
     found = FORMATS["onnx"][1](path, images)

@@ -7,8 +7,8 @@ from conftest import draw_stripes, make_model
 from PIL import Image
 
 from keras_compnet import data, evaluation, plots
-from keras_compnet._inputs.frames import instance_bank_of
 from keras_compnet.callbacks import OcclusionMonitor
+from keras_compnet.frames.inputs import instance_bank_of
 from keras_compnet.synthetic.frames import draw_frame, save_frames
 
 pytestmark = pytest.mark.tensorflow

@@ -16,7 +16,7 @@ from PIL import Image
 from pycocotools.coco import COCO
 
 from keras_compnet import data
-from keras_compnet.data import instances
+from keras_compnet.frames import sampling as instances
 from keras_compnet.labels import frames as frames_module
 
 pytestmark = pytest.mark.tensorflow

@@ -10,10 +10,10 @@ import pytest
 from golden import make
 
 from keras_compnet import CompNet, VMFKernel
-from keras_compnet.layers import compnet_head
-from keras_compnet.layers.novelty import Novelty
+from keras_compnet.head import compnet_head
+from keras_compnet.head.novelty import Novelty
+from keras_compnet.head.whitening import Whitening
 from keras_compnet.layers.part_model import PartModel
-from keras_compnet.layers.whitening import Whitening
 from keras_compnet.saving import migrations
 
 GOLDEN = Path(make.__file__).parent

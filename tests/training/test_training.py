@@ -153,7 +153,7 @@ def test_a_resumed_run_does_not_adapt_again(drawn, tmp_path, monkeypatch):
     stop = keras.callbacks.LambdaCallback(on_epoch_begin=interrupt)
     with pytest.raises(KeyboardInterrupt):
         first.fit(*drawn, epochs=3, callbacks=[keras.callbacks.BackupAndRestore(tmp_path), stop], verbose=0)
-    monkeypatch.setattr("keras_compnet.models.compnet.adapt_head", None)
+    monkeypatch.setattr("keras_compnet.training.stages.adapt_head", None)
     history = second.fit(*drawn, epochs=3, callbacks=[keras.callbacks.BackupAndRestore(tmp_path)], verbose=0)
     assert history.epoch == [1, 2]
 

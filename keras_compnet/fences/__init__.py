@@ -1,0 +1,1 @@
+"""Finds fences in the pixels, and inpaints them before the backbone runs."""

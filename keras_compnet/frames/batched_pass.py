@@ -1,0 +1,119 @@
+"""Runs a frame's boxes through compiled stages, a batch at a time, and only those that need each."""
+
+from collections.abc import Callable, Sequence
+
+import keras
+import numpy as np
+
+from keras_compnet._backend.devices import to_numpy
+from keras_compnet._core import checks
+from keras_compnet._core.types import Tensor
+from keras_compnet.frames.depth_order import InstanceMasks
+from keras_compnet.frames.frame_pass import FramePass, Learnt
+from keras_compnet.frames.inputs import checked_boxes, checked_frame, checked_masks, in_frame
+from keras_compnet.frames.mask_head import GRID, given_planes
+from keras_compnet.frames.network import FrameNetwork
+from keras_compnet.inference.explaining import one_hot_or_none
+from keras_compnet.inference.network import Outputs
+from keras_compnet.structures import geometry, letterbox
+from keras_compnet.structures.explanations import FrameExplanation
+
+# Keeps a sliver between two outlines that nearly agree from counting as hidden.
+_SLIVER = 0.05
+# The mask head's maps are generous, for want of what a given mask tells.
+_CAUTION = 0.5
+# For a box without pixels. Its other values are zero.
+_NOT_KNOWN = {"labels": -1, "occluded_by": -1, "rejected": True} | dict.fromkeys(
+    ("occluded_fraction", "truncated_fraction", "unknown_score"), np.nan
+)
+
+
+def _rows_of(parts: Tensor, rows: slice | np.ndarray) -> Tensor:
+    return keras.tree.map_structure(lambda part: None if part is None else part[rows], parts)
+
+
+class BatchedFramePass(FramePass):
+    def __init__(self, network: FrameNetwork, frame: np.ndarray, masks: np.ndarray | None, batch_size: int) -> None:
+        super().__init__(network, Learnt.of(network), frame, geometry.bounds(frame))
+        self.batch_size, self.masks = batch_size, masks
+        if masks is not None:
+            self.known, self.union = masks.max(axis=(1, 2), keepdims=True), masks.max(axis=0)
+
+    def given(self, rows: Tensor, contexts: Tensor) -> Tensor:
+        if self.masks is None:
+            return super().given(rows, contexts)
+        own = np.stack([geometry.crop(self.masks[row], box, GRID) for row, box in zip(rows, contexts, strict=True)])
+        every = np.stack([geometry.crop(self.union, box, GRID) for box in contexts])
+        return given_planes(own, np.maximum(every - own, 0), self.known[rows])
+
+    def completed(self, masks: InstanceMasks, rows: Tensor) -> InstanceMasks:
+        if self.masks is None:
+            return masks
+        pairs = zip(rows, masks.boxes, strict=True)
+        seen = np.stack([geometry.crop(self.masks[row], box, masks.amodal.shape[1:]) for row, box in pairs])
+        # Of what is not seen, the share that is the object.
+        unseen = _CAUTION * masks.amodal * masks.hidden
+        unseen = (1 - seen) * unseen / (unseen + 1 - masks.amodal + _SLIVER)
+        amodal, hidden = seen + unseen, unseen / np.maximum(seen + unseen, 1e-6)
+        return InstanceMasks(masks.boxes, self.kept(amodal, masks.amodal, rows), self.kept(hidden, masks.hidden, rows))
+
+    def kept(self, completed: Tensor, settled: Tensor, rows: Tensor) -> Tensor:
+        return settled if self.masks is None else np.where(self.known[rows], completed, settled)
+
+    def crop(self, boxes: Tensor, canvas: Sequence[int], sizes: Tensor = None) -> Tensor:
+        """By Pillow itself, since a graph would be compiled for each size of frame on JAX."""
+        sizes = [canvas] * len(boxes) if sizes is None else sizes.astype(int)
+        crops = (geometry.crop(self.frame, box, size) for box, size in zip(boxes, sizes, strict=True))
+        return np.stack([letterbox.pad(one, canvas) for one in crops])
+
+    def run(self, function: Callable, *rows: Tensor) -> Tensor:
+        return keras.tree.map_structure(to_numpy, self.network.compiled(function)(*rows))
+
+    def by_rows(self, function: Callable, *rows: Tensor) -> Tensor:
+        starts = range(0, len(keras.tree.flatten(rows)[0]), self.batch_size)
+        parts = [function(*_rows_of(rows, slice(start, start + self.batch_size))) for start in starts]
+        return keras.tree.map_structure(lambda *pieces: np.concatenate(pieces), *parts)
+
+    def where(self, chosen: Tensor, function: Callable, rows: Sequence[Tensor], otherwise: Outputs) -> Outputs:
+        def merged(new: np.ndarray, old: np.ndarray) -> np.ndarray:
+            result = old.copy()
+            result[chosen] = new
+            return result
+
+        if not chosen.any():
+            return otherwise
+        return keras.tree.map_structure(merged, self.by_rows(function, *_rows_of(rows, chosen)), otherwise)
+
+
+def explain_boxes(
+    network: FrameNetwork,
+    frame: Tensor,
+    boxes: Tensor,
+    labels: np.ndarray | None,
+    masks: Tensor,
+    visible_only: bool,
+    batch_size: int,
+) -> FrameExplanation:
+    """The frame, the boxes and the masks are as the user gave them."""
+    frame, batch_size = checked_frame(frame), checks.count("batch_size", batch_size)
+    detections = boxes if hasattr(boxes, "xyxy") else None
+    boxes = checked_boxes(boxes, frame)
+    if labels is not None and len(labels) != len(boxes):
+        raise ValueError(f"`labels` must hold a class for each of {len(boxes)} boxes. Received: {len(labels)} labels")
+    masks = checked_masks(getattr(detections, "mask", None) if masks is None else masks, boxes, frame)
+    frame_pass = BatchedFramePass(network, frame, masks, batch_size)
+    if len(rows := np.flatnonzero(in_frame(boxes, frame))):
+        judged = one_hot_or_none(None if labels is None else labels[rows], network.head.num_classes)
+        found = frame_pass(boxes[rows], judged, visible_only, rows)
+    else:
+        # The whole frame gives the shapes and types of the result.
+        found = BatchedFramePass(network, frame, None, batch_size)(frame_pass.bounds[None], None, False)
+    checks.finite_scores(found["probabilities"])
+    for name, dtype in {"labels": int, "occluded_by": int, "truncated_fraction": np.float32}.items():
+        found[name] = found[name].astype(dtype)
+    found["occluded_by"] = np.append(rows, -1)[found["occluded_by"]]
+    every = {name: np.full((len(boxes), *x.shape[1:]), _NOT_KNOWN.get(name, 0), x.dtype) for name, x in found.items()}
+    every["amodal_boxes"] = boxes.copy()
+    for name, part in found.items():
+        every[name][rows] = part[: len(rows)]
+    return FrameExplanation(boxes=boxes, frame_size=frame.shape[:2], given_masks=masks, detections=detections, **every)

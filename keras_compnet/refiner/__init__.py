@@ -1,0 +1,1 @@
+"""Fits the head's coarse map to the outlines in the image."""

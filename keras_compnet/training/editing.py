@@ -1,0 +1,101 @@
+"""Adds and removes classes, by filling the layers of a new network from those of the old one."""
+
+import dataclasses
+import warnings
+from collections.abc import Callable, Iterable, Iterator, Sequence
+
+import numpy as np
+
+from keras_compnet._core import checks
+from keras_compnet._core.types import DataSource
+from keras_compnet._inputs.class_order import DataClasses
+from keras_compnet._inputs.labels import decoded
+from keras_compnet._inputs.reading import require_rereadable
+from keras_compnet.frames.network import FrameNetwork
+from keras_compnet.head.compnet_head import CompNetHead
+from keras_compnet.initialization.driver import adapt_head
+from keras_compnet.initialization.parts import kernels_for_each_class
+from keras_compnet.initialization.result import HeadFit
+from keras_compnet.legacy.network import with_retired_weights
+from keras_compnet.structures.batches import Batch
+from keras_compnet.training.recipes import Settings
+from keras_compnet.training.source import Source
+from keras_compnet.training.stages import learn_head
+
+
+def new_classes(
+    x: DataSource, source: Callable[[], Iterable[Batch]], known: Sequence[str], names: Sequence[str] | None
+) -> tuple[list[str], Callable[[], Iterator[Batch]]]:
+    """The new classes' names, and `source`, which reads `x`, with their labels numbered from zero."""
+    require_rereadable(x)
+    classes = DataClasses.of(x)
+    found = np.unique(np.concatenate([decoded(batch.labels) for batch in source()]))
+    numbers = np.arange(len(found))
+    if found.dtype.kind == "U":
+        if names is not None:
+            raise ValueError("The labels are names already. Leave `class_names` out.")
+        names = found.tolist()
+    elif classes.names and (names is None or set(names) == {classes.names[label] for label in found}):
+        names = [classes.names[label] for label in found] if names is None else checks.class_names(names)
+        numbers = np.array([names.index(classes.names[label]) for label in found])
+    else:
+        if names is not None and any(set(order) == set(names) for order in classes.orders):
+            classes.numbers_in(names)  # which refuses another order
+        first = 0 if names is not None and found[0] == 0 else len(known)
+        if not np.array_equal(found, first + np.arange(len(found))):
+            raise ValueError(
+                f"New labels must continue the numbering from {len(known)} without a gap, or be names, or number "
+                f"`class_names` from 0. Received: labels={found[:20].tolist()}"
+            )
+        names = [str(len(known) + row) for row in range(len(found))] if names is None else checks.class_names(names)
+        if len(names) != len(found):
+            raise ValueError(f"`class_names` must name the {len(found)} new classes alone. Received: {names}")
+    checks.class_names([*known, *names])
+
+    def renumbered() -> Iterator[Batch]:
+        return (batch.replace(labels=numbers[np.searchsorted(found, decoded(batch.labels))]) for batch in source())
+
+    return list(names), renumbered
+
+
+def remaining_labels(known: Sequence[str], removed: str | int | Sequence[str | int]) -> list[int]:
+    """`removed` is a name or a label, or a list of them."""
+    dropped = set()
+    for item in [removed] if isinstance(removed, str | int | np.integer) else removed:
+        if isinstance(item, str):
+            dropped.add(known.index(checks.one_of("classes", item, known)))
+        elif checks.count("classes", item, 0) < len(known):
+            dropped.add(int(item))
+        else:
+            raise ValueError(f"A label is out of range: this model has {len(known)} classes. Received: label={item}")
+    if len(dropped) == len(known):
+        raise ValueError(f"At least one of the {len(known)} classes must remain. Received: classes={removed!r}")
+    return [label for label in range(len(known)) if label not in dropped]
+
+
+def grown_settings(settings: Settings, head: CompNetHead, added: int) -> Settings:
+    """Each added class gets as many kernels as the others have."""
+    kernels = head.parts[0].num_kernels
+    return dataclasses.replace(
+        settings, num_kernels=kernels + added * kernels_for_each_class(kernels, head.num_classes)
+    )
+
+
+def _inherit(new: FrameNetwork, old: FrameNetwork, labels: Sequence[int]) -> None:
+    """All but the head's fit. Each class of `new` is that of `labels` in `old`, or a new one if that is -1."""
+    for layer, source in ((new.finder, old.finder), (new.refiner, old.refiner)):
+        if layer is not None and source is not None:
+            layer.copy_from(source)
+    new.box_head.inherit(old.box_head, np.array(labels))
+    if old.head.novelty.rejection_threshold is not None:
+        warnings.warn("The new model rejects nothing until you call `calibrate_rejection` on it.", stacklevel=4)
+
+
+def add(new: FrameNetwork, old: FrameNetwork, source: Source) -> None:
+    _inherit(new, old, [*range(old.head.num_classes), *[-1] * len(source.class_names)])
+    learn_head(with_retired_weights(new), adapt_head, source, given=HeadFit.of(old.head))
+
+
+def keep(new: FrameNetwork, old: FrameNetwork, labels: list[int]) -> None:
+    _inherit(new, old, labels)
+    HeadFit.of(old.head).keeping(labels).assign(new.head)
