@@ -105,8 +105,7 @@ def _loose_crops(trial: Trial) -> Iterator[Change]:
     rng = np.random.default_rng(trial.protocol.seed)
     loose = [_loosened(image, rng) for image in trial.test]
     occluded = trial.occlude(loose)[0]
-    for name, search in {"Loose crops": False, "The same, with `search=True`": True}.items():
-        yield name, "tight ones", trial.scores(trial.whole, loose, occluded, search=search) - trial.plain
+    yield "Loose crops", "tight ones", trial.scores(trial.whole, loose, occluded) - trial.plain
 
 
 def _rejection(trial: Trial) -> Iterator[dict[str, object]]:

@@ -106,7 +106,6 @@ def _predict(command: argparse.ArgumentParser) -> None:
     add("model", type=Path, metavar="MODEL", help="a .keras file written by train")
     add("images", type=Path, nargs="+", metavar="IMAGES", help=f"image files, folders to search, {_BOXES}")
     add("--overlays", type=Path, metavar="FOLDER", help="write each image's occlusion map there, as a PNG")
-    add("--search", action="store_true", help="also try shifts and scales, for crops that are not tight")
     add("--masks", type=Path, metavar="FOLDER", help="write each box's visible and hidden part there, as a PNG")
     add("--crops", action="store_true", help="take each image as one object, even if label files lie beside it")
 

@@ -25,8 +25,8 @@ _BATCH_SIZE = 32
 
 def run(arguments: Namespace) -> str:
     framed = not arguments.crops and _are_frames(arguments)
-    if framed and (len(arguments.images) > 1 or arguments.search):
-        raise ValueError("Frames with boxes take one annotation file or folder, and no --search. Or pass --crops.")
+    if framed and len(arguments.images) > 1:
+        raise ValueError("Frames with boxes take one annotation file or folder. Or pass --crops.")
     if not framed and (arguments.masks or arguments.frames or arguments.columns or arguments.visible_only):
         raise ValueError(
             "--masks, --frames, --columns and --visible-only need boxes: an annotation file or folder, or a CSV file."
@@ -60,7 +60,7 @@ def _rows_of_crops(model: CompNet, paths: list[Path], arguments: Namespace, pict
     rows = []
     with tqdm(desc="Predicting", total=len(paths), unit="image", delay=2, disable=arguments.quiet) as progress:
         for batch in in_groups(_read(paths, model, arguments.skip_broken), _BATCH_SIZE):
-            found = model.explain([image for _, image in batch], search=arguments.search)
+            found = model.explain([image for _, image in batch])
             for index, (path, image) in enumerate(batch):
                 rows.append(_row(model, path, found, index))
                 if arguments.overlays:

@@ -2,6 +2,7 @@
 
 from typing import Any, NamedTuple
 
+import numpy as np
 from keras import ops
 
 from keras_compnet._core import math
@@ -9,7 +10,8 @@ from keras_compnet._core.types import Tensor
 from keras_compnet.layers.base import Float32Layer
 from keras_compnet.structures import geometry
 
-FEATURES = 5
+# The weights of `layout_features` that `fit` sets: on level ground, the box that reaches lower is nearer.
+LEVEL_GROUND = np.array([0.0, 0.0, 0.0, 2.0, 0.0], "float32")
 # A box is compared with this many others, those that overlap it most, so that the cost is linear.
 NEIGHBOURS = 16
 _SAMPLES, _NEAR, _APPEARANCE_WEIGHT, _WITHIN = (12, 12), 0.1, 0.5, 4.0
@@ -74,11 +76,11 @@ def _moved(chances: Tensor, log_odds: Tensor) -> Tensor:
 
 
 class DepthOrder(Float32Layer):
-    """Holds the prior on which box is in front, as weights on `layout_features`."""
+    """Holds the prior on which box is in front, as weights on `layout_features`. Older files have their own."""
 
     def __init__(self, **kwargs: Any) -> None:
         super().__init__(**kwargs)
-        self.kernel = self.add_state("kernel", (FEATURES,), "zeros")
+        self.kernel = self.add_state("kernel", LEVEL_GROUND.shape, "zeros")
         self.built = True
 
     def call(

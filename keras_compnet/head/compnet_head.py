@@ -140,12 +140,10 @@ class CompNetHead(Float32Layer):
             features = [whitening(level) for whitening, level in zip(self.whitenings, features, strict=True)]
         return list(features), norms
 
-    def likelihoods(
-        self, vectors: Sequence[Tensor], view: Tensor = None, via_cosines: bool = False
-    ) -> list[Likelihoods]:
+    def likelihoods(self, vectors: Sequence[Tensor], via_cosines: bool = False) -> list[Likelihoods]:
         """Relative to the uniform density, which removes a constant in the hundreds from scores and losses."""
         return [
-            part.likelihoods(level, math.log_sphere_area(part.kernels.dimension), view, via_cosines)
+            part.likelihoods(level, math.log_sphere_area(part.kernels.dimension), via_cosines)
             for part, level in zip(self.parts, vectors, strict=True)
         ]
 
@@ -209,7 +207,6 @@ class CompNetHead(Float32Layer):
         inputs: Sequence[Tensor],
         hidden: Tensor = None,
         extents: Tensor = None,
-        view: Tensor = None,
         explain: bool = False,
         judged: Tensor = None,
         revive: bool = False,
@@ -218,7 +215,7 @@ class CompNetHead(Float32Layer):
         if extents is not None:
             inputs = [letterbox.align(level, extents) for level in inputs]
         vectors, norms = self.prepare(inputs[: len(self.shapes)])
-        levels, hidden = self.likelihoods(vectors, view, explain), self.cells(hidden, extents)
+        levels, hidden = self.likelihoods(vectors, explain), self.cells(hidden, extents)
         groups = self.combine(levels, norms)
         result = self.reason(groups, hidden, None if self.discriminant else judged, revive)
         scores, pooled = result["scores"], None
@@ -237,7 +234,7 @@ class CompNetHead(Float32Layer):
             result = self.reason(groups, hidden, _or_best(judged, scores))
             evidence = self.discriminant.evidence(pooled, result["is_class"], result["evidence"])
         maps = self._maps(*self.surfaces(levels, norms, vectors, result), result, hidden)
-        mismatch = self.novelty.mismatch(self.parts[-1], vectors[-1], result, view)
+        mismatch = self.novelty.mismatch(self.parts[-1], vectors[-1], result)
         return {
             **outputs,
             **maps,

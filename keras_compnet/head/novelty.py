@@ -31,7 +31,7 @@ class Novelty(Float32Layer):
         return value if (value := float(to_numpy(self.threshold))) < NO_THRESHOLD else None
 
     @staticmethod
-    def mismatch(part: PartModel, vectors: Tensor, result: dict[str, Tensor], view: Tensor = None) -> Tensor:
+    def mismatch(part: PartModel, vectors: Tensor, result: dict[str, Tensor]) -> Tensor:
         """One minus the cosine between the features seen and those that the winning mixture expects.
 
         Both are averaged over the cells that hold its evidence. That cancels much of each cell's noise.
@@ -41,7 +41,7 @@ class Novelty(Float32Layer):
         weights = ops.reshape(evidence, (-1, height * width))
         weights = weights / (ops.sum(weights, axis=1, keepdims=True) + 1e-9)
         seen = ops.matmul(weights[:, None], math.unit(ops.reshape(vectors, (-1, height * width, vectors.shape[-1]))))
-        use = part.mixtures.kernel_use(weights, result["winner"][-1], view)
+        use = part.mixtures.kernel_use(weights, result["winner"][-1])
         expected = ops.matmul(use, ops.transpose(part.kernels.directions))
         return 1 - ops.sum(math.unit(seen[:, 0]) * math.unit(expected), axis=-1)
 

@@ -1,6 +1,5 @@
 """Explains crops."""
 
-import functools
 from collections.abc import Callable, Iterable
 
 import numpy as np
@@ -12,7 +11,6 @@ from keras_compnet._core import checks, math
 from keras_compnet._core.types import Tensor
 from keras_compnet.backbones.caching import FeatureCache, feature_function
 from keras_compnet.inference.network import MAPS, Network, Outputs
-from keras_compnet.inference.search import best_of_views
 from keras_compnet.structures.batches import Batch
 from keras_compnet.structures.explanations import Explanation
 
@@ -28,10 +26,8 @@ def _at_once(network: Network, images: Tensor, judged: Tensor, hidden: Tensor = 
     return {name: found[name] for name in _KEPT} | {"occlusion": _enlarged(network, found["occlusion"])}
 
 
-def _judge(
-    network: Network, features: Tensor, judged: Tensor, view: Tensor, hidden: Tensor = None, sizes: Tensor = None
-) -> Outputs:
-    found = network.judge(features, hidden, sizes, judged, True, view)
+def _judge(network: Network, features: Tensor, judged: Tensor, hidden: Tensor = None, sizes: Tensor = None) -> Outputs:
+    found = network.judge(features, hidden, sizes, judged, explain=True)
     return {name: found[name] for name in (*_KEPT, *MAPS)}
 
 
@@ -47,18 +43,11 @@ def _on_host(outputs: Outputs) -> Outputs:
     return found
 
 
-def unrefined(
-    network: Network, batch: Batch, extract: Callable, judged: np.ndarray | None = None, search: bool = False
-) -> Outputs:
+def unrefined(network: Network, batch: Batch, extract: Callable, judged: np.ndarray | None = None) -> Outputs:
     """The head's outputs and the finder's `fence`, with the features that `extract` gives."""
     cleared, fence = network.before_backbone(batch)
     features = network.head.with_colours(extract(cleared.images), cleared.images)
-    judge = functools.partial(network.compiled(_judge), features, judged, **batch.hints)
-
-    def head(view: np.ndarray | None = None) -> Outputs:
-        return _on_host(judge(None if view is None else np.tile(view, (len(batch), 1))))
-
-    return (best_of_views(head, judged) if search else head()) | {"fence": fence}
+    return _on_host(network.compiled(_judge)(features, judged, **batch.hints)) | {"fence": fence}
 
 
 def _hidden_share(occlusion: np.ndarray, presence: np.ndarray) -> np.ndarray:
@@ -72,7 +61,7 @@ def one_hot_or_none(labels: np.ndarray | None, classes: int) -> np.ndarray | Non
 
 
 def explain(
-    network: Network, source: Iterable[Batch], labels: np.ndarray | None, search: bool, cache: FeatureCache | None
+    network: Network, source: Iterable[Batch], labels: np.ndarray | None, cache: FeatureCache | None
 ) -> Explanation:
     """The maps are for the classes `labels`, unless -1."""
     extract, outputs, done = feature_function(network.extractor, cache), [], 0
@@ -81,8 +70,8 @@ def explain(
         if given is not None and len(given) < len(batch):
             break
         judged = one_hot_or_none(given, network.head.num_classes)
-        if search or cache:
-            found = unrefined(network, batch, extract, judged, search)
+        if cache:
+            found = unrefined(network, batch, extract, judged)
             maps = {name: found.pop(name) for name in MAPS}
             found["occlusion"] = network.compiled(_refine)(batch.images, maps, found.pop("fence"), **batch.hints)
         else:
@@ -106,14 +95,14 @@ def explain(
 def of_no_images(network: Network) -> Explanation:
     """The shapes and types of a result, without its rows."""
     with network.on_one_device() as local:
-        one = explain(local, [Batch(np.zeros((1, *network.image_shape), "uint8"))], None, False, None)
+        one = explain(local, [Batch(np.zeros((1, *network.image_shape), "uint8"))], None, None)
     return Explanation(**{name: part[:0] for name, part in vars(one).items()})
 
 
 def rejection_threshold(network: Network, source: Iterable[Batch], rate: float) -> float:
     """The split-conformal quantile, whose false rejection rate holds for new images and not only for these."""
     # Batch by batch, since the maps of a whole set may not fit in memory.
-    scores = np.concatenate([explain(network, [batch], None, False, None).unknown_score for batch in source])
+    scores = np.concatenate([explain(network, [batch], None, None).unknown_score for batch in source])
     rank = int(np.ceil((len(scores) + 1) * (1 - rate) - 1e-9))
     if rank > len(scores):
         raise ValueError(

@@ -90,7 +90,7 @@ class Network:
     def forward(
         self, images: Tensor, hidden: Tensor = None, sizes: Tensor = None, judged: Tensor = None, explain: bool = False
     ) -> Outputs:
-        """The head's details, and the `features`. A cache or a search runs the same stages one at a time."""
+        """The head's details, and the `features`. A cache runs the same stages one at a time."""
         pixels = self.pixels(images, hidden, sizes)
         cleared, fence = self.without_fences(pixels, sizes)
         features = self.head.with_colours(features_of(self.extractor, cleared), cleared)
@@ -118,11 +118,10 @@ class Network:
         sizes: Tensor = None,
         judged: Tensor = None,
         explain: bool = False,
-        view: Tensor = None,
     ) -> Outputs:
         """The maps are those of the class that a one-hot row of `judged` names, or else of the best one."""
         extents = None if sizes is None else letterbox.extents_of(sizes, self.image_shape)
-        return self.head.details(features, hidden, extents, None if view is None else view[0], explain, judged)
+        return self.head.details(features, hidden, extents, explain, judged)
 
     def outline(self, pixels: Tensor, maps: Outputs, hidden: Tensor, sizes: Tensor, more: Sequence = ()) -> Tensor:
         """The head's map with the refiner's outlines."""

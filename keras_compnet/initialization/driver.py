@@ -11,7 +11,7 @@ from tqdm.auto import tqdm
 from keras_compnet._inputs import sketch
 from keras_compnet.head.compnet_head import CompNetHead
 from keras_compnet.head.settings import HeadSettings
-from keras_compnet.initialization import sampling, screening, updating
+from keras_compnet.initialization import sampling, updating
 from keras_compnet.initialization.calibration import Rows, as_set, calibrate, calibrate_added, is_outgrown
 from keras_compnet.initialization.counts import Counts
 from keras_compnet.initialization.discriminant import Moments
@@ -58,8 +58,7 @@ class _Stock:
         self.drawing = Drawing(
             self.sample, sources, shape, data.own, recipe, data.seed, settings.occluder_edges, upright
         )
-        self.colour, self.screens = settings.colour, calibrates and settings.calibrate_map
-        self.screen: screening.Screen | None = None
+        self.colour = settings.colour
         sizes = len(labels), len(self.given), self.drawing.surface_count * data.are_pixels, len(sources)
         own, given, surfaces, copies = np.split(np.arange(sum(sizes)), np.cumsum(sizes)[:-1])
         # Nothing can be drawn for feature maps, so the sample may have to stand in.
@@ -80,15 +79,6 @@ class _Stock:
         levels = joined(sample + self.batches(self.given, bar.update) + drawn, whitenings)
         for level in levels:
             level.weight[self.rows.copies] = level.weight[self.rows.sources]
-        rows = self.rows
-        if self.screens:
-            self.screen = screening.fit_screen(
-                levels[0], rows.labels, rows.copies[: len(rows.copies) - rows.upright], rng
-            )
-        if self.screen:
-            covered = self.screen.covered(levels[0], rows.labels)
-            screening.hide(levels, np.arange(len(covered)), covered)
-            screening.hide(levels, rows.copies, covered[rows.sources])
         return levels, whitenings
 
     def the_rest(self, whitenings: Sequence[Whitening], bar: tqdm) -> Iterator[tuple[list[Level], np.ndarray]]:
@@ -96,10 +86,7 @@ class _Stock:
         drawn = self.drawn
         rest = sampling.beyond(drawn.images, self.data) if drawn.totals.sum() > len(drawn.images) else []
         for group in map(drawn.scaled, in_groups(rest, self.data.group_size)):
-            levels, labels = joined(self.batches(group, bar.update), whitenings), sampling.labels_of(group)
-            if self.screen:
-                screening.hide(levels, np.arange(len(labels)), self.screen.covered(levels[0], labels))
-            yield levels, labels
+            yield joined(self.batches(group, bar.update), whitenings), sampling.labels_of(group)
 
     def _features(self, report: Callable[[int], object]) -> tuple[list[list[Level]], list[list[Level]]]:
         """Of the sample and of the drawn images. The host draws while the device runs the backbone."""

@@ -10,7 +10,6 @@ from keras_compnet._core import checks
 from keras_compnet._core.math import TINY, gather, scaled_densities
 from keras_compnet._core.types import Config, Hook, Shape, Tensor
 from keras_compnet.layers.base import CoefficientLayer
-from keras_compnet.structures import letterbox
 
 # Sparse coefficients leave this share to all kernels evenly, so that no part is impossible.
 SPARSE_REMAINDER = 0.1
@@ -136,26 +135,22 @@ class CompositionalMixture(CoefficientLayer):
             # Indices are kept as floats because TensorFlow cannot place int32 variables on a GPU.
             self.support = self.add_state("support", (self.num_classes, used), consecutive)
 
-    def _seen_through(self, view: Tensor) -> Tensor:
-        return self.scaled_coefficients if view is None else letterbox.moved(self.scaled_coefficients, view)
-
-    def kernel_use(self, weights: Tensor, chosen: Tensor, view: Tensor = None) -> Tensor:
+    def kernel_use(self, weights: Tensor, chosen: Tensor) -> Tensor:
         """`(B, K)`: the `α` of each image's `chosen` mixture (one-hot, `(B, C M, 1)`), under `(B, P)` weights."""
         used = self.scaled_coefficients.shape[-1]
-        pooled = ops.matmul(weights, ops.reshape(self._seen_through(view), (weights.shape[1], -1)))
+        pooled = ops.matmul(weights, ops.reshape(self.scaled_coefficients, (weights.shape[1], -1)))
         use = ops.sum(ops.reshape(pooled, (-1, chosen.shape[1], used)) * chosen, axis=1) / used
         if not self.kernels_per_class:
             return use
         support = ops.sum(ops.repeat(self.support, self.num_mixtures, axis=0) * chosen, axis=1)
         return ops.sum(use[..., None] * ops.one_hot(ops.cast(support, "int32"), self.num_kernels), axis=1)
 
-    def mix(self, densities: Tensor, shift: Tensor, view: Tensor = None) -> Tensor:
+    def mix(self, densities: Tensor, shift: Tensor) -> Tensor:
         """`E` from scaled densities `(P, B, K)` and their shift `(P, B, 1)`.
 
         With positions first, the sum over kernels is one batched matrix product on weights as stored.
-        `view` moves `α` over the grid.
         """
-        alpha = self._seen_through(view)
+        alpha = self.scaled_coefficients
         alpha = _with_simplex_gradient(alpha) if self.simplex_gradient else alpha
         positions, used = math.prod(self.grid), self.scaled_coefficients.shape[-1]
         if self.kernels_per_class:

@@ -52,15 +52,13 @@ class PartModel(Float32Layer):
         cosines = self.kernels.similarities(self._by_position(features))
         return ops.reshape(ops.transpose(index_of_maximum(cosines)), (-1, *self.mixtures.grid))
 
-    def likelihoods(
-        self, features: Tensor, offset: float = 0.0, view: Tensor = None, via_cosines: bool = False
-    ) -> Likelihoods:
+    def likelihoods(self, features: Tensor, offset: float = 0.0, via_cosines: bool = False) -> Likelihoods:
         """`offset` is added to `E` and `O`."""
         grid = self.mixtures.grid
         densities, shift, closest = self.kernels.densities(self._by_position(features), via_cosines)
         occluders = ops.swapaxes(self.occluders.mix(densities, shift + offset), 0, 1)
         return Likelihoods(
-            self.mixtures.mix(densities, shift + offset, view),
+            self.mixtures.mix(densities, shift + offset),
             ops.reshape(occluders, (-1, *grid, self.num_occluders)),
             ops.reshape(ops.transpose(closest), (-1, *grid)),
         )

@@ -598,7 +598,6 @@ class CompNet(keras.Model):
         *,
         labels: Labels | None = None,
         hidden: Masks | None = None,
-        search: bool = False,
         batch_size: int = 32,
         cache: Cache = None,
     ) -> Explanation:
@@ -608,7 +607,6 @@ class CompNet(keras.Model):
             x: Images, or a batched dataset.
             labels: Each image's class, as a number or a name, or -1 if it is not known. The maps and the unknown score
                 are then those of that class. `labels` and `probabilities` in the result stay the model's own.
-            search: Also try shifted and scaled views of each image, for crops that are not tight.
             hidden, batch_size, cache: As for `adapt`.
 
         Returns:
@@ -623,7 +621,7 @@ class CompNet(keras.Model):
         source = self.adapter.read(self.adapter.inputs(x, hidden), None, batch_size, labelled=False)
         given = judged_classes(labels, self.class_names)
         with self.network.on_one_device() as network:
-            return explaining.explain(network, source, given, search, as_cache(cache))
+            return explaining.explain(network, source, given, as_cache(cache))
 
     def explain_boxes(
         self,

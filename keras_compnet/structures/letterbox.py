@@ -65,17 +65,6 @@ def _stretching(extents: Tensor, cells: int) -> Tensor:
     return interpolation((ops.arange(cells, dtype="float32") + 0.5) * extents - 0.5, cells * extents - 1, cells)
 
 
-def moved(layout: Tensor, view: Tensor) -> Tensor:
-    """Read `(H, W, ...)` values through a window of the given scale and shifts. The edges repeat."""
-    height, width = layout.shape[:2]
-    rows, columns = (
-        interpolation((ops.arange(size, dtype="float32") - middle) * view[0] + shift * size + middle, size - 1.0, size)
-        for size, shift, middle in ((height, view[1], (height - 1) / 2), (width, view[2], (width - 1) / 2))
-    )
-    across = ops.matmul(columns[None], ops.reshape(layout, (height, width, -1)))
-    return ops.reshape(ops.matmul(rows, ops.reshape(across, (height, -1))), layout.shape)
-
-
 def align(grids: Tensor, extents: Tensor) -> Tensor:
     """Stretch the part of each `(B, H, W, D)` grid that its crop fills over the whole grid."""
     grids = ops.cast(grids, "float32")

@@ -359,9 +359,9 @@ def test_a_model_that_keeps_aspect_ratios_gets_unstretched_photos(command, home,
     model.adapt(images, labels, verbose=0)
     model.save(tmp_path / "model.keras")
     Image.fromarray(images[0, 8:24]).save(tmp_path / "wide.png")
-    options = "--search", "--format", "json", "--overlays", tmp_path
+    options = "--format", "json", "--overlays", tmp_path
     [row] = json.loads(command("predict", tmp_path / "model.keras", tmp_path / "wide.png", *options).out)
-    expected = model.explain([images[0, 8:24]], search=True)
+    expected = model.explain([images[0, 8:24]])
     assert row["unknown_score"] == pytest.approx(expected.unknown_score[0], abs=1e-4)
     for label, image in enumerate(images[:2]):
         (tmp_path / "test" / str(label)).mkdir(parents=True)

@@ -134,23 +134,21 @@ def test_a_wrong_label_reads_as_more_hidden(framed):
     assert wrong > right + 0.03
 
 
-@pytest.mark.parametrize("search", [False, pytest.param(True, marks=pytest.mark.slow)])
-def test_explain_judges_the_given_class(adapted_model, drawn, search):
+def test_explain_judges_the_given_class(adapted_model, drawn):
     images, labels = drawn[0][:3], drawn[1][:3]
-    own, given = (adapted_model.explain(images, labels=x, search=search, batch_size=2) for x in (None, [0, -1, 0]))
+    own, given = (adapted_model.explain(images, labels=x, batch_size=2) for x in (None, [0, -1, 0]))
     assert own.labels.tolist() == given.labels.tolist() == labels.tolist()
     np.testing.assert_allclose(given.occlusion[:2], own.occlusion[:2], atol=1e-5)
     assert given.occluded_fraction[2] > own.occluded_fraction[2] + 0.3
-    if not search:
-        np.testing.assert_allclose(adapted_model.explain(images, labels=[*"aba"]).occlusion, given.occlusion, atol=1e-5)
-        for labels, message in [
-            ([0], "each image"),
-            ([0] * 4, "each image"),
-            ([0, 1, 3], "range"),
-            ([*"abd"], "one of"),
-        ]:
-            with pytest.raises(ValueError, match=message):
-                adapted_model.explain(images, labels=labels)
+    np.testing.assert_allclose(adapted_model.explain(images, labels=[*"aba"]).occlusion, given.occlusion, atol=1e-5)
+    for labels, message in [
+        ([0], "each image"),
+        ([0] * 4, "each image"),
+        ([0, 1, 3], "range"),
+        ([*"abd"], "one of"),
+    ]:
+        with pytest.raises(ValueError, match=message):
+            adapted_model.explain(images, labels=labels)
 
 
 @pytest.mark.parametrize("keep_aspect", [False, True])

@@ -1,17 +1,13 @@
-"""The calibrated map, the unknown score and the search over views."""
+"""The calibrated map and the unknown score."""
 
-import keras
 import numpy as np
 import pytest
 import reference
 from conftest import draw_stripes, make_model, parameters, values
 from keras import ops
-from scipy import ndimage
 from sklearn.metrics import roc_auc_score
 
 from keras_compnet._core import math
-from keras_compnet.inference import search
-from keras_compnet.structures import letterbox
 
 
 def test_first_maximum_breaks_ties_as_argmax_does():
@@ -21,39 +17,6 @@ def test_first_maximum_breaks_ties_as_argmax_does():
 
 def test_first_maximum_picks_one_even_if_no_value_equals_the_maximum():
     assert values(math.first_maximum(ops.array([[np.nan] * 3]))).sum() == 1
-
-
-@pytest.mark.parametrize("view", search.VIEWS[[0, 5, 13, 25]].tolist())
-def test_a_view_interpolates_about_the_centre(view):
-    layout, size = np.random.default_rng(0).random((7, 4, 2), "float32"), np.array([7, 4])
-    offset = (size - 1) / 2 * (1 - view[0]) + size * view[1:]
-    expected = ndimage.affine_transform(layout, np.diag([view[0], view[0], 1]), [*offset, 0], order=1, mode="nearest")
-    np.testing.assert_allclose(values(letterbox.moved(ops.array(layout), ops.array(view))), expected, atol=1e-5)
-
-
-def squares(shift, seed):
-    """Two classes that differ only in whether the red square is left of the blue one."""
-    images = np.random.default_rng(seed).integers(100, 140, (24, 32, 32, 3), "uint8")
-    images[::2, 12:20, 12:16] = images[1::2, 12:20, 16:20] = 255, 0, 0
-    images[1::2, 12:20, 12:16] = images[::2, 12:20, 16:20] = 0, 0, 255
-    return np.roll(images, shift, axis=2), np.arange(24) % 2
-
-
-@pytest.mark.parametrize("options", [{}, {"kernels_per_class": 12}])
-@pytest.mark.traced
-def test_the_search_finds_an_object_that_is_off_centre(options):
-    # Each cell sees its own pixels only, so that nothing but position tells the classes apart.
-    cells = [
-        keras.Input((32, 32, 3)),
-        keras.layers.Rescaling(1 / 127.5, -1),
-        keras.layers.AveragePooling2D(4, name="a"),
-    ]
-    model = make_model(backbone=keras.Sequential(cells), class_names=["a", "b"], feature_layers="a", **options)
-    model.adapt(*squares(0, seed=0), verbose=0)
-    images, labels = squares(4, seed=1)
-    plain, searched = model.explain(images), model.explain(images, search=True)
-    assert np.mean(plain.labels == labels) < 0.7 and (searched.labels == labels).all()
-    assert (searched.evidence.sum(axis=(1, 2)) > plain.evidence.sum(axis=(1, 2))).all()
 
 
 def test_the_map_finds_an_occluder_and_leaves_a_clean_image(adapted_model):

@@ -1,11 +1,10 @@
-"""Occluders that are objects of a known class, and training images that are occluded themselves."""
+"""Occluders that are objects of a known class, and objects that look like occluders."""
 
 import numpy as np
 import pytest
 from conftest import draw_stripes, make_model
 from sklearn.metrics import roc_auc_score
 
-from keras_compnet.initialization import screening
 from keras_compnet.synthetic.neighbours import neighbour
 
 
@@ -51,14 +50,6 @@ def test_a_neighbour_hides_what_is_asked_and_leaves_the_top(cover):
     rng = np.random.default_rng(0)
     masks = np.stack([neighbour(np.zeros((40, 60, 3), "uint8"), cover, rng)[0] for _ in range(40)])
     assert np.median(abs(masks.mean(axis=(1, 2)) - cover)) < 0.05 and masks[:, :8].mean() < masks[:, -8:].mean()
-
-
-def test_occluders_in_the_training_images_are_not_learnt_as_parts(monkeypatch):
-    (images, labels), test = draw_stripes(96), draw_stripes(30, seed=1)[0]
-    images[:36, :18] = test[:, :18] = 255
-    screened = adapted((images, labels)).explain(test).occlusion[:, :14].mean()
-    monkeypatch.setattr(screening, "fit_screen", lambda *_: None)
-    assert screened > 0.97 and adapted((images, labels)).explain(test).occlusion[:, :14].mean() < 0.9
 
 
 def test_a_class_that_looks_like_an_occluder_is_still_learnt():
