@@ -123,7 +123,8 @@ class OcclusionMonitor(keras.callbacks.Callback):
             tf.summary.image("use/chart", _render(_use_chart(kernel_use, mixture_use, self.model.class_names)))
             tf.summary.image("overlays", _render(overlays))
         writer.close()
-        _write_projector(run, self.model, kernel_use)
+        if self.model.head.has_directions:
+            _write_projector(run, self.model, kernel_use)
 
 
 def _use(model: CompNet, found: Explanation) -> tuple[np.ndarray, np.ndarray]:

@@ -34,6 +34,7 @@ _SPACE: dict[str, list] = {
     "mixture_weight": [None, 0.0, 1.0],
     "learning_rate": [None, 3e-5, 3e-4],
 }
+_SET_BY_LAYERS = {"kernel_layer": ["num_kernels", "concentration"], "mixture_layer": ["num_mixtures"]}
 
 
 class CompNetHyperModel(keras_tuner.HyperModel):
@@ -67,7 +68,8 @@ class CompNetHyperModel(keras_tuner.HyperModel):
     ) -> None:
         super().__init__()
         chosen = {name: _checked_values(name, values, fixed) for name, values in (space or {}).items()}
-        self.space = {name: list(values) for name, values in _SPACE.items() if name not in fixed} | chosen
+        settled = {*fixed, *(name for layer, names in _SET_BY_LAYERS.items() if fixed.get(layer) for name in names)}
+        self.space = {name: list(values) for name, values in _SPACE.items() if name not in settled} | chosen
         self.cache = as_cache(True if cache is None else cache)
         self._backbone = load_backbone(backbone, fixed.get("input_shape"), fixed.get("weights", "imagenet"))
         # A preset publishes its scaling; the loaded model, which each trial copies, does not know it.

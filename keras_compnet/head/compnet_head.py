@@ -1,3 +1,4 @@
+import dataclasses
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -17,6 +18,7 @@ from keras_compnet.head.settings import HOOKS, HeadSettings
 from keras_compnet.head.whitening import Whitening
 from keras_compnet.layers.base import Float32Layer, LayerList
 from keras_compnet.layers.occlusion_reasoning import OcclusionReasoning
+from keras_compnet.layers.own_layers import OWN_LAYERS
 from keras_compnet.layers.part_model import Likelihoods, PartModel
 from keras_compnet.saving import migrations
 from keras_compnet.structures import letterbox
@@ -50,6 +52,18 @@ def _mean_distance(closest: Tensor, hidden: Tensor) -> Tensor:
     return math.weighted_mean(1 - closest, seen)
 
 
+def _part_model(settings: HeadSettings, num_classes: int, level: int) -> PartModel:
+    names = "trainable_concentration", "kernels_per_class", "simplex_gradient", *HOOKS, *OWN_LAYERS
+    options = {name: getattr(settings, name) for name in names}
+    if settings.kernel_layer is None:
+        # It is seeded, because the processes of a distributed run must create equal weights.
+        options["kernel_initializer"] = keras.initializers.RandomNormal(seed=resolved_seed(None) + level)
+    if settings.kernel_layer is None or settings.concentration:
+        options["concentration"] = settings.concentration or 20.0
+    sizes = settings.num_kernels or 0, settings.num_mixtures, settings.num_occluders
+    return PartModel(num_classes, *sizes, name=f"parts_{level}", **options)
+
+
 @keras.saving.register_keras_serializable(package="keras_compnet")
 class CompNetHead(Float32Layer):
     """Everything in a `CompNet` after the backbone. It is at its best after `initialization.adapt_layers`.
@@ -65,7 +79,8 @@ class CompNetHead(Float32Layer):
         return_maps: Return a dict of `probabilities`; `occlusion`, the calibrated map on the finest grid;
             `unknown_score`, `(B,)`; and `mixtures` and `visible_likelihood`, as from `OcclusionReasoning`.
         **kwargs: The settings in docs/settings.md, with the default recipe's defaults but for `colour`. They include
-            the layers' regularizers and constraints, such as `kernel_regularizer`, which apply to every grid.
+            the layers' regularizers and constraints, such as `kernel_regularizer`, which apply to every grid; and
+            `kernel_layer`, `mixture_layer` and `occluder_layer`, which are cloned for each.
 
     >>> CompNetHead(4, num_kernels=8)([keras.ops.ones((2, 6, 6, 8)), keras.ops.ones((2, 3, 3, 16))]).shape == (2, 4)
     True
@@ -95,28 +110,18 @@ class CompNetHead(Float32Layer):
                 whitenings.append(Whitening(min(shape[-1], settings.whitened_channels), name=f"whitening_{level}"))
                 whitenings[-1].build(shape)
                 shape = whitenings[-1].compute_output_shape(shape)
-            part = PartModel(
-                self.num_classes,
-                settings.num_kernels or 0,
-                settings.num_mixtures,
-                settings.num_occluders,
-                concentration=settings.concentration or 20.0,
-                trainable_concentration=settings.trainable_concentration,
-                kernels_per_class=settings.kernels_per_class,
-                simplex_gradient=settings.simplex_gradient,
-                # Seeded, because the processes of a distributed run must create equal weights.
-                kernel_initializer=keras.initializers.RandomNormal(seed=resolved_seed(None) + level),
-                name=f"parts_{level}",
-                **{name: getattr(settings, name) for name in HOOKS},
-            )
+            part = _part_model(settings, self.num_classes, level)
             part.build(shape)
             parts.append(part)
             prepared.append(shape)
+        if any(part.stock.sizes != parts[0].stock.sizes for part in parts):
+            raise ValueError("Your layers must give as many kernels, mixtures and occluders on every feature layer.")
+        self.settings = dataclasses.replace(settings, **parts[0].stock.sizes)
         self.whitenings, self.parts = LayerList("whitening", whitenings), LayerList("part_model", parts)
         self.reasoning = OcclusionReasoning(
             prior=settings.prior or 0.5, occluder_choice=settings.occluder_choice, name="reasoning"
         )
-        self.reasoning.build([x.compute_output_shape(self.shapes[0]) for x in (parts[0].mixtures, parts[0].occluders)])
+        self.reasoning.build(parts[0].output_shapes())
         self.occlusion_map = OcclusionMap(len(shapes), self.grid, name="occlusion_map")
         self.presence = Presence(self.num_classes, self.grid, self.occlusion_map.feature_count, name="presence")
         self.discriminant: Any = None
@@ -132,6 +137,10 @@ class CompNetHead(Float32Layer):
         self.held_out_images = self.add_state("held_out_images", (2,), migrations.UNKNOWN)  # behind each accuracy
         self.image_hashes = self.add_state("image_hashes", (sketch.SIZE,), migrations.UNKNOWN)  # of those it has learnt
 
+    @property
+    def has_directions(self) -> bool:
+        return all(part.stock.kernels for part in self.parts)
+
     def prepare(self, features: Sequence[Tensor]) -> tuple[list[Tensor], list[Tensor]]:
         """The vectors that the kernels see, and the norms of the raw features, for each layer."""
         features = [ops.cast(level, "float32") for level in features]
@@ -140,10 +149,10 @@ class CompNetHead(Float32Layer):
             features = [whitening(level) for whitening, level in zip(self.whitenings, features, strict=True)]
         return list(features), norms
 
-    def likelihoods(self, vectors: Sequence[Tensor], via_cosines: bool = False) -> list[Likelihoods]:
+    def likelihoods(self, vectors: Sequence[Tensor]) -> list[Likelihoods]:
         """Relative to the uniform density, which removes a constant in the hundreds from scores and losses."""
         return [
-            part.likelihoods(level, math.log_sphere_area(part.kernels.dimension), via_cosines)
+            part.likelihoods(level, math.log_sphere_area(part.stock.features[-1]))
             for part, level in zip(self.parts, vectors, strict=True)
         ]
 
@@ -215,7 +224,7 @@ class CompNetHead(Float32Layer):
         if extents is not None:
             inputs = [letterbox.align(level, extents) for level in inputs]
         vectors, norms = self.prepare(inputs[: len(self.shapes)])
-        levels, hidden = self.likelihoods(vectors, explain), self.cells(hidden, extents)
+        levels, hidden = self.likelihoods(vectors), self.cells(hidden, extents)
         groups = self.combine(levels, norms)
         result = self.reason(groups, hidden, None if self.discriminant else judged, revive)
         scores, pooled = result["scores"], None
@@ -224,9 +233,10 @@ class CompNetHead(Float32Layer):
             pooled = self.pooled(vectors, norms, inputs[-1] if self.settings.colour else None, covered)
             scores = self.discriminant.scores(pooled, scores)
         outputs = {"logits": self.temperature * scores, "visible_likelihood": result["visible_likelihood"]}
-        outputs["closest"] = [level.closest for level in levels]
+        outputs["levels"] = levels
         if not explain:
-            distance = sum(_mean_distance(level.closest, hidden) for level in levels)
+            # Kernels without directions have no cosines to raise.
+            distance = sum(_mean_distance(level.closest, hidden) for level in levels) * float(self.has_directions)
             return outputs | {"kernel_distance": distance, "groups": groups}
         evidence = result["evidence"]
         if pooled is not None:
@@ -241,7 +251,7 @@ class CompNetHead(Float32Layer):
             "mixtures": result["mixtures"],
             "evidence": evidence,
             "unknown_score": self.novelty(mismatch, ops.mean(maps["surfaces"], axis=(1, 2))),
-            "parts": self.parts[0].closest_kernels(vectors[0]),
+            "parts": math.index_of_maximum(levels[0].similarities),
             "part_similarity": levels[0].closest,
         }
 
@@ -258,8 +268,8 @@ class CompNetHead(Float32Layer):
         return maps | {"occlusion": objects + gate * (surfaces - objects)}
 
     def regularize(self, details: dict[str, Tensor]) -> None:
-        for part, closest in zip(self.parts, details["closest"], strict=True):
-            part.kernels.regularize(closest)
+        for part, level in zip(self.parts, details["levels"], strict=True):
+            part.regularize(level)
 
     def call(self, inputs: Tensor, hidden: Tensor = None, images: Tensor = None) -> Tensor:
         inputs = self.with_colours(keras.tree.flatten(inputs), images)

@@ -36,6 +36,9 @@ class Novelty(Float32Layer):
 
         Both are averaged over the cells that hold its evidence. That cancels much of each cell's noise.
         """
+        if not (part.stock.kernels and part.stock.mixtures):
+            # Other layers do not say which features they expect, so the score goes by the lack of evidence.
+            return 1 / (1 + ops.sum(result["evidence"], axis=(1, 2)))
         height, width = part.mixtures.grid
         evidence = math.resize(result["evidence"], (height, width), math.area_matrix)
         weights = ops.reshape(evidence, (-1, height * width))

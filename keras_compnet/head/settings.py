@@ -7,6 +7,8 @@ import keras
 
 from keras_compnet._core import checks
 from keras_compnet._core.types import Hook
+from keras_compnet.layers.own_layers import OWN_LAYERS, cloned
+from keras_compnet.layers.vmf_kernel import PAPER_CONCENTRATION
 
 # Above this many classes, coefficients are sparse unless the user sizes them.
 _DENSE_CLASSES = 64
@@ -54,6 +56,9 @@ class HeadSettings:
     similarity_regularizer: Hook = None
     coefficient_regularizer: Hook = None
     coefficient_constraint: Hook = None
+    kernel_layer: keras.Layer | None = None
+    mixture_layer: keras.Layer | None = None
+    occluder_layer: keras.Layer | None = None
 
     def __post_init__(self) -> None:
         # Plain numbers replace the given ones, so that NumPy scalars from a search do not reach a saved config.
@@ -70,6 +75,13 @@ class HeadSettings:
         checks.one_of("occluder_choice", self.occluder_choice, ["position", "image"])
         for name in HOOKS:
             values[name] = (keras.constraints if name.endswith("constraint") else keras.regularizers).get(values[name])
+        values |= {name: cloned(name, values[name]) for name in self.own_layers}
+        if getattr(self.kernel_layer, "initial_concentration", PAPER_CONCENTRATION) != PAPER_CONCENTRATION:
+            values["concentration"] = values["kernel_layer"].initial_concentration
+
+    @property
+    def own_layers(self) -> list[str]:
+        return [name for name in OWN_LAYERS if getattr(self, name) is not None]
 
     @classmethod
     def names(cls) -> list[str]:
@@ -84,8 +96,29 @@ class HeadSettings:
     def sized(self, num_classes: int) -> Self:
         if self.num_kernels is not None:
             return self
+        is_sparse = num_classes > _DENSE_CLASSES and self.mixture_layer is None
         return dataclasses.replace(
             self,
             num_kernels=max(512, min(24 * num_classes, 1024), 4 * num_classes + 64),
-            kernels_per_class=self.kernels_per_class or (16 if num_classes > _DENSE_CLASSES else None),
+            kernels_per_class=self.kernels_per_class or (16 if is_sparse else None),
         )
+
+
+PAPER = HeadSettings(
+    num_kernels=512,
+    num_mixtures=4,
+    num_occluders=7,
+    concentration=PAPER_CONCENTRATION,
+    prior=0.6,
+    temperature=2.0,
+    smoothing=1.0,
+    joint_layers=False,
+    occluder_edges=True,
+    simplex_gradient=True,
+    whiten=False,
+    class_kernels=False,
+    weight_by_norm=False,
+    calibrate_map=False,
+    discriminant=False,
+    learn_presence=False,
+)

@@ -1,10 +1,12 @@
 from typing import Any
 
-from keras import ops
-
-from keras_compnet._core.math import unit
+from keras_compnet._core.math import product, unit
 from keras_compnet._core.types import Shape, Tensor
 from keras_compnet.layers.base import Float32Layer
+
+
+def whitened(features: Tensor, centre: Tensor, projection: Tensor) -> Tensor:
+    return product(unit(features) - centre, projection)
 
 
 class Whitening(Float32Layer):
@@ -21,7 +23,7 @@ class Whitening(Float32Layer):
         self.projection = self.add_state("projection", (input_shape[-1], self.units), "identity")
 
     def call(self, inputs: Tensor) -> Tensor:
-        return ops.matmul(unit(inputs) - self.centre, self.projection)
+        return whitened(inputs, self.centre, self.projection)
 
     def compute_output_shape(self, input_shape: Shape) -> Shape:
         return (*input_shape[:-1], self.units)

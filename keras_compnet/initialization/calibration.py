@@ -192,7 +192,7 @@ def calibrate_added(
 ) -> Calibration:
     """That of `old`, fitted again on the new classes alone, with the old ones as their rivals."""
     settings, kept, known = form.head.settings, old.calibration, len(old.images_per_class)
-    counts = Counts.of(levels, rows.by_class(rows.held), rows.occluders, settings, rng, old.parts)
+    counts = Counts.of(levels, rows.by_class(rows.held), rows.occluders, settings, form.assignment, rng, old.parts)
     both = HeadFit(
         parts=[one.on_host() for one in counts.parts(float(kept.smoothing))], expectation=counts.expectation()
     )
@@ -228,7 +228,7 @@ def calibrate(
         # The trial has other kernels than the head, so they share the mean concentration.
         scales = [[float(np.mean(one)) for one in kept.calibration.log_concentrations]]
         smoothings = [float(kept.calibration.smoothing)]
-    counts = Counts.of(levels, rows.by_class(rows.held), rows.occluders, settings, rng)
+    counts = Counts.of(levels, rows.by_class(rows.held), rows.occluders, settings, form.assignment, rng)
     held = _held_out(levels, rows)
     if form.head.num_classes > 1:
         choice, parts = _choose(form, counts.parts, held.without_upright(), scales, smoothings, priors)

@@ -13,7 +13,13 @@ from keras_compnet._core.types import Tensor
 from keras_compnet.head.settings import HeadSettings
 from keras_compnet.initialization.features import Level
 from keras_compnet.initialization.mixtures import ClassFit, add_images, coefficients, fit_class
-from keras_compnet.initialization.parts import fit_added_kernels, fit_class_kernels, fit_kernels, fit_occluders
+from keras_compnet.initialization.parts import (
+    Assignment,
+    fit_added_kernels,
+    fit_class_kernels,
+    fit_kernels,
+    fit_occluders,
+)
 from keras_compnet.initialization.result import Expectation, Parts
 
 # A position that gives this share of the best one's evidence surely holds the object.
@@ -42,6 +48,7 @@ class Counts:
     classes: list[ClassFit]
     occluders: list[np.ndarray]
     settings: HeadSettings
+    assignment: Assignment
 
     @classmethod
     def of(
@@ -50,6 +57,7 @@ class Counts:
         classes: Sequence[np.ndarray],
         occluders: np.ndarray,
         settings: HeadSettings,
+        assignment: Assignment,
         rng: np.random.Generator,
         known: Sequence[Parts] = (),
     ) -> "Counts":
@@ -67,13 +75,16 @@ class Counts:
         else:
             found = [fit_kernels(level, np.concatenate(classes), count, by_norm, rng) for level in levels]
         kernels = list(map(ops.convert_to_tensor, found))
-        fits = [fit_class(levels, rows, kernels, settings, rng) for rows in classes]
-        return cls(kernels, fits, fit_occluders(levels, occluders, kernels, settings, rng), settings)
+        fits = [fit_class(levels, rows, kernels, settings, assignment, rng) for rows in classes]
+        betas = fit_occluders(levels, occluders, kernels, settings.num_occluders, assignment, rng)
+        return cls(kernels, fits, betas, settings, assignment)
 
     def add(self, levels: Sequence[Level], labels: np.ndarray) -> None:
         for label in np.unique(labels):
             rows = np.flatnonzero(labels == label)
-            self.classes[label] = add_images(self.classes[label], levels, rows, self.kernels, self.settings)
+            self.classes[label] = add_images(
+                self.classes[label], levels, rows, self.kernels, self.settings, self.assignment
+            )
 
     def parts(self, smoothing: float) -> list[Parts]:
         """On the device."""

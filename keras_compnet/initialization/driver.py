@@ -25,7 +25,7 @@ from keras_compnet.initialization.features import (
     from_arrays,
     joined,
 )
-from keras_compnet.initialization.parts import fit_occluders
+from keras_compnet.initialization.parts import Assignment, fit_occluders
 from keras_compnet.initialization.result import Analysis, Expectation, HeadFit
 from keras_compnet.initialization.sampling import TrainingData
 from keras_compnet.initialization.trial import Form
@@ -127,7 +127,11 @@ def _add(levels: Sequence[Level], labels: np.ndarray, counts: Counts | None, mom
 
 @occlusion_suspended()
 def fit_head(
-    data: TrainingData, settings: HeadSettings, head: CompNetHead | None = None, given: HeadFit | None = None
+    data: TrainingData,
+    settings: HeadSettings,
+    assignment: Assignment,
+    head: CompNetHead | None = None,
+    given: HeadFit | None = None,
 ) -> HeadFit:
     """Each image passes the backbone once, and memory does not grow beyond the sample.
 
@@ -147,7 +151,7 @@ def fit_head(
         elif head is not None and calibrates:
             given = HeadFit(whitenings, calibrate(Form(head), levels, rows, rng))
         given = given or HeadFit(whitenings, as_set(settings, len(levels)))
-        counts = Counts.of(levels, rows.by_class(), rows.occluders, settings, rng, given.parts)
+        counts = Counts.of(levels, rows.by_class(), rows.occluders, settings, assignment, rng, given.parts)
         moments = _moments(stock, levels, settings, given.analysis or counts.expectation())
         del levels
         for group in stock.the_rest(whitenings, bar):
@@ -164,7 +168,7 @@ def fit_head(
 
 
 def adapt_head(data: TrainingData, head: CompNetHead, given: HeadFit | None = None) -> HeadFit:
-    return fit_head(data, head.settings, head, given)
+    return fit_head(data, head.settings, Assignment.of(head), head, given)
 
 
 @occlusion_suspended()
@@ -188,8 +192,9 @@ def update_head(data: TrainingData, head: CompNetHead, added: np.ndarray | None 
             updating.moved_kernels(level, sample, old, known, added.sum(), by_norm, rng)
             for level, old in zip(levels, given.parts, strict=True)
         ]
-        occluders = fit_occluders(levels, rows.occluders, kernels, settings, rng)
-        counts = Counts(kernels, updating.as_counts(given.parts, known), occluders, settings)
+        assignment = Assignment.of(head)
+        occluders = fit_occluders(levels, rows.occluders, kernels, settings.num_occluders, assignment, rng)
+        counts = Counts(kernels, updating.as_counts(given.parts, known), occluders, settings, assignment)
         counts.add(levels, rows.labels)
         moments = _moments(stock, levels, settings, given.analysis)
         del levels
@@ -213,7 +218,9 @@ def recalibrate_head(data: TrainingData, head: CompNetHead) -> HeadFit:
         levels, _ = stock.levels(given.whitenings, 0, rng, bar)
         found = calibrate(Form(head), levels, stock.rows, rng, given)
         kernels = [one.directions for one in given.parts]
-        betas = fit_occluders(levels, stock.rows.occluders, kernels, head.settings, rng)
+        betas = fit_occluders(
+            levels, stock.rows.occluders, kernels, head.settings.num_occluders, Assignment.of(head), rng
+        )
         moments = _moments(stock, levels, head.settings, given.expectation)
         del levels
         for group in stock.the_rest(given.whitenings, bar) if moments else []:

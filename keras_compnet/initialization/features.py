@@ -12,6 +12,7 @@ from keras_compnet._backend.devices import to_numpy
 from keras_compnet._core import checks, math
 from keras_compnet._core.types import Tensor
 from keras_compnet.head.colour_histogram import sampled
+from keras_compnet.head.whitening import whitened
 from keras_compnet.initialization.clustering import draw
 from keras_compnet.structures.batches import Batch
 
@@ -27,7 +28,7 @@ _WIDEST_ON_DEVICE = 512
 class Level:
     """One feature layer of several images."""
 
-    vectors: Tensor  # (N, H, W, D); as the backbone gave them in a batch, and unit length once batches are `joined`
+    vectors: Tensor  # (N, H, W, D); as the backbone gave them in a batch, and as the kernels take them once `joined`
     hidden: np.ndarray  # (N, H, W), the share of each cell known to be occluded
     weight: np.ndarray  # (N,), how many images each counts for
     norms: np.ndarray = None  # type: ignore[assignment]  # (N, H, W), before scaling
@@ -107,14 +108,7 @@ def from_arrays(arrays: Sequence[np.ndarray], batch_size: int) -> list[list[Leve
 
 @compiled("grids")
 def _whitened(grids: Tensor, whitening: Sequence[Tensor]) -> tuple[Tensor, Tensor]:
-    norms = math.lengths(grids)
-    if not whitening:
-        return grids * (1 / norms), norms[..., 0]
-    centre, projection = whitening
-    # Centring after the projection spares a pass over the wider vectors.
-    projected = ops.matmul(ops.reshape(grids, (-1, grids.shape[-1])), projection)
-    centred = projected - ops.reshape(norms, (-1, 1)) * ops.matmul(centre[None], projection)
-    return ops.reshape(math.unit(centred), (-1, *grids.shape[1:3], projection.shape[1])), norms[..., 0]
+    return whitened(grids, *whitening) if whitening else grids, math.lengths(grids)[..., 0]
 
 
 def joined(batches: list[list[Level]], whitenings: Sequence[Whitening]) -> list[Level]:

@@ -12,7 +12,7 @@ from keras_compnet._core.types import Tensor
 from keras_compnet.head.settings import HeadSettings
 from keras_compnet.initialization.clustering import Starts, memberships
 from keras_compnet.initialization.features import Level, take
-from keras_compnet.initialization.parts import UNIFORM_SHARE, assignment_concentration, responsibilities
+from keras_compnet.initialization.parts import UNIFORM_SHARE, Assignment
 
 _ROUNDS, _LAYOUT_SIDE = 3, 3
 # At smoothing 1: the blur as a share of the grid, and the share of the class's position-free average.
@@ -67,9 +67,9 @@ class _Images(NamedTuple):
         weights = [level.weights(padded, by_norm) * present[:, None, None] for level in levels]
         return cls([take(level.vectors, padded) for level in levels], weights, present)
 
-    def evidence(self, kernels: Sequence[Tensor], concentration: float) -> list[Tensor]:
-        parts = zip(self.vectors, kernels, self.weights, strict=True)
-        return [responsibilities(x, centres, concentration) * weights[..., None] for x, centres, weights in parts]
+    def evidence(self, kernels: Sequence[Tensor], assignment: Assignment) -> list[Tensor]:
+        parts = enumerate(zip(self.vectors, kernels, self.weights, strict=True))
+        return [assignment.responsibilities(at, x, centres) * weights[..., None] for at, (x, centres, weights) in parts]
 
 
 def _within(supports: Sequence[Tensor], evidence: list[Tensor]) -> list[Tensor]:
@@ -96,9 +96,9 @@ def _count(evidence: Sequence[Tensor], members: Tensor) -> list[Tensor]:
 
 @compiled("images")
 def _fit(
-    images: _Images, kernels: Sequence[Tensor], concentration: float, starts: Starts, support_size: int
+    images: _Images, kernels: Sequence[Tensor], assignment: Assignment, starts: Starts, support_size: int
 ) -> ClassFit:
-    evidence = images.evidence(kernels, concentration)
+    evidence = images.evidence(kernels, assignment)
     totals = [ops.sum(level, axis=(0, 1, 2)) for level in evidence if support_size]
     supports = [ops.sort(ops.top_k(total, support_size)[1]) for total in totals]
     evidence = _within(supports, evidence)
@@ -115,8 +115,8 @@ def _fit(
 
 
 @compiled("images")
-def _add(fit: ClassFit, images: _Images, kernels: Sequence[Tensor], concentration: float) -> ClassFit:
-    evidence = _within(fit.supports, images.evidence(kernels, concentration))
+def _add(fit: ClassFit, images: _Images, kernels: Sequence[Tensor], assignment: Assignment) -> ClassFit:
+    evidence = _within(fit.supports, images.evidence(kernels, assignment))
     extras = _count(evidence, _viewpoints(evidence, fit.counts))
     return ClassFit([total + extra for total, extra in zip(fit.counts, extras, strict=True)], fit.supports)
 
@@ -126,16 +126,22 @@ def fit_class(
     rows: np.ndarray,
     kernels: Sequence[Tensor],
     settings: HeadSettings,
+    assignment: Assignment,
     rng: np.random.Generator,
 ) -> ClassFit:
     support_size = min(settings.kernels_per_class or 0, kernels[0].shape[0])
     depth = np.minimum(levels[0].norms.shape[1:], _LAYOUT_SIDE).prod() * (support_size or kernels[0].shape[0])
     starts = Starts.among(len(rows), settings.num_mixtures, depth, rng)
     images = _Images.of(levels, rows, settings.weight_by_norm)
-    return _fit(images, kernels, assignment_concentration(settings), starts, support_size)
+    return _fit(images, kernels, assignment, starts, support_size)
 
 
 def add_images(
-    fit: ClassFit, levels: Sequence[Level], rows: np.ndarray, kernels: Sequence[Tensor], settings: HeadSettings
+    fit: ClassFit,
+    levels: Sequence[Level],
+    rows: np.ndarray,
+    kernels: Sequence[Tensor],
+    settings: HeadSettings,
+    assignment: Assignment,
 ) -> ClassFit:
-    return _add(fit, _Images.of(levels, rows, settings.weight_by_norm), kernels, assignment_concentration(settings))
+    return _add(fit, _Images.of(levels, rows, settings.weight_by_norm), kernels, assignment)

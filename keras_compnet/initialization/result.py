@@ -10,7 +10,7 @@ from keras_compnet._inputs import sketch
 from keras_compnet.head.compnet_head import CompNetHead
 from keras_compnet.head.novelty import NO_THRESHOLD
 from keras_compnet.head.presence import CERTAIN
-from keras_compnet.layers import CompositionalMixture, OccluderModel, VMFKernel
+from keras_compnet.layers.own_layers import Stock
 from keras_compnet.saving.migrations import UNKNOWN
 
 NOT_MEASURED = np.full(2, UNKNOWN)
@@ -24,12 +24,29 @@ class Parts(NamedTuple):
     supports: np.ndarray | None  # the kernels of each class, if α is sparse
     occluders: np.ndarray  # β, (N, K)
 
-    def assign(self, kernels: VMFKernel, mixtures: CompositionalMixture, occluders: OccluderModel) -> None:
-        kernels.directions.assign(self.directions.T)
-        mixtures.set_coefficients(self.mixtures)
-        occluders.set_coefficients(self.occluders)
-        if self.supports is not None:
-            mixtures.support.assign(self.supports.astype("float32"))
+    @classmethod
+    def of(cls, stock: Stock) -> "Parts":
+        """Neutral values stand in for the weights that the user's layers do not have."""
+        (*grid, depth), count = stock.features, stock.num_kernels
+        directions = to_numpy(stock.kernels.directions).T if stock.kernels else np.zeros((count, depth), "float32")
+        alpha, beta = (
+            to_numpy(layer.coefficients) if layer else np.full((*shape, count), 1 / count, "float32")
+            for layer, shape in (
+                (stock.mixtures, (*grid, stock.num_classes, stock.num_mixtures)),
+                (stock.occluders, (stock.num_occluders,)),
+            )
+        )
+        return cls(directions, alpha, to_numpy(stock.weights().get("supports")), beta)
+
+    def assign(self, stock: Stock) -> None:
+        if stock.kernels:
+            stock.kernels.directions.assign(self.directions.T)
+        if stock.mixtures:
+            stock.mixtures.set_coefficients(self.mixtures)
+            if self.supports is not None:
+                stock.mixtures.support.assign(self.supports.astype("float32"))
+        if stock.occluders:
+            stock.occluders.set_coefficients(self.occluders)
 
     def on_host(self) -> "Parts":
         return Parts(*map(to_numpy, self))
@@ -66,8 +83,8 @@ class Calibration(NamedTuple):
 
     def assign(self, head: CompNetHead) -> None:
         for part, known in zip(head.parts, map(np.atleast_1d, self.log_concentrations), strict=True):
-            weight = part.kernels.log_concentration
-            weight.assign(np.pad(known, (0, weight.shape[0] - len(known)), "mean"))
+            if (weight := part.stock.weights().get("scale")) is not None:
+                weight.assign(np.pad(known, (0, weight.shape[0] - len(known)), "mean"))
         for weight, value in zip(_calibrated_weights(head), self[1:-1], strict=True):
             weight.assign(np.full(weight.shape, value, "float32"))
         if head.discriminant:
@@ -115,12 +132,8 @@ class HeadFit(NamedTuple):
     @classmethod
     def of(cls, head: CompNetHead) -> "HeadFit":
         """What `head` holds now, for a head with other classes or images: the accuracy would not be that one's."""
-        parts = []
-        for part in head.parts:
-            supports = to_numpy(part.mixtures.support) if part.mixtures.kernels_per_class else None
-            alpha, beta = to_numpy(part.mixtures.coefficients), to_numpy(part.occluders.coefficients)
-            parts.append(Parts(to_numpy(part.kernels.directions).T, alpha, supports, beta))
-        concentrations = [to_numpy(part.kernels.log_concentration) for part in head.parts]
+        parts = [Parts.of(part.stock) for part in head.parts]
+        concentrations = [to_numpy(part.stock.weights().get("scale", np.zeros(1))) for part in head.parts]
         calibration = Calibration(concentrations, *map(to_numpy, _calibrated_weights(head)[:-2]))
         whitenings = [(to_numpy(layer.centre), to_numpy(layer.projection)) for layer in head.whitenings]
         expectation = Expectation(to_numpy(head.presence.probabilities), to_numpy(head.presence.expected_evidence))
@@ -157,12 +170,12 @@ class HeadFit(NamedTuple):
         return both
 
     def assign(self, head: CompNetHead) -> None:
-        """Sets every weight of `head`."""
+        """Sets every weight of `head`, but for those that only the user's layers have."""
         for layer, (centre, projection) in zip(head.whitenings, self.whitenings, strict=True):
             layer.centre.assign(centre)
             layer.projection.assign(projection)
         for layer, found in zip(head.parts, self.parts, strict=True):
-            found.assign(layer.kernels, layer.mixtures, layer.occluders)
+            found.assign(layer.stock)
         self.calibration.assign(head)
         for weight, value in zip(
             (head.presence.probabilities, head.presence.expected_evidence), self.expectation or (), strict=True

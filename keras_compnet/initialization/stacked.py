@@ -1,5 +1,6 @@
 """`adapt` for layers that the user stacked by hand."""
 
+import dataclasses
 from collections.abc import Callable, Iterator, Mapping, Sequence
 
 import keras
@@ -12,32 +13,53 @@ from keras_compnet._core.types import DataSource, Labels, Tensor, Verbosity
 from keras_compnet._inputs import reading
 from keras_compnet._inputs.labels import decoded
 from keras_compnet.head.compnet_head import CompNetHead
-from keras_compnet.head.settings import HeadSettings
-from keras_compnet.initialization.driver import fit_head
+from keras_compnet.head.settings import PAPER
+from keras_compnet.initialization.driver import adapt_head, fit_head
+from keras_compnet.initialization.parts import Assignment
 from keras_compnet.initialization.result import HeadFit
 from keras_compnet.initialization.sampling import TrainingData
-from keras_compnet.layers import CompositionalMixture, OccluderModel, VMFKernel
+from keras_compnet.layers import CompositionalMixture, OccluderModel, OcclusionReasoning, VMFKernel
+from keras_compnet.layers.own_layers import Stock
+from keras_compnet.layers.part_model import PartModel
 from keras_compnet.structures.batches import Batch
 
 
+def _leaves(layer: keras.Layer | Sequence[keras.Layer]) -> list[keras.Layer]:
+    if isinstance(layer, list | tuple | keras.Model):
+        return [found for child in getattr(layer, "layers", layer) for found in _leaves(child)]
+    return [layer]
+
+
+def _by_connections(layers: Sequence[keras.Layer]) -> list[list[keras.Layer]]:
+    """In a Functional model, the layers whose outputs an `OcclusionReasoning` takes, and the one that feeds them."""
+    makers = {id(output): layer for layer in layers if (output := getattr(layer, "output", None)) is not None}
+
+    def before(layer: keras.Layer) -> list[keras.Layer]:
+        return [makers[id(one)] for one in keras.tree.flatten(getattr(layer, "input", None)) if id(one) in makers]
+
+    rivals = [before(layer)[:2] for layer in layers if isinstance(layer, OcclusionReasoning)]
+    return [[*before(pair[0]), *pair] for pair in rivals if len(pair) == 2 and before(pair[0]) == before(pair[1])]
+
+
 def _find_layers(layers: keras.Layer | Sequence[keras.Layer]) -> list[keras.Layer]:
-    """A `CompNetHead`, or kernels, mixtures and occluders."""
-
-    def walk(layer: keras.Layer) -> list[keras.Layer]:
-        if isinstance(layer, list | tuple | keras.Model):
-            return [found for child in getattr(layer, "layers", layer) for found in walk(child)]
-        return [layer.kernels, layer.mixtures, layer.occluders] if hasattr(layer, "occluders") else [layer]
-
-    everything, kinds = walk(layers), (CompNetHead, VMFKernel, CompositionalMixture, OccluderModel)
-    groups = [[layer for layer in everything if isinstance(layer, kind)] for kind in kinds]
-    found = [layer for group in groups for layer in group]
-    if list(map(len, groups)) not in ([1, 0, 0, 0], [0, 1, 1, 1]) or not all(layer.built for layer in found):
+    """A `CompNetHead`; or the kernels, the mixtures and the occluders."""
+    leaves, kinds = _leaves(layers), (VMFKernel, CompositionalMixture, OccluderModel)
+    heads = [[one] for one in leaves if isinstance(one, CompNetHead)]
+    heads += [[one.kernels, one.mixtures, one.occluders] for one in leaves if isinstance(one, PartModel)]
+    ours = [[one for one in leaves if isinstance(one, kind)] for kind in kinds]
+    if any(ours) and all(len(group) == 1 for group in ours):
+        heads.append([group[0] for group in ours])
+    elif isinstance(layers, list | tuple) and len(leaves) == 3 and not heads:
+        heads.append(leaves)
+    else:
+        heads += _by_connections(leaves) or [[]] * any(ours)
+    if len(heads) != 1 or len(heads[0]) not in (1, 3) or not all(layer.built for layer in heads[0]):
         raise ValueError(
-            "`layers` must hold one built CompNetHead or CompositionalHead, or one built VMFKernel, "
-            "CompositionalMixture and OccluderModel. Call the model once first, and adapt one head at a time. "
-            f"Received: layers={layers}"
+            "`layers` must hold one built CompNetHead or CompositionalHead, or one built layer each of kernels, "
+            "mixtures and occluders. Call the model once first, and adapt one head at a time. List layers of your own "
+            f"in that order. Received: layers={layers}"
         )
-    return found
+    return heads[0]
 
 
 def _shared(parts: Tensor, what: str, reduce: Callable[[np.ndarray], np.ndarray]) -> Tensor:
@@ -81,6 +103,8 @@ def adapt_layers(
 ) -> None:
     """Fit a hand-stacked head in closed form. A `CompNetHead` gets the very fit that `CompNet.adapt` gives.
 
+    The paper's layers get that of `recipe="paper"`. What a layer of your own adds to them is left to the optimizer.
+
     Args:
         layers: A `CompNetHead`, a `CompositionalHead`, a list of the three layers, or a model that holds one of those.
         x, y: Images in 0..255 and their labels, as arrays or a batched dataset. For a model with several outputs, the
@@ -100,9 +124,8 @@ def adapt_layers(
     """
     found = _find_layers(layers)
     if len(found) == 3:
-        kernels, mixtures, occluders = found
-        sizes = kernels.num_kernels, mixtures.num_mixtures, occluders.num_occluders, mixtures.kernels_per_class
-        settings, shapes, classes = HeadSettings(*sizes), [(*mixtures.grid, kernels.dimension)], mixtures.num_classes
+        stock = Stock.of(found[0], found[1], found[2], tuple(found[0].get_build_config()["input_shape"][1:]), None)
+        settings, shapes, classes = dataclasses.replace(PAPER, **stock.sizes), [stock.features], stock.num_classes
     elif backbone is None:
         raise ValueError("A CompNetHead is calibrated on occluded copies of images, so it needs their `backbone`.")
     else:
@@ -130,7 +153,7 @@ def adapt_layers(
 
     data = TrainingData(read, extract, names, None, pixels, occluder_images, *options)
     if len(found) == 3:
-        fit_head(data, settings, given=HeadFit()).parts[0].assign(*found)
+        fit_head(data, settings, Assignment(found[:1], [stock], settings), given=HeadFit()).parts[0].assign(stock)
     else:
-        fit_head(data, settings, found[0]).assign(found[0])
+        adapt_head(data, found[0]).assign(found[0])
     reset_optimizer(layers)

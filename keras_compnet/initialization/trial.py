@@ -14,6 +14,7 @@ from keras_compnet._core.types import Tensor
 from keras_compnet.head.compnet_head import CompNetHead
 from keras_compnet.head.settings import HOOKS
 from keras_compnet.initialization.features import Level, concatenated, in_chunks, take
+from keras_compnet.initialization.parts import Assignment
 from keras_compnet.initialization.result import Analysis, Parts
 
 
@@ -22,7 +23,9 @@ class Form:
 
     def __init__(self, head: CompNetHead) -> None:
         settings = dataclasses.replace(head.settings, **dict.fromkeys(HOOKS))  # type: ignore[arg-type]
-        self.head, self.signature = head, (type(head), settings, head.num_classes, tuple(head.shapes))
+        self.head, self.assignment = head, Assignment.of(head)
+        # The user's layers have weights of their own, which a compiled function holds as they are.
+        self.signature = object() if settings.own_layers else (type(head), settings, head.num_classes, head.shapes)
 
     def having(
         self, parts: Sequence[Parts], log_concentrations: Tensor, prior_log_odds: Tensor
@@ -30,14 +33,14 @@ class Form:
         """`parts` are as `as_stored` gives them."""
         values = [(self.head.reasoning.prior_log_odds, prior_log_odds)]
         for at, (layer, found) in enumerate(zip(self.head.parts, parts, strict=True)):
-            scale = layer.kernels.log_concentration
-            values += [
-                (layer.kernels.directions, found.directions),
-                (scale, ops.broadcast_to(log_concentrations[at], scale.shape)),
-                (layer.mixtures.scaled_coefficients, found.mixtures),
-                (layer.occluders.scaled_coefficients, found.occluders),
-            ]
-            values += [] if found.supports is None else [(layer.mixtures.support, found.supports)]
+            for name, weight in layer.stock.weights().items():
+                is_scale = name == "scale"
+                values.append(
+                    (
+                        weight,
+                        ops.broadcast_to(log_concentrations[at], weight.shape) if is_scale else getattr(found, name),
+                    )
+                )
         return keras.StatelessScope(values)
 
 
@@ -95,7 +98,7 @@ def scores(
     for alphas, scales in itertools.product(mixtures, ops.unstack(log_concentrations)):
         parts = [one._replace(mixtures=alpha) for one, alpha in zip(shared, alphas, strict=True)]
         with form.having(parts, scales, zero):
-            groups = head.combine(head.likelihoods(vectors, via_cosines=True), norms)
+            groups = head.combine(head.likelihoods(vectors), norms)
             for prior in ops.unstack(priors):
                 found.append(sum(head.reasoning.scores(x.objects, x.occluders + prior, x.importance) for x in groups))
     return [ops.stack(found, axis=1)]

@@ -138,14 +138,14 @@ class CoefficientLayer(Float32Layer):
         self.coefficient_regularizer = keras.regularizers.get(regularizer)
         self.coefficient_constraint = keras.constraints.get(constraint)
 
-    def add_coefficients(self, shape: Shape) -> None:
+    def add_coefficients(self, shape: Shape, trainable: bool = True) -> None:
         self.scaled_coefficients = self.add_projected(
             "scaled_coefficients",
             shape,
             self.coefficient_initializer,
             ScaledSimplex(self.coefficient_constraint),
             regularizer=self.coefficient_regularizer,
-            trainable=True,
+            trainable=trainable,
         )
 
     @property

@@ -9,13 +9,14 @@ from keras_compnet.layers.part_model import PartModel
 
 @keras.saving.register_keras_serializable(package="keras_compnet")
 class CompositionalHead(PartModel):
-    """`VMFKernel`, `CompositionalMixture`, `OccluderModel` and `OcclusionReasoning`, stacked and fused.
+    """`VMFKernel`, `CompositionalMixture`, `OccluderModel` and `OcclusionReasoning`, stacked.
 
     Maps `(B, H, W, D)` features to `(B, C)` scores. The four are its attributes `kernels`, `mixtures`, `occluders`
     and `reasoning`, and its call takes the last one's arguments. `CompNetHead` is the more accurate head.
 
     Args:
         num_classes, num_kernels, num_mixtures, num_occluders: `C`, `K`, `M` and `N`.
+        kernel_layer, mixture_layer, occluder_layer: Layers of your own, as for `build_compnet`.
         prior, occluder_choice, return_maps: As for `OcclusionReasoning`.
         kernel_regularizer, kernel_constraint, similarity_regularizer: As for `VMFKernel`.
         coefficient_regularizer, coefficient_constraint: As for `CompositionalMixture`.
@@ -32,6 +33,9 @@ class CompositionalHead(PartModel):
         num_mixtures: int = 4,
         num_occluders: int = 1,
         *,
+        kernel_layer: keras.Layer | None = None,
+        mixture_layer: keras.Layer | None = None,
+        occluder_layer: keras.Layer | None = None,
         prior: float = 0.6,
         occluder_choice: str = "position",
         return_maps: bool = False,
@@ -43,6 +47,9 @@ class CompositionalHead(PartModel):
         **kwargs: Any,
     ) -> None:
         kwargs.update(
+            kernel_layer=kernel_layer,
+            mixture_layer=mixture_layer,
+            occluder_layer=occluder_layer,
             kernel_regularizer=kernel_regularizer,
             kernel_constraint=kernel_constraint,
             similarity_regularizer=similarity_regularizer,
@@ -57,11 +64,11 @@ class CompositionalHead(PartModel):
     def build(self, input_shape: Shape) -> None:
         super().build(input_shape)
         self.input_spec = keras.InputSpec(shape=(None, *input_shape[1:]))
-        self.reasoning.build([layer.compute_output_shape(input_shape) for layer in (self.mixtures, self.occluders)])
+        self.reasoning.build(self.output_shapes())
 
     def call(self, inputs: Tensor, importance: Tensor = None, hidden: Tensor = None) -> Tensor:
-        objects, occluders, _ = super().call(inputs)
-        return self.reasoning([objects, occluders], importance=importance, hidden=hidden)
+        self.regularize(found := self.likelihoods(inputs))
+        return self.reasoning([found.objects, found.occluders], importance=importance, hidden=hidden)
 
     def arguments(self) -> Config:
         return super().arguments() | self.reasoning.arguments()

@@ -145,14 +145,14 @@ class CompositionalMixture(CoefficientLayer):
         support = ops.sum(ops.repeat(self.support, self.num_mixtures, axis=0) * chosen, axis=1)
         return ops.sum(use[..., None] * ops.one_hot(ops.cast(support, "int32"), self.num_kernels), axis=1)
 
-    def mix(self, densities: Tensor, shift: Tensor) -> Tensor:
-        """`E` from scaled densities `(P, B, K)` and their shift `(P, B, 1)`.
-
-        With positions first, the sum over kernels is one batched matrix product on weights as stored.
-        """
+    def call(self, inputs: Tensor) -> Tensor:
+        # With positions first, the sum over kernels is one batched matrix product on the weights as they are stored.
+        positions, used = math.prod(self.grid), self.scaled_coefficients.shape[-1]
+        densities, shift = (
+            ops.swapaxes(ops.reshape(x, (-1, positions, x.shape[-1])), 0, 1) for x in scaled_densities(inputs)
+        )
         alpha = self.scaled_coefficients
         alpha = _with_simplex_gradient(alpha) if self.simplex_gradient else alpha
-        positions, used = math.prod(self.grid), self.scaled_coefficients.shape[-1]
         if self.kernels_per_class:
             # The small terms are combined first, since each pass over the large one is slow.
             kept = 1 - SPARSE_REMAINDER
@@ -174,10 +174,6 @@ class CompositionalMixture(CoefficientLayer):
             chosen = gather(ops.swapaxes(row, 1, 2), support, 1)
             rows.append(ops.matmul(weights, ops.reshape(chosen, (width * self.num_classes, used, -1))))
         return ops.reshape(ops.concatenate(rows), (height * width, self.num_classes * self.num_mixtures, -1))
-
-    def call(self, inputs: Tensor) -> Tensor:
-        flat = ops.reshape(inputs, (-1, math.prod(self.grid), inputs.shape[-1]))
-        return self.mix(*scaled_densities(ops.swapaxes(flat, 0, 1)))
 
     def compute_output_shape(self, input_shape: Shape) -> Shape:
         return (*input_shape[:-1], self.num_classes, self.num_mixtures)

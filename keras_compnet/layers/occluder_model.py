@@ -13,11 +13,12 @@ from keras_compnet.layers.base import CoefficientLayer
 class OccluderModel(CoefficientLayer):
     """What occluders look like, anywhere in the image: `O = log Σ_k β[n, k] p(f_p | k)`.
 
-    Maps `(B, H, W, K)` log densities to `(B, H, W, N)` log-likelihoods. Frozen unless you pass
-    `trainable=True`: clean training images have nothing to teach it.
+    Maps `(B, H, W, K)` log densities to `(B, H, W, N)` log-likelihoods. `β` is frozen unless you pass
+    `trainable=True`, since clean training images have nothing to teach it. The weights that a subclass adds do train.
 
     Args:
         num_occluders: `N`.
+        trainable_coefficients: Whether a subclass trains `β` too. By default it does if `trainable=True` is passed.
         coefficient_initializer, coefficient_regularizer, coefficient_constraint: As in
             `CompositionalMixture`. `coefficients` is `β`, `(N, K)`.
 
@@ -26,33 +27,35 @@ class OccluderModel(CoefficientLayer):
     """
 
     saved_as = "occluders"
-    configured = (*CoefficientLayer.configured, "num_occluders")
+    configured = (*CoefficientLayer.configured, "num_occluders", "trainable_coefficients")
 
     def __init__(
         self,
         num_occluders: int = 1,
         *,
+        trainable_coefficients: bool | None = None,
         coefficient_initializer: Hook = None,
         coefficient_regularizer: Hook = None,
         coefficient_constraint: Hook = None,
         **kwargs: Any,
     ) -> None:
-        kwargs.setdefault("trainable", False)
+        asked = kwargs.get("trainable", False) if trainable_coefficients is None else trainable_coefficients
+        kwargs.setdefault("trainable", asked or type(self) is not OccluderModel)
         super().__init__(coefficient_initializer, coefficient_regularizer, coefficient_constraint, **kwargs)
         self.num_occluders = checks.count("num_occluders", num_occluders)
+        self.trainable_coefficients = bool(asked)
 
     def build(self, input_shape: Shape) -> None:
         checks.rank("OccluderModel", input_shape, "batch, height, width, kernels")
+        self.num_kernels = input_shape[-1]
         self.input_spec = keras.InputSpec(ndim=4, axes={-1: input_shape[-1]})
-        self.add_coefficients((self.num_occluders, input_shape[-1]))
-        self.scaled_coefficients.trainable = self.trainable
-
-    def mix(self, densities: Tensor, shift: Tensor) -> Tensor:
-        """`O` from scaled densities and their shift."""
-        return ops.log(ops.matmul(densities, ops.transpose(self.coefficients)) + TINY) + shift
+        can_train = self.trainable_coefficients or type(self) is OccluderModel
+        self.add_coefficients((self.num_occluders, input_shape[-1]), can_train)
+        self.scaled_coefficients.trainable = self.trainable and can_train
 
     def call(self, inputs: Tensor) -> Tensor:
-        return self.mix(*scaled_densities(inputs))
+        densities, shift = scaled_densities(inputs)
+        return ops.log(ops.matmul(densities, ops.transpose(self.coefficients)) + TINY) + shift
 
     def compute_output_shape(self, input_shape: Shape) -> Shape:
         return (*input_shape[:-1], self.num_occluders)

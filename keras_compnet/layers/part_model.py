@@ -1,4 +1,5 @@
-import math
+"""The kernels, the mixtures and the occluders of one feature layer."""
+
 from typing import Any, NamedTuple
 
 import keras
@@ -6,67 +7,98 @@ from keras import ops
 
 from keras_compnet._backend.private import resolved_seed
 from keras_compnet._core import checks
-from keras_compnet._core.math import index_of_maximum
 from keras_compnet._core.types import Config, Shape, Tensor
 from keras_compnet.layers.base import Float32Layer
 from keras_compnet.layers.compositional_mixture import CompositionalMixture
 from keras_compnet.layers.occluder_model import OccluderModel
+from keras_compnet.layers.own_layers import OWN_LAYERS, Stock, cloned
 from keras_compnet.layers.vmf_kernel import VMFKernel
 
 
 class Likelihoods(NamedTuple):
     objects: Tensor  # E, (B, H, W, C, M)
     occluders: Tensor  # O, (B, H, W, N)
-    closest: Tensor  # the cosine of each position's closest kernel, (B, H, W)
+    similarities: Tensor  # (B, H, W, K): the cosines, or p(k | f) for kernels that have no directions
+
+    @property
+    def closest(self) -> Tensor:
+        return ops.max(self.similarities, axis=-1)
+
+
+def _own(argument: str, layer: keras.Layer, kind: type, options: Config, name: str) -> keras.Layer:
+    """Its clone. A subclass of `kind` also gets those of `options` that are set."""
+    options = {key: value for key, value in options.items() if value}
+    if not isinstance(layer, kind):
+        # The paper's recipe sets these two by itself.
+        if unused := sorted(options.keys() - {"concentration", "simplex_gradient"}):
+            raise ValueError(f"{unused} are arguments of {kind.__name__}, but `{argument}` is no subclass of that.")
+        options = {}
+    precision = {"dtype": "float32"} if "dtype" in layer.get_config() else {}
+    return cloned(argument, layer, name=name, **precision, **options)
 
 
 class PartModel(Float32Layer):
-    """Kernels, mixtures and occluders of one feature layer, sharing one exponential."""
-
     def __init__(
         self, num_classes: int, num_kernels: int, num_mixtures: int, num_occluders: int, **kwargs: Any
     ) -> None:
+        given = {name: cloned(name, layer) for name in OWN_LAYERS if (layer := kwargs.pop(name, None)) is not None}
         kernel_options = {name: kwargs.pop(name) for name in VMFKernel.configured if name in kwargs}
         mixture_options = {name: kwargs.pop(name) for name in CompositionalMixture.configured if name in kwargs}
         super().__init__(**kwargs)
         self.num_classes, self.num_kernels = num_classes, num_kernels
         self.num_mixtures, self.num_occluders = num_mixtures, num_occluders
-        self.kernels = VMFKernel(num_kernels, name="kernels", **kernel_options)
-        self.mixtures = CompositionalMixture(num_classes, num_mixtures, name="mixtures", **mixture_options)
-        # Seeded, because the processes of a distributed run must create equal weights.
-        start = keras.initializers.RandomUniform(0.5, 1.5, seed=resolved_seed(None))
-        self.occluders = OccluderModel(num_occluders, coefficient_initializer=start, name="occluders")
+        if "kernel_layer" in given:
+            self.kernels = _own("kernel_layer", given["kernel_layer"], VMFKernel, kernel_options, "kernels")
+        else:
+            self.kernels = VMFKernel(num_kernels, name="kernels", **kernel_options)
+        if "mixture_layer" in given:
+            self.mixtures = _own(
+                "mixture_layer", given["mixture_layer"], CompositionalMixture, mixture_options, "mixtures"
+            )
+        else:
+            self.mixtures = CompositionalMixture(num_classes, num_mixtures, name="mixtures", **mixture_options)
+        if "occluder_layer" in given:
+            self.occluders = _own("occluder_layer", given["occluder_layer"], OccluderModel, {}, "occluders")
+        else:
+            # It is seeded, because the processes of a distributed run must create equal weights.
+            start = keras.initializers.RandomUniform(0.5, 1.5, seed=resolved_seed(None))
+            self.occluders = OccluderModel(num_occluders, coefficient_initializer=start, name="occluders")
+        self.own = frozenset(given)
 
     def build(self, input_shape: Shape) -> None:
         checks.rank(type(self).__name__, input_shape, "batch, height, width, channels", slice(1, None))
-        self.kernels.build(input_shape)
-        density_shape = self.kernels.compute_output_shape(input_shape)
-        self.mixtures.build(density_shape)
-        self.occluders.build(density_shape)
+        self.stock = Stock.of(self.kernels, self.mixtures, self.occluders, tuple(input_shape[1:]), self.num_classes)
+        self.kernels.regularized_by_head = "kernel_layer" in self.own and self.stock.kernels is not None
+        self.num_kernels, self.num_mixtures, self.num_occluders, _ = self.stock.sizes.values()
 
-    def _by_position(self, features: Tensor) -> Tensor:
-        return ops.swapaxes(ops.reshape(features, (-1, math.prod(self.mixtures.grid), features.shape[-1])), 0, 1)
+    def output_shapes(self) -> list[Shape]:
+        grid = None, *self.stock.features[:2]
+        return [(*grid, self.num_classes, self.num_mixtures), (*grid, self.num_occluders)]
 
-    def closest_kernels(self, features: Tensor) -> Tensor:
-        """From the very cosines of `likelihoods`, which a compiled graph then computes once."""
-        cosines = self.kernels.similarities(self._by_position(features))
-        return ops.reshape(ops.transpose(index_of_maximum(cosines)), (-1, *self.mixtures.grid))
+    def own_weights(self) -> list[keras.Variable]:
+        """Those that the closed-form fit leaves to the optimizer."""
+        known = set(map(id, self.stock.weights().values()))
+        return [weight for weight in self.weights if id(weight) not in known]
 
-    def likelihoods(self, features: Tensor, offset: float = 0.0, via_cosines: bool = False) -> Likelihoods:
+    def likelihoods(self, features: Tensor, offset: float = 0.0) -> Likelihoods:
         """`offset` is added to `E` and `O`."""
-        grid = self.mixtures.grid
-        densities, shift, closest = self.kernels.densities(self._by_position(features), via_cosines)
-        occluders = ops.swapaxes(self.occluders.mix(densities, shift + offset), 0, 1)
-        return Likelihoods(
-            self.mixtures.mix(densities, shift + offset),
-            ops.reshape(occluders, (-1, *grid, self.num_occluders)),
-            ops.reshape(ops.transpose(closest), (-1, *grid)),
+        cosines = self.kernels.similarities(features) if self.stock.kernels else None
+        # Our own kernels would only compute those cosines again.
+        densities = self.kernels(features) if "kernel_layer" in self.own else self.kernels.log_densities(cosines)
+        objects, occluders = (
+            ops.cast(layer(densities), "float32") + offset for layer in (self.mixtures, self.occluders)
         )
+        return Likelihoods(objects, occluders, ops.softmax(densities) if cosines is None else cosines)
 
-    def call(self, inputs: Tensor) -> Likelihoods:
-        found = self.likelihoods(inputs)
-        self.kernels.regularize(found.closest)
-        return found
+    def regularize(self, found: Likelihoods) -> None:
+        if self.stock.kernels:
+            self.kernels.regularize(found.closest)
 
     def arguments(self) -> Config:
-        return self.kernels.arguments() | self.mixtures.arguments() | {"num_occluders": self.num_occluders}
+        config: Config = {"num_classes": self.num_classes, "num_occluders": self.num_occluders}
+        for name, layer in zip(OWN_LAYERS, (self.kernels, self.mixtures, self.occluders), strict=True):
+            if name in self.own:
+                config[name] = keras.saving.serialize_keras_object(cloned(name, layer))
+            elif layer is not self.occluders:
+                config |= layer.arguments()
+        return config

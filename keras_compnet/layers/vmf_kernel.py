@@ -5,11 +5,12 @@ import keras
 from keras import ops
 
 from keras_compnet._core import checks
-from keras_compnet._core.math import log_normalizer, scaled_densities, unit
+from keras_compnet._core.math import log_normalizer, unit
 from keras_compnet._core.types import Hook, Shape, Tensor
 from keras_compnet.constraints import UnitColumns
 from keras_compnet.layers.base import Float32Layer
 
+PAPER_CONCENTRATION = 30.0
 _HOOKS = ("kernel_initializer", "kernel_regularizer", "kernel_constraint", "similarity_regularizer")
 
 
@@ -32,13 +33,14 @@ class VMFKernel(Float32Layer):
     """
 
     saved_as = "kernels"
+    regularized_by_head = False  # A head may call it twice in a step, and adds the loss once.
     configured = ("num_kernels", "concentration", "trainable_concentration", *_HOOKS)
 
     def __init__(
         self,
         num_kernels: int,
         *,
-        concentration: float = 30.0,
+        concentration: float = PAPER_CONCENTRATION,
         trainable_concentration: bool = False,
         kernel_initializer: Hook = "random_normal",
         kernel_regularizer: Hook = None,
@@ -81,41 +83,22 @@ class VMFKernel(Float32Layer):
 
     def similarities(self, features: Tensor) -> Tensor:
         """Cosines between features of any rank and the kernels."""
-        return self._project(features, 1.0)
-
-    def _project(self, features: Tensor, scale: Tensor) -> Tensor:
         # Normalising here keeps gradients tangent to the sphere, so none is wasted on length.
-        return ops.matmul(unit(ops.cast(features, "float32")), unit(self.directions, axis=0) * scale)
+        return ops.matmul(unit(ops.cast(features, "float32")), unit(self.directions, axis=0))
+
+    def log_densities(self, cosines: Tensor) -> Tensor:
+        return cosines * self.concentration - log_normalizer(self.concentration, self.dimension)
 
     def regularize(self, closest: Tensor) -> None:
-        """Adds the loss on `(B, H, W)` largest cosines. Once for each call of a model, and never outside one."""
+        """Adds the loss on `(B, H, W)` largest cosines."""
         if self.similarity_regularizer is not None:
             self.add_loss(self.similarity_regularizer(closest))
 
-    def densities(self, features: Tensor, via_cosines: bool = False) -> tuple[Tensor, Tensor, Tensor]:
-        """Densities over their largest, the log of that largest, and the largest cosine.
-
-        `via_cosines` costs a pass over all kernels, but spares a product in a graph that has other uses for those.
-        """
-        concentration = self.concentration
-        log_z = log_normalizer(concentration, self.dimension)
-        if self.trainable_concentration:
-            cosines = self.similarities(features)
-            closest, (scaled, shift) = ops.max(cosines, axis=-1), scaled_densities(cosines * concentration - log_z)
-        else:
-            # One σ means one log Z, which can join the shift and spare a pass over all kernels.
-            scale = 1.0 if via_cosines else concentration
-            values = self._project(features, scale)
-            closest = ops.max(values, axis=-1)
-            peak = ops.stop_gradient(closest)[..., None]
-            scaled = ops.exp((values - peak) * concentration[0] if via_cosines else values - peak)
-            closest, shift = closest / scale, peak * ops.stop_gradient(concentration / scale) - log_z
-        return scaled, shift, closest
-
     def call(self, inputs: Tensor) -> Tensor:
         cosines = self.similarities(inputs)
-        self.regularize(ops.max(cosines, axis=-1))
-        return cosines * self.concentration - log_normalizer(self.concentration, self.dimension)
+        if not self.regularized_by_head:
+            self.regularize(ops.max(cosines, axis=-1))
+        return self.log_densities(cosines)
 
     def compute_output_shape(self, input_shape: Shape) -> Shape:
         return (*input_shape[:-1], self.num_kernels)

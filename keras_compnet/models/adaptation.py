@@ -40,7 +40,7 @@ class Adaptation:
         counts = [f"{name!r} {'unknown' if n is None else n}" for name, n in self.images_per_class.items()]
         more = len(counts) - _LISTED_CLASSES
         return (
-            f"Concentration: {', '.join(f'{value:.3g}' for value in self.concentration)}\n"
+            f"Concentration: {', '.join(f'{value:.3g}' for value in self.concentration) or 'none'}\n"
             f"Prior: {self.prior:.3g}\nSmoothing: {self.smoothing:.3g}\nTemperature: {self.temperature:.3g}\n"
             f"Held-out accuracy: {self._accuracy()}\n"
             f"Images for each class: {', '.join(counts[:_LISTED_CLASSES])}{f' and {more} more classes' * (more > 0)}\n"
@@ -49,7 +49,9 @@ class Adaptation:
 
 
 def adaptation_of(head: CompNetHead, class_names: Sequence[str], extractor: keras.Model) -> Adaptation:
-    concentration = tuple(float(to_numpy(part.kernels.concentration).mean()) for part in head.parts)
+    concentration = tuple(
+        float(to_numpy(part.kernels.concentration).mean()) for part in head.parts if part.stock.kernels
+    )
     scales = (float(to_numpy(weight)) for weight in (head.reasoning.prior, head.smoothing, head.temperature))
     prior, smoothing, temperature = scales
     clean, occluded = (None if x == UNKNOWN else float(x) for x in to_numpy(head.held_out_accuracy))

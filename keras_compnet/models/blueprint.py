@@ -12,6 +12,7 @@ from keras_compnet._core.types import Backbone, Config, Shape
 from keras_compnet._inputs.adapter import DataAdapter
 from keras_compnet.backbones import build_extractor
 from keras_compnet.fences.finder import SMALLEST_SIDE, FenceFinder
+from keras_compnet.head.compnet_head import head_with
 from keras_compnet.refiner.map_refiner import MapRefiner
 from keras_compnet.saving import migrations
 from keras_compnet.training import recipes
@@ -90,4 +91,10 @@ def blueprint_of(
         levels=1 if recipe == "paper" else 2,
         trainable=trainable_backbone,
     )
+    if resolved.own_layers:
+        sizes = head_with(resolved, len(names), [grid.shape for grid in extractor.outputs]).parts[0].stock.sizes
+        for name, size in sizes.items():
+            if settings.get(name) not in (None, size):
+                raise ValueError(f"Your layers give `{name}` the value {size}. Received: {name}={settings[name]}")
+        resolved = dataclasses.replace(resolved, **sizes)
     return Blueprint(extractor, names, resolved, recipe, resolved_seed(seed))

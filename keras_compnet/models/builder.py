@@ -1,9 +1,9 @@
 from collections.abc import Sequence
-from typing import Any
+from typing import Never
 
 import keras
 
-from keras_compnet._core.types import Backbone
+from keras_compnet._core.types import Backbone, Hook
 from keras_compnet.models.compnet import CompNet
 
 
@@ -20,7 +20,48 @@ def build_compnet(
     recipe: str = "default",
     seed: int | None = None,
     name: str = "compnet",
-    **settings: Any,
+    kernel_layer: keras.Layer | None = None,
+    mixture_layer: keras.Layer | None = None,
+    occluder_layer: keras.Layer | None = None,
+    num_kernels: int | None = None,
+    num_mixtures: int | None = None,
+    num_occluders: int | None = None,
+    kernels_per_class: int | None = None,
+    concentration: float | None = None,
+    trainable_concentration: bool | None = None,
+    prior: float | None = None,
+    temperature: float | None = None,
+    smoothing: float | None = None,
+    occluder_choice: str | None = None,
+    whiten: bool | None = None,
+    class_kernels: bool | None = None,
+    weight_by_norm: bool | None = None,
+    calibrate_map: bool | None = None,
+    whitened_channels: int | None = None,
+    joint_layers: bool | None = None,
+    occluder_edges: bool | None = None,
+    simplex_gradient: bool | None = None,
+    discriminant: bool | None = None,
+    colour: bool | None = None,
+    learn_presence: bool | None = None,
+    kernel_regularizer: Hook = None,
+    kernel_constraint: Hook = None,
+    similarity_regularizer: Hook = None,
+    coefficient_regularizer: Hook = None,
+    coefficient_constraint: Hook = None,
+    keep_aspect: bool | None = None,
+    weight_decay: float | None = None,
+    vmf_weight: float | None = None,
+    mixture_weight: float | None = None,
+    backbone_rate: float | None = None,
+    restoration_weight: float | None = None,
+    occluded_share: float | None = None,
+    fill_hidden: bool | None = None,
+    find_fences: bool | None = None,
+    refine_map: bool | None = None,
+    cell_weight: float | None = None,
+    check_boxes: bool | None = None,
+    **settings: Never,
 ) -> CompNet:
     """Put a compositional head on a backbone.
 
@@ -35,8 +76,19 @@ def build_compnet(
         recipe: `"default"` or `"paper"`.
         seed: Seeds `adapt`, and the occluders that `fit` draws. By default that of `keras.utils.set_random_seed`, or 0.
         name: As for any Keras model.
-        **settings: Changes to the recipe, such as `num_kernels` or `prior`, and the layers' regularizers and
-            constraints, such as `kernel_regularizer`; see docs/settings.md.
+        kernel_layer, mixture_layer, occluder_layer: Layers of your own, which are cloned for each feature layer. They
+            take and give what `VMFKernel`, `CompositionalMixture` and `OccluderModel` do; see docs/layers.md.
+        num_kernels, num_mixtures, num_occluders, kernels_per_class: The head's sizes. For these and all that follow,
+            None keeps the recipe's value; docs/settings.md has each.
+        concentration, trainable_concentration, prior, temperature, smoothing, occluder_choice: The head's scales.
+        whiten, whitened_channels, class_kernels, weight_by_norm, joint_layers, occluder_edges: The head's start.
+        calibrate_map, discriminant, colour, learn_presence: What the default recipe adds to the head.
+        kernel_regularizer, kernel_constraint, similarity_regularizer: As for `VMFKernel`.
+        coefficient_regularizer, coefficient_constraint, simplex_gradient: As for `CompositionalMixture`.
+        weight_decay, vmf_weight, mixture_weight: The weights of the loss's terms.
+        backbone_rate, restoration_weight, cell_weight, occluded_share: For a trainable backbone.
+        keep_aspect, fill_hidden, find_fences, refine_map, check_boxes: The stages before and after the head.
+        **settings: Any other name is refused, with the nearest right ones.
 
     Returns:
         An uncompiled `CompNet` that has seen no images yet.
@@ -44,17 +96,6 @@ def build_compnet(
     >>> build_compnet(backbone, class_names=["cat", "dog"], num_mixtures=3).class_names
     ['cat', 'dog']
     """
-    return CompNet(
-        backbone,
-        num_classes=num_classes,
-        class_names=class_names,
-        input_shape=input_shape,
-        weights=weights,
-        feature_layers=feature_layers,
-        preprocessing=preprocessing,
-        trainable_backbone=trainable_backbone,
-        recipe=recipe,
-        seed=seed,
-        name=name,
-        **settings,
-    )
+    # Only the arguments are local here.
+    arguments = dict(locals())
+    return CompNet(**arguments.pop("settings"), **arguments)

@@ -51,7 +51,6 @@ from keras_compnet.structures.explanations import Explanation, FrameExplanation
 from keras_compnet.training import editing, optimizers, stages, stock_callbacks
 from keras_compnet.training.objective import Objective
 from keras_compnet.training.own_occluders import OwnOccluders
-from keras_compnet.training.recipes import Settings
 from keras_compnet.training.session import FitSession
 from keras_compnet.training.source import Source
 
@@ -494,8 +493,7 @@ class CompNet(keras.Model):
             self.adapter.for_backbone, self.adapter.inputs(x, hidden), y, batch_size, labelled=False
         )
         names, renumbered = editing.new_classes(x, read, self.class_names, class_names)
-        settings = editing.grown_settings(self.settings, self.head, len(names))
-        model = self._with_classes([*self.class_names, *names], settings, own)
+        model = self._with_classes([*self.class_names, *names], own)
         source = Source(renumbered, names, own, batch_size, self.seed, verbose, as_cache(cache))
         editing.add(model.network, self.network, source)
         return model
@@ -514,12 +512,13 @@ class CompNet(keras.Model):
         """
         self._guard.require_adapted()
         labels = editing.remaining_labels(self.class_names, classes)
-        model = self._with_classes([self.class_names[label] for label in labels], self.settings, self.occluders)
+        model = self._with_classes([self.class_names[label] for label in labels], self.occluders)
         editing.keep(model.network, self.network, labels)
         return model
 
-    def _with_classes(self, class_names: list[str], settings: Settings, occluders: OwnOccluders) -> Self:
+    def _with_classes(self, class_names: list[str], occluders: OwnOccluders) -> Self:
         """A copy that has learnt nothing but its backbone."""
+        settings = editing.settings_for(self.settings, self.head, len(class_names))
         plan = Blueprint(copy_extractor(self.extractor), class_names, settings, self.recipe, self.seed)
         copy = type(self)(plan, **Blueprint.others(self.get_config()))
         copy.occluders = occluders

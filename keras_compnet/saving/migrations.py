@@ -56,6 +56,7 @@ MIGRATIONS = {
     ),
     11: Migration({"check_boxes": False}),  # it holds a hash of the user's occluders, and no longer their pixels
     12: Migration(  # it names the variables of its optimizer
+        dict.fromkeys(["kernel_layer", "mixture_layer", "occluder_layer"]),
         retired=[f"fence_finder/{name}" for name in ("kernel", "bias", "output_kernel", "output_bias", "threshold")],
     ),
 }

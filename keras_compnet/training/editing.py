@@ -6,8 +6,9 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 
 import numpy as np
 
+from keras_compnet._backend.devices import to_numpy
 from keras_compnet._core import checks
-from keras_compnet._core.types import DataSource
+from keras_compnet._core.types import Config, DataSource
 from keras_compnet._inputs.class_order import DataClasses
 from keras_compnet._inputs.labels import decoded
 from keras_compnet._inputs.reading import require_rereadable
@@ -16,11 +17,17 @@ from keras_compnet.head.compnet_head import CompNetHead
 from keras_compnet.initialization.driver import adapt_head
 from keras_compnet.initialization.parts import kernels_for_each_class
 from keras_compnet.initialization.result import HeadFit
+from keras_compnet.layers.own_layers import cloned
 from keras_compnet.legacy.network import with_retired_weights
 from keras_compnet.structures.batches import Batch
 from keras_compnet.training.recipes import Settings
 from keras_compnet.training.source import Source
 from keras_compnet.training.stages import learn_head
+
+_NO_EDITING = (
+    "Your layers have weights for each class that the library does not know, so it cannot add or remove one. Build a "
+    "new model with the classes that you want."
+)
 
 
 def new_classes(
@@ -73,12 +80,18 @@ def remaining_labels(known: Sequence[str], removed: str | int | Sequence[str | i
     return [label for label in range(len(known)) if label not in dropped]
 
 
-def grown_settings(settings: Settings, head: CompNetHead, added: int) -> Settings:
-    """Each added class gets as many kernels as the others have."""
-    kernels = head.parts[0].num_kernels
-    return dataclasses.replace(
-        settings, num_kernels=kernels + added * kernels_for_each_class(kernels, head.num_classes)
-    )
+def settings_for(settings: Settings, head: CompNetHead, num_classes: int) -> Settings:
+    """Each added class gets its share of kernels, unless the user's weights may depend on their number."""
+    part, changes = head.parts[0], Config()
+    if settings.mixture_layer is not None:
+        if part.stock.mixtures is None:
+            raise ValueError(_NO_EDITING)
+        changes["mixture_layer"] = cloned("mixture_layer", settings.mixture_layer, num_classes=num_classes)
+    if (added := num_classes - head.num_classes) > 0 and head.has_directions and not part.own_weights():
+        changes["num_kernels"] = part.num_kernels + added * kernels_for_each_class(part.num_kernels, head.num_classes)
+        if settings.kernel_layer is not None:
+            changes["kernel_layer"] = cloned("kernel_layer", settings.kernel_layer, num_kernels=changes["num_kernels"])
+    return dataclasses.replace(settings, **changes)
 
 
 def _inherit(new: FrameNetwork, old: FrameNetwork, labels: Sequence[int]) -> None:
@@ -86,6 +99,11 @@ def _inherit(new: FrameNetwork, old: FrameNetwork, labels: Sequence[int]) -> Non
     for layer, source in ((new.finder, old.finder), (new.refiner, old.refiner)):
         if layer is not None and source is not None:
             layer.copy_from(source)
+    for part, earlier in zip(new.head.parts, old.head.parts, strict=True):
+        for weight, learnt in zip(part.own_weights(), earlier.own_weights(), strict=True):
+            if tuple(weight.shape) != tuple(learnt.shape):
+                raise ValueError(_NO_EDITING)
+            weight.assign(to_numpy(learnt))
     new.box_head.inherit(old.box_head, np.array(labels))
     if old.head.novelty.rejection_threshold is not None:
         warnings.warn("The new model rejects nothing until you call `calibrate_rejection` on it.", stacklevel=4)

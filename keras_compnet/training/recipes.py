@@ -4,7 +4,7 @@ import dataclasses
 
 from keras_compnet._core import checks
 from keras_compnet._core.types import Config
-from keras_compnet.head.settings import HeadSettings
+from keras_compnet.head.settings import PAPER, HeadSettings
 
 
 @dataclasses.dataclass(frozen=True)
@@ -36,22 +36,7 @@ class Settings(HeadSettings):
 RECIPES = {
     "default": Settings(),
     "paper": Settings(
-        num_kernels=512,
-        num_mixtures=4,
-        num_occluders=7,
-        concentration=30.0,
-        prior=0.6,
-        temperature=2.0,
-        smoothing=1.0,
-        joint_layers=False,
-        occluder_edges=True,
-        simplex_gradient=True,
-        whiten=False,
-        class_kernels=False,
-        weight_by_norm=False,
-        calibrate_map=False,
-        discriminant=False,
-        learn_presence=False,
+        **vars(PAPER),
         mixture_weight=3.0,
         backbone_rate=0.1,
         restoration_weight=0.0,

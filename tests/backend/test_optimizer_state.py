@@ -1,5 +1,7 @@
 """After a closed-form fit, an optimizer goes on as a new one with the same settings would."""
 
+from pathlib import Path
+
 import keras
 import numpy as np
 import pytest
@@ -7,8 +9,10 @@ from conftest import like, make_model, values
 from keras import optimizers
 
 from keras_compnet import CompositionalHead
+from keras_compnet.head.discriminant import Discriminant
 from keras_compnet.initialization import adapt_layers
 from keras_compnet.losses import ClassLoss
+from keras_compnet.saving import migrations
 
 NAMES = "Adadelta Adafactor Adagrad Adam AdamW Adamax Ftrl Lamb Lion Nadam RMSprop ScheduleFreeAdamW".split()
 OPTIMIZERS = {name: lambda name=name: getattr(optimizers, name)(0.01) for name in NAMES} | {
@@ -61,3 +65,49 @@ def test_training_goes_on_after_a_second_adapt_in_mixed_precision(drawn):
     model.adapt(*drawn, verbose=0)
     losses = model.fit(*drawn, epochs=3, verbose=0).history["loss"]
     assert losses[-1] < losses[0] - 1e-4
+
+
+def train_the_means(monkeypatch):
+    """As a later release might."""
+    add_state = Discriminant.add_state
+    monkeypatch.setattr(Discriminant, "add_state", lambda layer, name, *x: add_state(layer, name, *x, name == "means"))
+    migration = migrations.Migration(trained=["discriminant/means"])
+    monkeypatch.setitem(migrations.MIGRATIONS, migrations.current_format() + 1, migration)
+
+
+def state_of(model):
+    return [values(one) for one in model.optimizer.variables if "means" not in one.name]
+
+
+@pytest.mark.filterwarnings("error:Skipping")
+@pytest.mark.parametrize("name", ["Adam", "Nadam", "ScheduleFreeAdamW", "averaged", "scaled"])
+@pytest.mark.parametrize("file", ["model.keras", "model.weights.h5"])
+def test_a_later_release_may_train_another_weight(adapted_model, drawn, name, file, tmp_path, monkeypatch):
+    model, path = like(adapted_model), tmp_path / file
+    model.compile(OPTIMIZERS[name]())
+    for _ in range(3):
+        model.train_on_batch(drawn[0][:3], drawn[1][:3])
+    (model.save if file == "model.keras" else model.save_weights)(path)
+    train_the_means(monkeypatch)
+    if file == "model.keras":
+        loaded = keras.saving.load_model(path)
+    else:
+        (loaded := make_model()).compile(OPTIMIZERS[name]())
+        loaded.optimizer.build(loaded.trainable_variables)
+        loaded.load_weights(path)
+    added = [one for one in loaded.optimizer.variables if "means" in one.name]
+    assert added and len(loaded.trainable_weights) == len(model.trainable_weights) + 1
+    np.testing.assert_equal(state_of(loaded), state_of(model))
+    copies = [one for one in added if one.name.endswith("_average" if name == "averaged" else "_momentum")]
+    if name in ("averaged", "ScheduleFreeAdamW"):
+        np.testing.assert_array_equal(values(copies[0]), values(model.head.discriminant.means))
+
+
+@pytest.mark.filterwarnings("error:Skipping")
+def test_so_may_it_with_a_file_that_names_no_variable(monkeypatch):
+    path = Path(__file__).parents[1] / "golden/format_10/default.keras"
+    before = keras.saving.load_model(path)
+    train_the_means(monkeypatch)
+    after = keras.saving.load_model(path)
+    assert len(after.optimizer.variables) == len(before.optimizer.variables) + 2 and values(after.optimizer.iterations)
+    np.testing.assert_equal(state_of(after), state_of(before))

@@ -73,6 +73,10 @@ def multi():
     return model
 
 
+def with_own_layers():
+    return fitted(kernel_layer=kc.VMFKernel(16), occluder_layer=kc.OccluderModel(2, trainable=True))
+
+
 def grown():
     model = fitted().add_classes(IMAGES[LABELS == 3], ["locomotive"] * 24, verbose=0)
     model.calibrate_rejection(IMAGES, false_rejection_rate=0.7)
@@ -117,6 +121,7 @@ MODELS = {
     "scenes.keras": with_scenes,  # from format 6
     "large_scenes.keras": lambda: with_scenes(224),  # from format 7, with a smaller input for the mask head
     "multi.keras": multi,  # from format 8
+    "own_layers.keras": with_own_layers,  # from format 12
     "default.weights.h5": fitted,
 }
 

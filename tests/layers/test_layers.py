@@ -59,7 +59,7 @@ def test_importance_and_known_masks_match_the_equations(choice):
         np.testing.assert_allclose(values(found[name]), value, atol=1e-5, err_msg=name)
 
 
-def test_separate_layers_equal_the_fused_head():
+def test_separate_layers_equal_the_head():
     head = CompositionalHead(4, 9, 2, 3)
     expected = model_of(head).predict_on_batch(FEATURES)
     densities = head.kernels(FEATURES)
