@@ -32,7 +32,7 @@ plugins:
 
 nav:
   - index.md
-  - Tutorials: [tutorial-crops.md, tutorial-layers.md, tutorial-frames.md]
+  - Tutorials: [tutorial-crops.md, tutorial-layers.md, tutorial-own-layer.md, tutorial-frames.md]
   - How to:
       - train.md
       - data.md
