@@ -118,6 +118,7 @@ def test_the_copy_fills_in_only_what_was_missing_and_other_readers_take_it(home)
         assert copy.anns[number].items() >= entry.items()
     filled = [copy.anns[number].get("attributes", {}).get("occluded") for number in UNGRADED]
     right = [one == (number % 4 == 0) for number, one in zip(UNGRADED, filled, strict=True) if one is not None]
+    # The audit leaves a grade blank where it is unsure, so only those that it fills in must be right.
     assert len(right) >= 0.75 * len(filled) and np.mean(right) >= 0.9
     theirs = supervision.DetectionDataset.from_coco(str(home / "set/val/images"), str(path))
     assert sum(map(len, theirs.annotations.values())) == 80
@@ -164,9 +165,8 @@ def test_decisions_by_keyboard_reach_a_copy_and_hostile_names_stay_text(home):
     assert fixed[WRONG_CLASS]["category_id"] == 1 - filled[WRONG_CLASS]["category_id"]
     assert fixed[WRONG_GRADE]["attributes"]["occluded"] is True
     (left, _, width, _), moved = filled[SHIFTED]["bbox"], fixed[SHIFTED]["bbox"][0]
-    assert (
-        moved == float(table(home)[80 + SHIFTED]["suggested_xmin"]) and left - 0.5 * width < moved < left - 0.1 * width
-    )
+    assert moved == float(table(home)[80 + SHIFTED]["suggested_xmin"])
+    assert abs(moved - (left - 0.4 * width)) < 0.2 * width
 
 
 CARS = [Box("car", (10, 10, 50, 50)), Box("bus", (60, 10, 110, 50))]

@@ -52,7 +52,7 @@ def twin(model, **options):
 
 
 TRAIN, (CLEAN, LABELS) = draw_discs(48, 0), draw_discs(30, 1)
-# At half cover, the bars and the plain discs between them can be taken for each other.
+# At half cover the gaps are as wide as the bars, and on a plain disc nothing says which of the two is in front.
 FENCED, FENCES = behind(fence, CLEAN, 0.35)
 
 
@@ -138,7 +138,7 @@ def test_the_finder_learns_on_this_backend_at_a_size_that_its_stride_does_not_di
     with in_graph_mode():
         network.finder.set_weights(fit_finder(photos, OwnPictures(), 0))
     found = values(network.without_fences(keras.ops.array(np.stack(fenced), "float32"))[1])
-    assert roc_auc_score(np.ravel([letterbox.resize(mask, size) > 0.5 for mask in FENCES]), found.ravel()) > 0.8
+    assert overlap(found, np.stack([letterbox.resize(mask, size) > 0.5 for mask in FENCES])) > 0.7
 
 
 def test_clean_images_and_blank_ones_reach_the_backbone_untouched(adapted, fitted):
@@ -170,6 +170,7 @@ def test_a_fence_is_found_in_a_padded_crop(fitted):
     model = twin(fitted, keep_aspect=True)
     found = model.explain(crops)
     unpadded = fitted.explain(np.stack([letterbox.resize(crop, SIZE) for crop in crops]))
+    # Stretching blurs the bars, which costs as much without any padding. So that is the measure here.
     assert overlap(found.occlusion, stretched) > overlap(unpadded.occlusion, stretched) - 0.05 > 0.5
     np.testing.assert_allclose(model.predict(crops, verbose=0), found.probabilities, atol=1e-3)
     padded = np.stack([letterbox.pad(crop, SIZE) for crop in crops])

@@ -21,13 +21,19 @@ def test_crops_in_the_graph_are_pillows_to_one_grey_level():
     frame, corners = rng.integers(0, 256, (90, 130, 3), "uint8"), rng.uniform(-15, 80, (24, 2))
     boxes = np.hstack([corners, np.maximum(corners, 0) + np.exp(rng.uniform(-1, 5, (24, 2)))]).astype("float32")
     sizes = np.where(rng.random((24, 1)) < 0.5, (16, 20), rng.integers(1, 16, (24, 2)))
-    crops = [
-        letterbox.pad(geometry.crop(frame, box.astype(float), size), (16, 20))
-        for box, size in zip(boxes, sizes, strict=True)
-    ]
-    errors = values(BoxCrop((16, 20))(*tensors(frame, boxes, sizes))) - crops
-    # Pillow's weights are fixed-point, so a few values near a half round the other way.
-    assert np.abs(errors).max() <= 1 and np.mean(errors != 0) < 0.05
+
+    def across_and_then_down(box, size):
+        top, bottom = geometry.whole_pixels(box)[1::2]
+        narrow = geometry.crop(frame, np.array([box[0], top, box[2], bottom]), (bottom - top, size[1]))
+        return geometry.crop(narrow, np.array([0, box[1] - top, size[1], box[3] - top]), size)
+
+    def errors(crop):
+        crops = [letterbox.pad(crop(*one), (16, 20)) for one in zip(boxes.astype(float), sizes, strict=True)]
+        return np.abs(values(BoxCrop((16, 20))(*tensors(frame, boxes, sizes))) - crops)
+
+    # Pillow rounds between its two passes, and its newer versions take a tall box down first.
+    assert errors(across_and_then_down).mean() < 0.02
+    assert errors(lambda box, size: geometry.crop(frame, box, size)).max() <= 1
 
 
 @pytest.mark.parametrize("known", [[1, 1, 1, 1], [1, 0, 1, 0], [0, 0, 0, 0]])

@@ -6,7 +6,7 @@ import keras
 import numpy as np
 import pytest
 import tensorflow as tf
-from conftest import draw_stripes, make_backbone, make_model
+from conftest import copy_of, draw_stripes, make_backbone, make_model
 from PIL import Image
 
 from keras_compnet import data, evaluation, plots
@@ -25,8 +25,7 @@ def assert_finds_the_half(model):
     found = model.explain(HALF)
     assert found.probabilities.tolist() == [[1]] * 8 and not found.labels.any()
     hidden = found.occlusion > 0.5
-    # After fine-tuning on these few images, the first is 0.74 to 0.94 by the seed.
-    assert hidden[:, :12].mean() > (0.7 if model.extractor.trainable_weights else 0.8) and hidden[:, 20:].mean() < 0.1
+    assert hidden[:, :12].mean() > 0.8 and hidden[:, 20:].mean() < 0.1
     assert model.explain(IMAGES).occluded_fraction.max() < 0.2
 
 
@@ -37,7 +36,9 @@ def assert_finds_the_half(model):
 def test_fit_learns_the_map(options, tmp_path):
     model = make_model(class_names=["face"], **options)
     model.compile()
-    history = model.fit(IMAGES, LABELS, validation_split=0.25, epochs=2, verbose=0).history
+    # Fine-tuning ends with a calibration on held-out images, and 24 would leave it too few.
+    images, labels = draw_stripes(96, classes=1) if model.extractor.trainable_weights else (IMAGES, LABELS)
+    history = model.fit(images, labels, validation_split=0.25, epochs=2, verbose=0).history
     assert history["accuracy"] == history["val_accuracy"] == [1, 1] and history["class_loss"] == [0, 0]
     assert model.extractor.trainable_weights or history["loss"][1] < history["loss"][0]
     model.save(tmp_path / "model.keras")
@@ -52,8 +53,10 @@ def test_classes_come_and_go_and_the_tools_work(adapted_model, drawn, tmp_path):
     images, labels = drawn[0][drawn[1] == 0], np.zeros(16, int)
     report = evaluation.evaluate(model, images, labels, kinds=["noise"], verbose=0)
     assert report.class_names == ["a"] and report.accuracy().value == 1
-    # The map was calibrated against the average of three classes, so by the seed this is 0.70 to 0.95.
+    # The map compares the occluder with the average class, and that has changed since its calibration.
     assert report.localisation["noise"].auroc > 0.7
+    (again := copy_of(model)).recalibrate(images, labels, verbose=0)
+    assert evaluation.evaluate(again, images, labels, kinds=["noise"], verbose=0).localisation["noise"].auroc > 0.85
     assert "noise" in str(report) and json.loads(report.to_json())
     plots.overlays(model, images[:2]).savefig(tmp_path / "maps.png")
     model.export(tmp_path / "served", occlusion_map=True, verbose=False)
