@@ -38,11 +38,7 @@ def read_image(path: AnyPath) -> np.ndarray:
     (32, 32, 3)
     """
     with open(path, "rb") as stream:
-        return decode_image(stream, str(path))
-
-
-def decode_image(stream: IO[bytes], name: str, *, upright: bool = True) -> np.ndarray:
-    return decode_oriented(stream, name, upright)[0]
+        return decode_oriented(stream, str(path))[0]
 
 
 def decode_oriented(stream: IO[bytes], name: str, upright: bool = True) -> tuple[np.ndarray, int]:

@@ -120,14 +120,13 @@ def read(
 ) -> Iterator[Batch]:
     """One pass over arrays, or over at most `steps` batches of a dataset. Feature maps are not `pixels`."""
     size, images = checks.count("batch_size", batch_size), 0
-    if not is_array(x):
-        check_dataset(x, y, steps, weights)
     ranges = PixelRange(MOST_DARK_IMAGES)
     if is_array(x):
         batches: Iterable[Batch] = list(_as_batch(x, y, weights).split(size))
         if pixels:  # Before any work is done on them.
             check_pixels(*(batch.images for batch in batches))
     else:
+        check_dataset(x, y, steps, weights)
         batches = map(as_batch, itertools.islice(items_of(x), steps))
     for batch in batches:
         if not pixels:

@@ -12,8 +12,7 @@ from keras_compnet._core.types import AnyPath
 from keras_compnet._inputs.class_order import composed
 from keras_compnet._inputs.image_files import crop_image
 from keras_compnet.data.spelling import check_spelling
-from keras_compnet.data.splits import Options, Splits, progress, split_spool
-from keras_compnet.data.spool import Spool
+from keras_compnet.data.splits import Options, Splits, Spool, progress, split_spool
 from keras_compnet.frames.sampling import InstanceSampler
 from keras_compnet.labels import tracks
 from keras_compnet.labels.annotations import Annotations, read_boxes, stream

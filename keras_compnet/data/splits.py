@@ -1,6 +1,10 @@
 """Decoded images to `tf.data` pipelines, with a stratified validation split."""
 
 import itertools
+import math
+import tempfile
+import threading
+import weakref
 from collections import Counter, defaultdict
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import dataclass
@@ -12,7 +16,6 @@ from tqdm import tqdm
 from keras_compnet._core import checks
 from keras_compnet._core.types import T, Tensor
 from keras_compnet._inputs.image_files import check_size
-from keras_compnet.data.spool import Spool
 from keras_compnet.structures import letterbox
 from keras_compnet.structures.batches import Batch
 
@@ -56,6 +59,32 @@ class Options:
         size = letterbox.fitted_size(image.shape, self.image_size) if self.keep_aspect else self.image_size
         one = Batch(image[None], np.array([label], "int32"), sources=np.array([photo]))
         return one.resized(size).padded(self.image_size)
+
+
+class Spool:
+    """Decoded images in a temporary file, so that a set larger than memory is still decoded only once."""
+
+    def __init__(self, examples: Iterable[Batch], size: tuple[int, int]) -> None:
+        self.shape, self._lock = (*size, 3), threading.Lock()
+        self._file = tempfile.TemporaryFile()  # noqa: SIM115
+        weakref.finalize(self, self._file.close)
+        labels, sizes, self.sources = [], [], []
+        for one in examples:
+            self._file.write(one.images.tobytes())
+            labels.append(one.parts["labels"].item())
+            sizes += one.parts["sizes"][0].tolist()
+            self.sources.append(one.parts["sources"].item())
+        self.labels, self.sizes = np.array(labels, "int32"), np.array(sizes, "int32").reshape(-1, 2)
+        self.nbytes = len(labels) * math.prod(self.shape)
+
+    def read(self, rows: np.ndarray) -> np.ndarray:
+        """Not through a memory map, whose pages would count as the process's own."""
+        images = np.empty((len(rows), *self.shape), np.uint8)
+        with self._lock:
+            for image, row in zip(images, rows.tolist(), strict=True):
+                self._file.seek(row * image.nbytes)
+                self._file.readinto(image.data)
+        return images
 
 
 def progress(items: Iterable[T], total: int) -> Iterable[T]:

@@ -9,7 +9,7 @@ import numpy as np
 
 from keras_compnet._core import checks
 from keras_compnet._core.types import AnyPath
-from keras_compnet._inputs.image_files import crop_image, decode_image
+from keras_compnet._inputs.image_files import crop_image, decode_oriented
 from keras_compnet.data.splits import Options, Splits, build_splits, progress
 from keras_compnet.structures.batches import Batch
 
@@ -144,7 +144,7 @@ def _crops(
         return
     boxed = "bbox" in annotations[0]
     # These boxes refer to the pixels as stored, since TensorFlow ignores EXIF rotation.
-    image = decode_image(io.BytesIO(encoded), name, upright=not boxed)
+    image, _ = decode_oriented(io.BytesIO(encoded), name, upright=not boxed)
     for annotation in annotations:
         top, left, bottom, right = (annotation["bbox"] if boxed else (0, 0, 1, 1)) * np.tile(image.shape[:2], 2)
         if upside_down:

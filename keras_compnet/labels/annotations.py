@@ -178,9 +178,8 @@ def read_split(
     if not path.exists():
         raise FileNotFoundError(f"No such file or folder: {path}")
     names = () if class_names is None else checks.class_names(class_names)
-    layout = find_layout(path, format or ("csv" if columns and path.is_dir() else None), names)._replace(
-        columns=columns
-    )
+    format = format or ("csv" if columns and path.is_dir() else None)
+    layout = find_layout(path, format, names)._replace(columns=columns)
     if columns and layout.format != "csv":
         raise ValueError(f"`columns` and --columns go with a CSV file, and {path} holds {layout.format} labels.")
     image_of = Pairing(layout, None if images is None else Path(images).expanduser())

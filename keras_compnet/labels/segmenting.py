@@ -7,6 +7,7 @@ from collections.abc import Callable
 from pathlib import Path
 
 import numpy as np
+from pycocotools import mask as rle
 from tqdm.auto import tqdm
 
 from keras_compnet._core.types import AnyPath, Verbosity
@@ -105,7 +106,7 @@ def _entries(frame: Frame, crowds: list[bool], journal: _Journal) -> list[dict]:
         if (track := int(frame.track_ids[row])) != UNTRACKED:
             entry["track_id"] = track
         mask = masks.get(row)
-        entries.append(entry | ({"segmentation": mask, "area": segmentations.area(mask)} if mask else {}))
+        entries.append(entry | ({"segmentation": mask, "area": int(rle.area(mask))} if mask else {}))
     return entries
 
 

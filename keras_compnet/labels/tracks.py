@@ -67,24 +67,19 @@ def clips(listed: Sequence[ListedFrame]) -> list[tuple[str, str]]:
     ]
 
 
-def along_tracks(listed: Sequence[ListedFrame], places: Sequence[tuple[int, int]]) -> list[np.ndarray]:
-    """For each track, the indices of those `places` that are in it, in the order of time. A place is frame and box."""
-    rows = defaultdict(list)
-    for row, (frame, box) in enumerate(places):
-        if (track := listed[frame].boxes[box].track) != UNTRACKED:
-            rows[listed[frame].video, track].append(row)
-    return [np.array(sorted(one, key=lambda row: listed[places[row][0]].time or 0)) for one in rows.values()]
-
-
 def smoothed(
     shares: Sequence[float] | np.ndarray, listed: Sequence[ListedFrame], places: Sequence[tuple[int, int]]
 ) -> np.ndarray:
-    """A median of three frames drops a lone spike and keeps a step. Then each leans a little on its neighbours."""
-    result = np.array(shares, float)
-    for rows in along_tracks(listed, places):
-        steps = np.diff([listed[places[row][0]].time or 0 for row in rows])
+    """`shares`, smoothed along each track by a median filter and a weighted mean. A place is a frame and a box."""
+    result, tracks = np.array(shares, float), defaultdict(list)
+    for row, (frame, box) in enumerate(places):
+        if (track := listed[frame].boxes[box].track) != UNTRACKED:
+            tracks[listed[frame].video, track].append((listed[frame].time or 0, row))
+    for members in tracks.values():
+        times, rows = np.transpose(sorted(members))
+        steps = np.diff(times)
         gaps = np.flatnonzero(steps > 2 * np.median(steps)) + 1 if len(steps) else steps
         for run in np.split(rows, gaps):
-            middle = ndimage.median_filter(result[run], 3, mode="nearest")
+            middle = ndimage.median_filter(result[run], 3, mode="nearest")  # It drops a spike and keeps a step.
             result[run] = ndimage.convolve1d(middle, [0.2, 0.6, 0.2], mode="nearest")
     return result

@@ -76,9 +76,10 @@ def _move_all(moves: Mapping[Path, Path], aside: Path) -> None:
 
 def write_whole(write: Callable[[AnyPath], object], target: AnyPath, overwrite: bool = True) -> None:
     """Streams and remote paths are left to Keras."""
+    question = f"{target} already exists. Overwrite it? [y/n] "
     if not isinstance(target, str | os.PathLike) or "://" in str(target):
         write(target)
-    elif overwrite or not os.path.exists(target) or _agrees_to_overwrite(target):
+    elif overwrite or not os.path.exists(target) or input(question).strip().lower() == "y":
         Path(target).parent.mkdir(parents=True, exist_ok=True)
         with replacing(Path(target)) as partial:
             try:
@@ -86,7 +87,3 @@ def write_whole(write: Callable[[AnyPath], object], target: AnyPath, overwrite: 
             except ValueError as error:
                 error.args = (str(error).replace(str(partial), str(target)),)
                 raise
-
-
-def _agrees_to_overwrite(target: AnyPath) -> bool:
-    return input(f"{target} already exists. Overwrite it? [y/n] ").strip().lower() == "y"

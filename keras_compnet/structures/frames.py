@@ -43,3 +43,7 @@ class Frame:
         for row, decode in self.mask_decoders.items():
             masks[row] = decode()
         return masks
+
+
+def grade_of(hidden_share: float, borders: tuple[float, float] = GRADE_BORDERS) -> int:
+    return sum(bool(hidden_share > border) for border in borders)

@@ -53,11 +53,6 @@ def _attributes(entry: dict, origin: str) -> dict:
     return attributes
 
 
-def _spelling(fields: dict, name: str) -> str:
-    """People name attributes themselves, in any letter case."""
-    return next((key for key in fields if key.lower() == name), name)
-
-
 def _is_crowd(entry: dict, category: dict, origin: str) -> bool:
     """CVAT, which gives every entry `occluded`, and supervision call a mask a crowd just to store it as run lengths."""
     attributes = {key.lower(): value for key, value in _attributes(entry, origin).items()}
@@ -137,7 +132,7 @@ def read(path: Path, layout: Layout) -> list[ListedFrame]:
 def _set_grade(entry: dict, change: Change, origin: str) -> None:
     attributes = entry["attributes"] = _attributes(entry, origin)
     for fields in (attributes, entry):
-        name = _spelling(fields, "occluded")
+        name = next((key for key in fields if key.lower() == "occluded"), "occluded")  # Users choose the letter case.
         if fields is attributes or name in fields:
             finer = values.grade(fields.get(name), origin) > 1
             fields[name] = change.grade if finer else bool(change.grade)

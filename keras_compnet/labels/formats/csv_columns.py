@@ -182,4 +182,4 @@ def _numbers_held(cells: Sequence[str]) -> int:
     if set(cells) <= {"0", "1", "-1", "0.0", "1.0"}:
         return 0
     counts = [1 if re.fullmatch(NUMBER, cell) else len(numbers_in(cell)) for cell in cells]
-    return sorted(counts)[len(counts) // 2] if counts else 0
+    return sorted(counts)[len(counts) // 2]

@@ -17,7 +17,7 @@ from keras_compnet.labels.formats import csv_columns, values
 from keras_compnet.labels.formats.csv_columns import AXES, BOX_ROLES, NUMBER, Columns
 from keras_compnet.labels.formats.listed import Change, Entry, Layout, ListedBox, ListedFrame
 from keras_compnet.labels.formats.split_names import split_in
-from keras_compnet.labels.formats.text_files import encoded_like
+from keras_compnet.labels.formats.text_files import encoded_like, read_text
 
 DELIMITERS = ",;\t|"
 MAX_HEADER_LINE = 20
@@ -137,10 +137,7 @@ def lists_boxes(head: str) -> bool:
 
 def _table(path: Path, columns: Columns | None, frames: bool) -> _Table:
     given = csv_columns.checked(columns)
-    try:
-        lines = io.StringIO(path.read_bytes().decode("utf-8-sig"), newline="").readlines()
-    except UnicodeDecodeError as error:
-        raise ValueError(f'{path} is not UTF-8 text (at byte {error.start}). Save it as "CSV UTF-8".') from None
+    lines = io.StringIO(read_text(path, save_as='"CSV UTF-8"'), newline="").readlines()
     line, delimiter, header = _find_header(lines, path, given, _required(frames))
     rows = dict(_cells(lines, line, delimiter, len(header), path))
     located = csv_columns.locate(path, header, list(rows.values()), given, frames)

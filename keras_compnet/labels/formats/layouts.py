@@ -197,7 +197,8 @@ def find_layout(path: Path, kind: str | None, class_names: Sequence[str] = ()) -
     given = {} if all(map(str.isdigit, class_names)) else {str(at): name for at, name in enumerate(class_names)}
     if kind == "mot":
         companions = dict.fromkeys([*lists, *(one for file in files for one in mot.companions(file))])
-        layout = layout._replace(companions=list(companions), names=mot.names_of(files, given))
+        names = mot.names_of({file: mot.survey(file) for file in files}, given)
+        layout = layout._replace(companions=list(companions), names=names)
     elif kind == "yolo":
         layout = _with_names(layout, path if settings and path.is_file() else None, found, given)
     return layout._replace(root=_common_folder(folder, [*files, *layout.companions]))

@@ -7,13 +7,13 @@ import configparser
 import math
 import os
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from pathlib import Path
 
 from keras_compnet.labels.formats import values
 from keras_compnet.labels.formats.listed import Change, Layout, ListedBox, ListedFrame
 from keras_compnet.labels.formats.text_files import class_number, names_by_line, read_text, rows_of, with_cells
-from keras_compnet.structures.frames import GRADE_BORDERS, UNGRADED
+from keras_compnet.structures.frames import UNGRADED, grade_of
 
 _CLASSES = (
     "pedestrian,person on vehicle,car,bicycle,motorbike,non motorized vehicle,static person,distractor,occluder,"
@@ -31,6 +31,7 @@ _DEFAULTS = 1, -1, -1
 # and grade; or a place in the world.
 _VISIBILITY, _FLAG, _VISDRONE, _WORLD = range(4)
 Rows = Mapping[int, list[float]]  # by the index of the line
+Survey = tuple[int, set[float], bool]  # how a file's rows end, its class numbers, and whether it has scores
 
 
 def sequence_of(path: Path) -> Path:
@@ -48,10 +49,8 @@ def companions(path: Path) -> list[Path]:
 
 
 def _settings(path: Path) -> Mapping[str, str]:
-    file, parser = (
-        sequence_of(path) / "seqinfo.ini",
-        configparser.ConfigParser(interpolation=None, inline_comment_prefixes=";#"),
-    )
+    file = sequence_of(path) / "seqinfo.ini"
+    parser = configparser.ConfigParser(interpolation=None, inline_comment_prefixes=";#")
     try:
         parser.read_string("\n".join(map(str.strip, read_text(file).splitlines())) if file.is_file() else "")
     except configparser.Error as error:
@@ -89,40 +88,43 @@ def _ending(path: Path, rows: Rows) -> int:
     return _FLAG if by_cvat and 0 in ninth and ninth <= {-1, 0, 1} else _VISIBILITY
 
 
-def names_of(files: Sequence[Path], given: Mapping[str, str]) -> dict[Path, Mapping[str, str]]:
+def survey(path: Path) -> Survey:
+    rows = _rows(path)
+    return _ending(path, rows), {row[7] for row in rows.values()}, any(row[6] % 1 for row in rows.values())
+
+
+def names_of(surveys: Mapping[Path, Survey], given: Mapping[str, str]) -> dict[Path, Mapping[str, str]]:
     """For each folder, the classes by their numbers. `given` are the user's, for numbers from 0 that no file names."""
     used: dict[Path | None, set[float]] = {}
-    drones, scored = set(), set()
-    for file in files:
-        ending = _ending(file, rows := _rows(file))
+    for file, (ending, classes, _) in surveys.items():
         numbers = used.setdefault((named := _names_file(file)) and named.resolve(), set())
-        numbers |= {row[7] for row in rows.values() if ending != _WORLD and (row[7] or ending != _VISDRONE)}
-        drones |= {file} if ending == _VISDRONE else set()
-        # A tracker writes a score where the challenge has a flag, and has classes of its own.
-        scored |= {file} if any(row[6] % 1 for row in rows.values()) else set()
+        numbers |= {number for number in classes if ending != _WORLD and (number or ending != _VISDRONE)}
 
     def names(file: Path) -> Mapping[str, str]:
+        ending, _, has_scores = surveys[file]
         numbers = used[(named := _names_file(file)) and named.resolve()]
         if named and (stated := re.match(r"\s*([01]):", read_text(named))):
             return names_by_line(named, int(stated[1]))
         if named:
             # CVAT counts the lines of labels.txt from 1, and other tools those of classes.txt from 0.
-            from_one = file in drones or named.name == "labels.txt" or len(names_by_line(named)) in numbers
+            from_one = ending == _VISDRONE or named.name == "labels.txt" or len(names_by_line(named)) in numbers
             return names_by_line(named, int(from_one and 0 not in numbers))
-        if (0 in numbers or file in scored) and file not in drones:
+        # A tracker writes a score where the challenge has a flag, and has classes of its own.
+        if (0 in numbers or has_scores) and ending != _VISDRONE:
             return given or {values.spelt(number): values.spelt(number) for number in numbers if number >= 0}
-        return {str(at): name for at, name in enumerate(_VISDRONE_CLASSES if file in drones else _CLASSES, 1)}
+        return {str(at): name for at, name in enumerate(_VISDRONE_CLASSES if ending == _VISDRONE else _CLASSES, 1)}
 
-    return {file.parent: names(file) for file in files}
+    return {file.parent: names(file) for file in surveys}
 
 
 def keep_numbering(layout: Layout, copies: Mapping[Path, Path]) -> None:
     """A copy may lack the class that showed where the numbers start. Then its list of classes states them."""
-    read_as = names_of([copies[file] for file in layout.files], layout.names[layout.files[0].parent])
+    surveys = {copies[file]: survey(copies[file]) for file in layout.files}
+    read_as = names_of(surveys, layout.names[layout.files[0].parent])
     for file in layout.files:
         names, copy = layout.names[file.parent], copies[file]
-        used = {values.spelt(row[7]) for row in _rows(copy).values()}
-        if all(names.get(number) == read_as[copy.parent].get(number) for number in used):
+        _, classes, _ = surveys[copy]
+        if all(names.get(number) == read_as[copy.parent].get(number) for number in map(values.spelt, classes)):
             continue
         if (named := _names_file(file)) is None:
             raise ValueError(f"A copy of {file} would be read with other classes. List them in a classes.txt there.")
@@ -159,8 +161,7 @@ def _box(row: list[float], ending: int, names: Mapping[str, str], size: tuple | 
         raise ValueError(f"{origin}: visibility must be a share from 0 to 1, or -1. Received: {visibility:g}")
     if ending == _FLAG or visibility < 0:
         return box._replace(grade=UNGRADED if visibility < 0 else int(1 - visibility))
-    hidden = 1 - visibility / _inside(edges, size)
-    return box._replace(grade=sum(hidden > border for border in GRADE_BORDERS), visibility=visibility)
+    return box._replace(grade=grade_of(1 - visibility / _inside(edges, size)), visibility=visibility)
 
 
 def read(path: Path, layout: Layout) -> list[ListedFrame]:

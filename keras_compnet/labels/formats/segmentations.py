@@ -71,7 +71,3 @@ def decoded(segmentation: Segmentation, units: np.ndarray, size: np.ndarray) -> 
 def encoded(mask: np.ndarray) -> dict | None:
     runs = rle.encode(np.asfortranarray(mask, "uint8"))
     return {"size": runs["size"], "counts": runs["counts"].decode()} if mask.any() else None
-
-
-def area(runs: dict) -> int:
-    return int(rle.area(runs))

@@ -106,13 +106,6 @@ class _Members:
     def rest(self) -> list[int]:
         return sorted(set(range(len(self.frames))).difference(*self.of.values()))
 
-    def by_names(self) -> None:
-        """For the splits that nothing lists."""
-        listed = {split for split, members in self.of.items() if members}
-        for at in self.rest:
-            if (split := self.frames[at].split) and split not in listed:
-                self.of[split].add(at)
-
 
 def _named(layout: Layout, folder: Path, file: Path) -> str:
     parts = Path(os.path.relpath(file, folder)).parts
@@ -137,13 +130,16 @@ def _members(layout: Layout, frames: Sequence[ListedFrame], settings: list[Path]
         members.add_settings(one)
     for one in lists:
         members.add_list(split_in(one.stem), one)
-    listed = any(members.of.values())
+    listed = {split for split, numbers in members.of.items() if numbers}
     if members.unmatched and members.rest and (listed or not all(frame.split for frame in frames)):
         raise ValueError(
             f"{members.unmatched[0]}, which has no labels there, while {frames[members.rest[0]].source} is in no "
             f"split. Correct that, or pass {_ALL}."
         )
-    members.by_names()
+    # The names of files and folders decide only for the splits that nothing lists.
+    for at in members.rest:
+        if (split := frames[at].split) and split not in listed:
+            members.of[split].add(at)
     if any(members.of.values()) and (rest := members.rest):
         problem = (
             f"{len(rest)} frame(s) are in no split, such as {frames[rest[0]].names[-1]!r} of {frames[rest[0]].source}"
@@ -153,8 +149,7 @@ def _members(layout: Layout, frames: Sequence[ListedFrame], settings: list[Path]
                 f"{problem}, but others are. Name their folder for a split, pass one folder, or pass {_ALL}."
             )
         warnings.warn(f"{problem}. They are left out; {_ALL} takes them too.", stacklevel=1)
-    of = members.of
-    of["train"] |= of.pop(TRAINVAL, set()) - of["valid"]
+    members.of["train"] |= members.of.pop(TRAINVAL, set()) - members.of["valid"]
     return members
 
 

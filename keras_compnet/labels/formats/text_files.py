@@ -10,12 +10,12 @@ from typing import Any
 from keras_compnet._core.types import T
 
 
-def read_text(path: Path) -> str:
+def read_text(path: Path, save_as: str = "UTF-8") -> str:
     """With its own line endings, so that a copy can keep them."""
     try:
         return path.read_bytes().decode("utf-8-sig")
     except UnicodeDecodeError as error:
-        raise ValueError(f"{path} is not UTF-8 text (at byte {error.start}). Save it as UTF-8.") from None
+        raise ValueError(f"{path} is not UTF-8 text (at byte {error.start}). Save it as {save_as}.") from None
 
 
 def read_json(path: Path) -> Any:

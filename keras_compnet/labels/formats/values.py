@@ -6,7 +6,7 @@ import zlib
 from collections.abc import Sequence
 
 from keras_compnet._inputs.image_files import Box
-from keras_compnet.structures.frames import GRADE_BORDERS, UNGRADED, UNTRACKED
+from keras_compnet.structures.frames import UNGRADED, UNTRACKED, grade_of
 
 _FLAGS = {"true": 1, "yes": 1, "y": 1, "false": 0, "no": 0, "n": 0}
 _MISSING = dict.fromkeys(("", "unspecified", "nan", "na", "n/a", "null", "__undefined__"), UNGRADED)
@@ -93,7 +93,7 @@ def grade(value: object, origin: str, remedy: str = "") -> int:
 def contradicts(share: object, grade: int, finer: bool) -> bool:
     """Whether a stated hidden share is outside the range of `grade`. Unless grades are `finer`, 1 is any occlusion."""
     try:
-        implied = sum(float(str(share).replace(",", ".")) > border for border in GRADE_BORDERS)
+        implied = grade_of(float(str(share).replace(",", ".")))
     except ValueError:  # Text of the user's own.
         return False
     return implied != grade if finer else bool(implied) != bool(grade)
