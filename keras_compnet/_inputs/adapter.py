@@ -19,7 +19,7 @@ from keras_compnet._inputs.validation import ValidatedDataset
 from keras_compnet.structures import letterbox
 from keras_compnet.structures.batches import Batch, join
 
-_MOST_DARK_LABELLED = 2
+_MAX_DARK_LABELLED_IMAGES = 2
 
 
 def as_inputs(x: Tensor, hidden: Masks | None = None, image_size: Shape | None = None) -> DataSource:
@@ -77,7 +77,7 @@ class DataAdapter:
         return as_inputs(x, hidden, self.image_shape if self.keep_aspect else None)
 
     def labelled(self, x: DataSource, hidden: Masks | None = None) -> DataSource:
-        """`inputs`, for data whose labels will be used."""
+        """The result of `inputs`, with a dataset's labels renumbered to the model's classes."""
         return in_order_of(self.class_names, self.inputs(x, hidden))
 
     def checked(self, batch: Batch, labelled: bool, replicas: int = 1) -> Batch:
@@ -95,11 +95,11 @@ class DataAdapter:
         return batch
 
     def read(self, *source: Tensor, labelled: bool, replicas: int = 1) -> Iterator[Batch]:
-        """`reading.read`, refusing bad pixels and, if `labelled`, bad labels."""
+        """The batches of `reading.read`, checked for bad pixels and, if `labelled`, for bad labels."""
         return (self.checked(batch, labelled, replicas) for batch in reading.read(*source))
 
     def for_backbone(self, *source: Tensor, labelled: bool) -> Iterator[Batch]:
-        """`read`, with the images as the backbone must see them."""
+        """The batches of `read`, with padding blanked and, given `fill_hidden`, known occluders inpainted."""
         for batch in self.read(*source, labelled=labelled):
             hidden = batch.hidden if self.fill_hidden else None
             if hidden is not None or batch.sizes is not None:
@@ -115,7 +115,7 @@ class DataAdapter:
     def checking(
         self, data: Data, *, labelled: bool, replicas: int, least: Callable[[], int] = lambda: 1
     ) -> Iterator[DataSource]:
-        """`x` for Keras: checked now if it is in memory, and else as it is read. `least` is asked at the end."""
+        """Yields `x`, checked now if in memory and else as it is read. Fewer than `least()` batches give a warning."""
         x, y, _, steps, weights = data
         if reading.is_distributed(x):
             yield x
@@ -131,12 +131,12 @@ class DataAdapter:
 
 
 class _ItemCheck:
-    """A class, since a PyDataset's workers may have to pickle it."""
+    """Checks each item of a dataset. It is a class, since a PyDataset's workers may have to pickle it."""
 
     def __init__(self, adapter: DataAdapter, labelled: bool, replicas: int) -> None:
         self.adapter, self.labelled, self.replicas = adapter, labelled, replicas
-        # Steps of training cannot be taken back, so labelled data has less time to show a brighter image.
-        self.pixels = PixelRange(_MOST_DARK_LABELLED if labelled else reading.MOST_DARK_IMAGES)
+        # Training steps cannot be undone, so labelled data is refused after fewer images that look scaled.
+        self.pixels = PixelRange(_MAX_DARK_LABELLED_IMAGES if labelled else reading.MAX_DARK_IMAGES)
 
     def __call__(self, item: Tensor) -> Batch:
         # `predict` passes over whatever comes beside the images.

@@ -11,7 +11,7 @@ from keras_compnet._backend.private import parents_of
 from keras_compnet._core import checks
 from keras_compnet._core.types import DataSource, Tensor
 
-_SHOWN = 20
+_SHOWN = 20  # the number of class names in an error message
 
 
 def composed(name: str) -> str:
@@ -61,7 +61,7 @@ def class_numbers(theirs: Sequence[str], ours: Sequence[str]) -> list[int]:
 class DataClasses(NamedTuple):
     """What the labels of some data stand for. Our loaders and Keras's say so in the attribute `class_names`."""
 
-    orders: list[list[str]]  # of each loader that the data comes from
+    orders: list[list[str]]  # the class names of each loader that the data comes from
     derived: bool  # whether it has been changed since, which may have renumbered the labels
 
     @classmethod
@@ -71,7 +71,7 @@ class DataClasses(NamedTuple):
 
     @property
     def names(self) -> list[str] | None:
-        """If they are sure."""
+        """The class names, or None if there are none or the labels may have been renumbered."""
         return self.orders[0] if self.orders and not self.derived else None
 
     def numbers_in(self, class_names: Sequence[str]) -> np.ndarray | None:

@@ -1,4 +1,4 @@
-"""Image files to pixels. Training, prediction and the command line all read and resize here."""
+"""Decodes and resizes image files, in the same way for training, prediction and the command line."""
 
 import re
 import struct
@@ -16,8 +16,8 @@ from keras_compnet.structures import letterbox
 Box = tuple[float, float, float, float]  # left, top, right, bottom, in pixels
 
 MAX_PIXELS = 80_000_000
-_HIGHEST_OF_14_BITS = 64  # as a high byte
-# Listed, because Pillow would otherwise hand PostScript named "photo.jpg" to Ghostscript.
+_HIGH_BYTE_LIMIT = 64  # The high bytes of 14-bit values are below this.
+# The formats are listed because Pillow would otherwise hand PostScript named "photo.jpg" to Ghostscript.
 FORMATS = ("JPEG", "PNG", "WEBP", "BMP", "TIFF", "GIF", "PPM")
 DECODING_ERRORS = (OSError, ValueError, SyntaxError, EOFError, TypeError, struct.error, Image.DecompressionBombError)
 
@@ -52,7 +52,7 @@ def decode_oriented(stream: IO[bytes], name: str, upright: bool = True) -> tuple
             if upright:
                 ImageOps.exif_transpose(image, in_place=True)
             pixels = np.array(image) if deep else None
-            if pixels is not None and pixels[..., :3].max() < _HIGHEST_OF_14_BITS:
+            if pixels is not None and pixels[..., :3].max() < _HIGH_BYTE_LIMIT:
                 pixels[..., :3] = _to_8_bits(pixels[..., :3].astype("uint16") << 8 | _low_bytes(stream, upright))
                 return np.array(_to_rgb(Image.fromarray(pixels))), orientation
             return np.array(_to_rgb(image)), orientation
@@ -65,7 +65,7 @@ def decode_oriented(stream: IO[bytes], name: str, upright: bool = True) -> tuple
 
 
 def _swapped_tiles(image: ImageFile.ImageFile) -> list:
-    """Of 16-bit colour Pillow keeps the high bytes. These tiles, of the other byte order, give the low ones."""
+    """Tiles of the other byte order, which give the low bytes of 16-bit colour. Pillow keeps only the high ones."""
     tiles = []
     for tile in image.tile:
         mode, *rest = tile.args if isinstance(tile.args, tuple) else [tile.args]
@@ -81,7 +81,7 @@ def _low_bytes(stream: IO[bytes], upright: bool) -> np.ndarray:
 
 
 def _to_8_bits(values: np.ndarray) -> np.ndarray:
-    """Cameras put 10, 12 or 14 bits into the low end of 16, and the file does not say so."""
+    """The top 8 of the bits in use. Cameras put 10, 12 or 14 bits into the low end of 16 without saying so."""
     widened = ((values >> 8 == values & 255) | (values & 255 == 0)).all()
     bits = 16 if widened else next(bits for bits in range(8, 17, 2) if int(values.max()) < 2**bits)
     return (values >> (bits - 8)).astype(np.uint8)

@@ -8,7 +8,7 @@ from keras_compnet.structures.letterbox import PADDING, blank_padding
 
 
 def _push_pull(weighted: Tensor, weights: Tensor) -> Tensor:
-    """Colours everywhere, from `weighted` colours. Where `weights` fall short of one, a coarser scale makes it up."""
+    """Push-pull interpolation of `weighted` colours: where `weights` are below one, a coarser scale fills in."""
     size = size_of(weights)
     if size == (1, 1):
         return (weighted + 1e-6 * PADDING) / (weights + 1e-6)
@@ -20,15 +20,15 @@ def _push_pull(weighted: Tensor, weights: Tensor) -> Tensor:
 
 
 def fill_hidden(images: Tensor, hidden: Tensor) -> Tensor:
-    """Each hidden pixel takes the colour of the visible ones around it. An image with none turns grey."""
+    """The images with hidden pixels inpainted from the visible ones around them. A fully hidden image turns grey."""
     planes, visible = ops.transpose(ops.cast(images, "float32"), (0, 3, 1, 2)), 1 - ops.cast(hidden, "float32")[:, None]
-    # Whole values, so that uint8 images in a cache give the same features.
+    # The colours are rounded, so that uint8 images in a cache give the same features.
     filled = ops.where(visible < 1, ops.round(_push_pull(planes * visible, visible)), planes)
     return ops.transpose(filled, (0, 2, 3, 1))
 
 
 def backbone_pixels(images: Tensor, hidden: Tensor = None, sizes: Tensor = None) -> Tensor:
-    """The images as a backbone must see them."""
+    """The images as float32, with their padding blanked and their `hidden` pixels inpainted."""
     images = ops.cast(images, "float32") if sizes is None else blank_padding(images, sizes)
     if hidden is None:
         return images

@@ -32,7 +32,7 @@ def decoded(labels: np.ndarray | None, num_classes: int | None = None) -> np.nda
 
 
 def class_indices(labels: np.ndarray | None, num_classes: int | None = None) -> np.ndarray:
-    """`decoded`, as checked integers."""
+    """The labels as int64 class numbers, checked to be in range."""
     labels = decoded(labels, num_classes)
     if labels.dtype.kind not in "buif":
         raise ValueError(f"Labels must be class numbers or one-hot rows, not names. Received: dtype={labels.dtype}")
@@ -57,7 +57,7 @@ def judged_classes(labels: Labels | None, names: Sequence[str]) -> np.ndarray | 
 
 
 def class_weights(given: Mapping | None, names: list[str]) -> dict[int, float] | None:
-    """By class number. A key is a name or, failing that, a number."""
+    """The weights by class number. A key of `given` is a class name or, failing that, a class number."""
     if given is None:
         return None
     if not isinstance(given, Mapping):

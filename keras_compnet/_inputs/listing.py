@@ -15,7 +15,7 @@ from keras_compnet._inputs.image_files import DECODING_ERRORS, FORMATS, as_list
 # HEIC and the like cannot be read. They are listed so that they are reported, not passed over.
 SUFFIXES = {".jpg", ".jpeg", ".jfif", ".png", ".webp", ".bmp", ".tif", ".tiff", ".gif", ".heic", ".heif", ".avif"}
 SYSTEM_NAMES = {"thumbs.db", "desktop.ini", "__macosx", "@eadir", "$recycle.bin"}
-# What usually lies among photos and is surely none. Any other file that cannot be read is counted.
+# These files often lie among photos and are never images. Any other unreadable file is reported.
 _NOTES = re.compile(
     r"(readme|licen[sc]e).*|.*\.(txt|md|csv|tsv|json|xml|ya?ml|xmp|aae|ini|log|html?|names|py|ipynb|keras|h5|onnx|tflite)",
     re.I,
@@ -53,8 +53,8 @@ def find_images(paths_or_folders: AnyPath | Iterable[AnyPath]) -> list[Path]:
 
 
 def images_under(folder: Path, others: list[Path] | None = None, ancestors: tuple[Path, ...] = ()) -> Iterator[Path]:
-    """Files that are not images are added to `others`."""
-    if folder.resolve() in ancestors:  # a link back up the tree
+    """The images under `folder`, at any depth. Files that are not images are added to `others`."""
+    if folder.resolve() in ancestors:  # A symbolic link leads back up the tree.
         return
     for child in visible_children(folder):
         if child.is_dir():

@@ -3,8 +3,8 @@
 import numpy as np
 
 # ImageNet's mean and deviation take 255 to 2.64. Resampling overshoots, and noise adds values below zero.
-_HIGHEST, _HIGHEST_SCALED, _HIGHEST_STANDARDIZED = 512, 2.65, 16
-_HIGHEST_CENTRED, _WELL_BELOW_ZERO, _SHARE_BELOW = 240, -40, 0.02
+_MAX_VALUE, _MAX_SCALED, _MAX_STANDARDIZED = 512, 2.65, 16
+_MAX_CENTRED, _NOISE_FLOOR, _MAX_SHARE_BELOW_FLOOR = 240, -40, 0.02
 _ADVICE = "Pass RGB in 0..255: the backbone's own scaling is inside the model, or goes there as `preprocessing`."
 
 
@@ -29,14 +29,14 @@ class PixelRange:
             return
         low, high = float(images.min()), float(images.max())
         check_finite(np.array([low, high]))
-        if high > _HIGHEST:
+        if high > _MAX_VALUE:
             raise ValueError("The images go far above 255, as 16-bit ones do. Scale them to 0..255.")
-        if high < _HIGHEST_CENTRED and low < _WELL_BELOW_ZERO and np.mean(images < _WELL_BELOW_ZERO) > _SHARE_BELOW:
+        if high < _MAX_CENTRED and low < _NOISE_FLOOR and np.mean(images < _NOISE_FLOOR) > _MAX_SHARE_BELOW_FLOOR:
             raise ValueError(
                 f"The images look already scaled, by `preprocess_input` or by taking off a mean. {_ADVICE}"
             )
         reach = max(high, -low)
-        if reach > _HIGHEST_SCALED and (reach > _HIGHEST_STANDARDIZED or low >= -0.3 * high):
+        if reach > _MAX_SCALED and (reach > _MAX_STANDARDIZED or low >= -0.3 * high):
             self.bright = True
         # A dark photo has whole numbers, and none below zero, until it is resized.
         elif not self.bright and (low < 0 or (images % 1).any()):
@@ -53,7 +53,7 @@ class PixelRange:
 
 
 def check_pixels(*batches: np.ndarray) -> None:
-    """For data that is all at hand."""
+    """Refuses scaled pixels in data that is all in memory."""
     pixels = PixelRange()
     for images in batches:
         pixels.add(images)

@@ -13,8 +13,8 @@ from keras_compnet._inputs.pixel_range import PixelRange, check_finite, check_pi
 from keras_compnet.structures.batches import Batch
 
 _TF_ENDLESS = -1
-# A video may begin with so many nearly black frames.
-MOST_DARK_IMAGES = 256
+# A video may begin with this many nearly black frames.
+MAX_DARK_IMAGES = 256
 NOTHING_TO_READ = (
     "There are no images in the data. If it comes from a generator, that may be used up: give `from_generator` a "
     "function that starts anew on each call."
@@ -38,7 +38,7 @@ def has_length(x: DataSource) -> bool:
 
 
 def batch_count(x: DataSource, batch_size: int) -> int:
-    """In one pass; zero if that is not known."""
+    """The number of batches in one pass, or zero if that is not known."""
     if is_array(x):
         return -(-len(keras.tree.flatten(x)[0]) // batch_size)
     return len(x) if isinstance(x, Sized) and is_rereadable(x) and has_length(x) else 0
@@ -99,14 +99,14 @@ def _weighted(batch: Batch, weights: np.ndarray) -> Batch:
         raise ValueError(f"`sample_weight` must be finite and at least 0. Repair it. Received: a weight of {wrong[0]}")
     labels = batch.labels
     if labels is not None and labels.ndim == 2 and labels.dtype.kind in "buif" and labels.shape[1] > 1:
-        # A row that only fills up a batch needs no class.
+        # A row of weight 0 may only pad a batch and mark no class, so it is given class 0.
         labels = labels.copy()
         labels[(weights.ravel() == 0) & ~labels.any(axis=1), 0] = 1
     return batch.replace(labels=labels)
 
 
 def as_batch(item: Tensor) -> Batch:
-    """From what a dataset yields."""
+    """A checked `Batch` from one item of a dataset."""
     return item if isinstance(item, Batch) else _as_batch(*item if isinstance(item, tuple | list) else [item])
 
 
@@ -118,12 +118,12 @@ def read(
     weights: Tensor = None,
     pixels: bool = True,
 ) -> Iterator[Batch]:
-    """One pass over arrays, or over at most `steps` batches of a dataset. Feature maps are not `pixels`."""
+    """The batches of one pass over arrays, or at most `steps` of a dataset. For feature maps, `pixels` is False."""
     size, images = checks.count("batch_size", batch_size), 0
-    ranges = PixelRange(MOST_DARK_IMAGES)
+    ranges = PixelRange(MAX_DARK_IMAGES)
     if is_array(x):
         batches: Iterable[Batch] = list(_as_batch(x, y, weights).split(size))
-        if pixels:  # Before any work is done on them.
+        if pixels:  # Arrays are checked whole, before any work is done on them.
             check_pixels(*(batch.images for batch in batches))
     else:
         check_dataset(x, y, steps, weights)
@@ -141,7 +141,7 @@ def read(
 
 
 def check_dataset(x: DataSource, y: Labels | None, steps: int | None, weights: Tensor) -> None:
-    """What can be told without reading it."""
+    """Checks what can be known of a dataset without reading it."""
     if y is not None or weights is not None:
         raise ValueError(
             "A dataset yields its own labels, as (images, labels) or (images, labels, weights). Leave `y` and "
@@ -166,7 +166,7 @@ def items_of(x: DataSource) -> Iterator[Tensor]:
 
 
 def turn_epoch(x: DataSource) -> None:
-    """What Keras does between two passes. A PyDataset may draw its augmentation then."""
+    """Calls a PyDataset's epoch hooks, as Keras does between two passes. It may draw its augmentation in them."""
     if isinstance(x, keras.utils.PyDataset):
         x.on_epoch_end()
         x.on_epoch_begin()

@@ -9,7 +9,7 @@ from keras_compnet.structures.batches import Batch
 
 # Data that is augmented never repeats. Beyond the first epoch, this many different images are enough.
 MOST_IMAGES = 20_000
-_FEWEST_REPEATS = 2048
+_MIN_REPEATS_TO_STOP = 2048
 
 
 def identity(one: Batch) -> bytes:
@@ -21,7 +21,7 @@ def identity(one: Batch) -> bytes:
 
 
 def until_known(batches: Iterable[Batch], epoch: int, distinct: bool) -> Iterator[Batch]:
-    """Stops once a long run of images has held nothing new. `epoch` is in batches, and `distinct` drops repeats."""
+    """The batches until a long run of images has nothing new. `epoch` is in batches; `distinct` drops repeats."""
     known, repeats = set[bytes](), 0
     for count, batch in enumerate(batches):
         if count >= epoch and len(known) >= MOST_IMAGES:
@@ -33,5 +33,5 @@ def until_known(batches: Iterable[Batch], epoch: int, distinct: bool) -> Iterato
             known.add(key)
         if new or not distinct:
             yield batch[new] if distinct else batch
-        if repeats >= max(len(known), _FEWEST_REPEATS):
+        if repeats >= max(len(known), _MIN_REPEATS_TO_STOP):
             return

@@ -13,7 +13,7 @@ EMPTY = np.full(SIZE, 2, "float32")
 
 
 def hash_of(one: Batch) -> np.float32:
-    """Of the pixels alone, whatever their type, since classes may be renumbered."""
+    """A hash in 0..1 of the pixels, whatever their type. It leaves the label out, since classes may be renumbered."""
     return np.float32(zlib.crc32(np.ascontiguousarray(as_uint8(one.images)).data) / 2**32)
 
 
@@ -30,5 +30,5 @@ def with_hashes(sketch: np.ndarray, hashes: np.ndarray) -> np.ndarray:
 def novelty(sketch: np.ndarray, hashes: np.ndarray) -> np.ndarray:
     """The probability that each image is not in the set. It is 0 or 1 for a set of up to `SIZE` images."""
     new, decided = ~np.isin(hashes, sketch), hashes <= sketch[-1]
-    # Those that a full sketch can decide are a fair sample of the others.
+    # Hashes within a full sketch's range are a uniform sample, so their share of new images estimates the rest.
     return np.where(decided, new, new[decided].mean() if decided.any() else 0.0)

@@ -14,7 +14,7 @@ from keras_compnet._inputs import reading
 
 
 class ValidatedDataset:
-    """Wraps data as `dataset`. As a context, it raises a check's own error in place of what the backend made of it."""
+    """Wraps data as `dataset`. As a context manager, it raises a failed check's error in place of the backend's."""
 
     def __init__(self, data: Any, check: Callable[[Tensor], object]) -> None:
         self.data, self.check, self.seen = data, check, 0

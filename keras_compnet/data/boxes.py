@@ -21,9 +21,9 @@ from keras_compnet.structures.batches import Batch
 from keras_compnet.structures.frames import UNGRADED, Frame
 
 REASONS = ("crowd", "ignore", "other class", "occluded", "tiny", "broken")
-_RESIZED_AHEAD, _FEWEST_TO_HOLD_OUT = 64, 5
+_MAX_CROPS_RESIZED_AHEAD, _MIN_GROUPS = 64, 5
 # An occluded box gives no crop, but joins the sample of the frames.
-_WANTED = {"", "occluded"}
+_USED_REASONS = {"", "occluded"}
 
 
 @dataclass(frozen=True)
@@ -33,7 +33,7 @@ class BoxSplits(Splits):
     left_out: dict[str, int]  # boxes, by the first of these reasons: crowd, ignore, other class, occluded, tiny, broken
 
 
-class _Cutter:
+class _Cropper:
     def __init__(
         self, annotations: Annotations, options: Options, grades: Iterable[int], min_size: int, visible_only: bool
     ) -> None:
@@ -41,7 +41,7 @@ class _Cutter:
         self.grades = {checks.count("grades", grade, 0) for grade in grades}
         self.names = options.class_names or sorted(set(map(composed, annotations.class_names)))
         self.numbers = {composed(name): number for number, name in enumerate(self.names)}
-        self.left_out, self.groups = Counter[str](), tracks.groups(annotations.listed, _FEWEST_TO_HOLD_OUT)
+        self.left_out, self.groups = Counter[str](), tracks.groups(annotations.listed, _MIN_GROUPS)
         self.sampler = InstanceSampler(max(len(self.names), 1), options.seed, visible_only)
 
     def reason(self, box: ListedBox) -> str:
@@ -50,21 +50,22 @@ class _Cutter:
         return "" if (0 if box.grade == UNGRADED else box.grade) in self.grades else "occluded"
 
     def cut(self, index: int, frame: Frame) -> tuple[Frame, np.ndarray, int, Iterator[Batch]]:
-        """With each box's class number, or -1 if it teaches nothing, and the number of crops."""
+        """The frame, each box's class number or -1 if it is unused, the number of crops, and the crops."""
         labels, crops = np.full(len(frame.boxes), -1), []
         for row, listed in enumerate(self.annotations.listed[index].boxes):
             crop, reason = crop_image(frame.image, frame.boxes[row].tolist()), self.reason(listed)
-            if reason in _WANTED and min(crop.shape[:2]) >= self.min_size:
+            if reason in _USED_REASONS and min(crop.shape[:2]) >= self.min_size:
                 labels[row] = self.numbers[composed(listed.label)]
                 crops += [] if reason else [(crop, labels[row], self.groups[index][row])]
         examples = itertools.starmap(self.options.example, crops)
-        # Those of a crowded frame would not fit in memory together.
-        return frame, labels, len(crops), itertools.chain(list(itertools.islice(examples, _RESIZED_AHEAD)), examples)
+        # Only the first crops are resized now, since all those of a crowded frame would not fit in memory together.
+        resized = list(itertools.islice(examples, _MAX_CROPS_RESIZED_AHEAD))
+        return frame, labels, len(crops), itertools.chain(resized, examples)
 
     def examples(self, skip_broken: bool) -> Iterator[Batch]:
         reasons = [[self.reason(box) for box in frame.boxes] for frame in self.annotations.listed]
         self.left_out.update(reason for frame in reasons for reason in frame)
-        wanted = [index for index, frame in enumerate(reasons) if _WANTED.intersection(frame)]
+        wanted = [index for index, frame in enumerate(reasons) if _USED_REASONS.intersection(frame)]
         for index, found in progress(stream(self.annotations, wanted, self.cut, skip_broken), len(wanted)):
             if found is None:
                 self.left_out["broken"] += reasons[index].count("")
@@ -115,19 +116,19 @@ def from_boxes(
     if class_names is None:
         check_spelling((box.label, f"{frame.source}: ") for frame in annotations.listed for box in frame.boxes)
     kind = annotations.visible_only if visible_only is None else visible_only
-    cutter = _Cutter(annotations, options, grades, min_size, kind)
-    spool = Spool(cutter.examples(skip_broken), options.image_size)
-    left_out = {reason: cutter.left_out[reason] for reason in REASONS}
+    cropper = _Cropper(annotations, options, grades, min_size, kind)
+    spool = Spool(cropper.examples(skip_broken), options.image_size)
+    left_out = {reason: cropper.left_out[reason] for reason in REASONS}
     if not len(spool.labels):
         raise ValueError(
             f"No box is left to use in {annotations.layout.root}. Left out: {left_out}. The classes there are "
             f"{annotations.class_names[:20]}."
         )
-    # A class that is named by the file alone goes if none of its boxes is left, since `fit` could not learn it.
-    kept = np.arange(len(cutter.names)) if class_names else np.unique(spool.labels)
+    # Unless the user named it, a class with no box left is dropped, since `fit` could not learn it.
+    kept = np.arange(len(cropper.names)) if class_names else np.unique(spool.labels)
     spool.labels = np.searchsorted(kept, spool.labels).astype("int32")
-    splits, held_out = split_spool(spool, [cutter.names[label] for label in kept], options, memory=0)
-    # Beside the elements, which stay the images and labels that any Keras model takes.
-    splits.train.instance_bank = cutter.sampler.bank(held_out, kept)
-    splits.all.instance_bank = cutter.sampler.bank((), kept)
+    splits, held_out = split_spool(spool, [cropper.names[label] for label in kept], options, memory=0)
+    # The sample is an attribute, so that the elements stay the images and labels that any Keras model takes.
+    splits.train.instance_bank = cropper.sampler.bank(held_out, kept)
+    splits.all.instance_bank = cropper.sampler.bank((), kept)
     return BoxSplits(**vars(splits), left_out=left_out)

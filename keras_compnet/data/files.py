@@ -1,4 +1,4 @@
-"""Labelled files, from a folder or a table, to datasets."""
+"""Datasets from the labelled files of a folder or a table."""
 
 import os
 import warnings

@@ -72,7 +72,7 @@ def _list_classes(root: Path, class_names: Sequence[str]) -> list[Entry]:
 
 
 def _check_not_splits(root: Path, files: Mapping[Path, list[Path]]) -> None:
-    """A name alone does not tell, since "train" is also a vehicle. Nor does depth, since classes may have it."""
+    """Checks that the folders are classes. Neither a name ("train" is also a vehicle) nor nesting alone tells."""
     remedy = "list them in `class_names` or --classes"
     inner = {folder: {x.relative_to(folder).parts[0] for x in found} for folder, found in files.items()}
     nested = [folder for folder, found in files.items() if all(file.parent != folder for file in found)]

@@ -1,4 +1,4 @@
-"""Decoded images to `tf.data` pipelines, with a stratified validation split."""
+"""Builds `tf.data` pipelines from decoded images, with a stratified validation split."""
 
 import itertools
 import math
@@ -55,7 +55,7 @@ class Options:
         self.keep_aspect = keep_aspect
 
     def example(self, image: np.ndarray, label: int, photo: str | int) -> Batch:
-        """Crops of one `photo` stay on one side of the split."""
+        """A batch of one resized image. Crops of one `photo` stay on one side of the split."""
         size = letterbox.fitted_size(image.shape, self.image_size) if self.keep_aspect else self.image_size
         one = Batch(image[None], np.array([label], "int32"), sources=np.array([photo]))
         return one.resized(size).padded(self.image_size)
@@ -78,7 +78,7 @@ class Spool:
         self.nbytes = len(labels) * math.prod(self.shape)
 
     def read(self, rows: np.ndarray) -> np.ndarray:
-        """Not through a memory map, whose pages would count as the process's own."""
+        """The images at `rows`. A memory map is avoided, since its pages would count as the process's memory."""
         images = np.empty((len(rows), *self.shape), np.uint8)
         with self._lock:
             for image, row in zip(images, rows.tolist(), strict=True):
@@ -111,7 +111,7 @@ def split_spool(spool: Spool, class_names: list[str], options: Options, memory: 
             dataset = dataset.shuffle(len(indices), options.seed)
         dataset = dataset.batch(options.batch_size).map(lambda rows, batch_labels: (inputs(rows), batch_labels))
         dataset = dataset.prefetch(2)
-        dataset.class_names = list(class_names)  # as Keras's own loaders do; a model matches its classes by them
+        dataset.class_names = list(class_names)  # Keras's loaders set this too. A model matches classes by it.
         return dataset
 
     splits = Splits(

@@ -20,7 +20,7 @@ _CROWD_FIELDS = ("is_crowd", "iscrowd", "is_group_of")
 class _Fields(NamedTuple):
     objects: str | None  # the feature that lists an example's boxes
     label: str
-    label_of_objects: bool  # or else of the example
+    label_of_objects: bool  # False if the label belongs to the whole example
 
 
 def from_tfds(
@@ -74,7 +74,7 @@ def from_tfds(
         for index, example in enumerate(progress(tfds.as_numpy(examples), len(examples))):
             wanted = (item for item in _annotations(example, fields.objects) if item[fields.label] in numbers)
             chosen = [item for item in wanted if not _is_crowd(item) and (keep is None or keep(item))]
-            # That builder measures from the bottom of the image.
+            # The KITTI builder measures boxes from the bottom of the image.
             upside_down = builder.name == "kitti"
             for annotation, crop in _crops(example["image"], chosen, f"example {index} of {name}", upside_down):
                 count += 1
@@ -104,7 +104,7 @@ def _find_fields(name: str, features: Mapping) -> _Fields:
     groups = [key for key, one in top.items() if "bbox" in members(one) and (key == "objects" or "label" not in top)]
     objects = "objects" if "objects" in groups else groups[0] if len(groups) == 1 else None
     inner = members(top[objects]) if objects else {}
-    # An object's only class label may be its pose, so it yields to the example's `label`.
+    # An object's only class label may be its pose, so the example's `label` takes precedence.
     own = label_in(inner) if "label" in inner or "label" not in top else None
     label = own or label_in(top)
     if not isinstance(top.get("image"), tfds.features.Image) or label is None:

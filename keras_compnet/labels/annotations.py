@@ -24,7 +24,7 @@ from keras_compnet.labels.frames import load_frame, share_within
 from keras_compnet.labels.tracks import in_videos
 from keras_compnet.structures.frames import Frame
 
-_FRAMES_TRIED = 20
+_MAX_FRAMES_TRIED = 20
 
 
 class Annotations:
@@ -73,7 +73,7 @@ def skip_frame(error: Exception, skip_broken: bool) -> None:
 def stream(
     annotations: Annotations, indices: Iterable[int], work: Callable[[int, Frame], T], skip_broken: bool
 ) -> Iterator[tuple[int, T | None]]:
-    """`work` on each frame, in order, with only a few frames in memory. A skipped frame gives None."""
+    """The result of `work` for each frame, in order, or None for a skipped one. Few frames are in memory at once."""
     workers = min(8, os.cpu_count() or 1)  # Pillow releases the GIL
     waiting: deque[tuple[int, Future]] = deque()
 
@@ -104,34 +104,34 @@ def _check_pixels(listed: Sequence[ListedFrame]) -> None:
 
 
 def _image_sizes(layout: Layout, image_of: Pairing) -> dict[Path, tuple[float, float]]:
-    """Of the videos that have no seqinfo.ini. MOT's visibility cannot be read without the frame's edges."""
+    """The frame size of each video without a seqinfo.ini, which is needed to turn MOT's visibility into a grade."""
     sizes = {}
     for file in (file for file in layout.files if not mot.stated_size(file)):
-        for frame in mot.read(file, layout)[:_FRAMES_TRIED]:
-            with contextlib.suppress(ValueError, OSError):  # `skip_broken` decides on those
+        for frame in mot.read(file, layout)[:_MAX_FRAMES_TRIED]:
+            with contextlib.suppress(ValueError, OSError):  # A broken image is reported when its frame is loaded.
                 height, width = read_image(image_of(frame)).shape[:2]
                 sizes[file] = float(width), float(height)
                 break
     return sizes
 
 
-def _said(frame: ListedFrame) -> list[tuple]:
+def _box_labels(frame: ListedFrame) -> list[tuple]:
     return [(box.label, box.box, box.grade) for box in frame.boxes]
 
 
-def _labelled_once(listed: Sequence[ListedFrame], image_of: Pairing) -> list[ListedFrame]:
-    """Two files for one image are two versions of the labels, unless they agree. Then that with more masks counts."""
+def _without_duplicates(listed: Sequence[ListedFrame], image_of: Pairing) -> list[ListedFrame]:
+    """One frame for each image. Two files that label one image must agree, and the one with more masks is kept."""
     if len({frame.source for frame in listed}) < 2:
         return list(listed)
     seen: dict[str, int] = {}
     kept: list[ListedFrame] = []
     for frame in listed:
         at = len(kept)
-        with contextlib.suppress(ValueError, OSError):  # `skip_broken` decides on those
+        with contextlib.suppress(ValueError, OSError):  # A broken image is reported when its frame is loaded.
             at = seen.setdefault(os.path.abspath(image_of(frame)), at)
         if at == len(kept) or (first := kept[at]).source == frame.source:
             kept.append(frame)
-        elif _said(first) == _said(frame):
+        elif _box_labels(first) == _box_labels(frame):
             kept[at] = max(first, frame, key=lambda one: sum(bool(box.segmentation) for box in one.boxes))
         else:
             raise ValueError(
@@ -142,20 +142,20 @@ def _labelled_once(listed: Sequence[ListedFrame], image_of: Pairing) -> list[Lis
 
 
 def _with_segmented(listed: list[ListedFrame], layout: Layout, image_of: Pairing) -> list[ListedFrame]:
-    """The labels may have been edited since, so they stay in charge, and only the masks are taken."""
+    """The frames with the masks of `segment_boxes`. Only masks are taken, as the labels may have been edited since."""
     boxes = {
         (file.parent / frame.names[0]).resolve(): frame.boxes
         for file in layout.segmented
         for frame in coco.read(file, layout)
     }
     for at, frame in enumerate(listed if boxes else ()):
-        with contextlib.suppress(ValueError, OSError):  # `skip_broken` decides on those
+        with contextlib.suppress(ValueError, OSError):  # A broken image is reported when its frame is loaded.
             listed[at] = frame._replace(segmented=boxes.get(image_of(frame).resolve(), ()))
     return listed
 
 
 def _drawn_upright(frame: ListedFrame) -> bool:
-    """One frame whose boxes fit only with its sides swapped shows the habit of the tool."""
+    """Whether the boxes fit only with width and height swapped, which shows that the tool drew on upright photos."""
     if frame.size is None or not any(one.box[2] > frame.size[0] or one.box[3] > frame.size[1] for one in frame.boxes):
         return False
     return share_within(frame, np.array(frame.size)) < 0.3 and share_within(frame, np.array(frame.size[::-1])) > 0.99
@@ -170,7 +170,7 @@ def read_split(
     class_names: Sequence[str] | None,
     columns: Mapping[str, str | None] | None,
 ) -> Annotations:
-    """`read_boxes`, for a caller whose `usual_split` may be another than "train"."""
+    """The result of `read_boxes`, with `usual_split` as the split if `split` is None."""
     path, format = Path(path).expanduser(), format and checks.one_of("format", format.lower(), list(FORMATS))
     wanted = checks.one_of(
         "split", "valid" if split in ("val", "validation") else split or usual_split, [*SPLITS, "all"]
@@ -188,7 +188,7 @@ def read_split(
     listed = frames_of(layout, image_of, path, wanted, or_all=split is None)
     _check_pixels(listed)
     layout = layout._replace(files=list(dict.fromkeys(frame.source for frame in listed)) or layout.files)
-    listed = in_videos(_with_segmented(_labelled_once(listed, image_of), layout, image_of))
+    listed = in_videos(_with_segmented(_without_duplicates(listed, image_of), layout, image_of))
     if any(map(_drawn_upright, listed)):
         listed = [frame._replace(upright=True) for frame in listed]
     return Annotations(layout, listed, image_of)

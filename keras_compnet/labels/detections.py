@@ -1,4 +1,4 @@
-"""To and from `supervision.Detections`, which needs the `supervision` extra."""
+"""Conversion to and from `supervision.Detections`, which needs the `supervision` extra."""
 
 import copy
 import dataclasses
@@ -17,7 +17,7 @@ if TYPE_CHECKING:
     import supervision
 
 _MEASURES = ("amodal_boxes", "occluded_fraction", "truncated_fraction", "occluded_by", "unknown_score", "rejected")
-_OURS = "compnet_"
+_PREFIX = "compnet_"
 
 
 def to_detections(
@@ -27,7 +27,7 @@ def to_detections(
     masks: bool = False,
     detections: "supervision.Detections | None" = None,
 ) -> "supervision.Detections":
-    """For supervision's trackers, annotators and filters.
+    """Convert an explanation or a labelled frame for supervision's trackers, annotators and filters.
 
     Args:
         found: From `explain_boxes`, or a labelled frame of `read_boxes`.
@@ -70,11 +70,11 @@ def to_detections(
     if len(given) != len(found):
         raise ValueError(f"`detections` must be those of the {len(found)} boxes. Received: {len(given)} of them")
     ours = {name: getattr(found, name) for name in _MEASURES} | {"class_confidence": confidence}
-    data = dict(given.data) | {f"{_OURS}class_id": found.labels, f"{_OURS}class_name": own_names}
+    data = dict(given.data) | {f"{_PREFIX}class_id": found.labels, f"{_PREFIX}class_name": own_names}
     for name, values in ours.items():
         # What an earlier call added is replaced.
-        theirs = name in given.data and (f"{_OURS}class_id" not in given.data or _OURS + name in given.data)
-        data[_OURS * theirs + name] = values
+        theirs = name in given.data and (f"{_PREFIX}class_id" not in given.data or _PREFIX + name in given.data)
+        data[_PREFIX * theirs + name] = values
     kept: dict = {"data": data} | ({"mask": found.visible_masks} if masks else {})
     if given.class_id is None and "class_name" not in data:
         kept["class_id"], data["class_name"] = found.labels, own_names
@@ -87,7 +87,7 @@ def to_detections(
 def from_detections(
     detections: "supervision.Detections", class_names: Sequence[str], mapping: Mapping[str | int, str] | None = None
 ) -> tuple[np.ndarray, np.ndarray]:
-    """The arguments of `explain_boxes`.
+    """Convert `supervision.Detections` to the arguments of `explain_boxes`.
 
     Args:
         detections: From a detector or a data set.
@@ -108,7 +108,7 @@ def from_detections(
     names = detections.data.get("class_name", [""] * len(detections))
     if not isinstance(mapping, Mapping | None):
         raise ValueError(f"`mapping` must be a dict from the detector's classes to the model's. Received: {mapping!r}")
-    # As text, since a mapping from JSON spells its numbers so.
+    # Keys are compared as text, since a mapping from JSON has its class numbers as strings.
     renamed = {composed(str(key)): composed(str(name)) for key, name in (mapping or {}).items()}
     if unknown := sorted(set(renamed.values()) - set(numbers)):
         raise ValueError(f"`mapping` must lead to the model's classes, {list(numbers)[:20]}. Received: {unknown[:20]}")

@@ -35,7 +35,7 @@ class BoxFinder:
                     self.by_edges[name, edges_key(box.box)].append((frame, box))
 
     def is_file(self, name: str, file: Path) -> bool:
-        """Either may count from a folder further up. A single file may have been renamed."""
+        """Whether `name` means `file`. Either path may start further up, and a set's only file may be renamed."""
         pairs = zip(PurePosixPath(name).parts[::-1], self.names[file][::-1], strict=False)
         return len(self.names) == 1 or all(ours == theirs for ours, theirs in pairs)
 
@@ -46,7 +46,7 @@ class BoxFinder:
         if "frame" not in where:  # An object at rest has the same edges in other frames.
             found = [one for one in found if one[1].place == where["place"]]
         found = [one for one in found if self.names[one[0].source] == PurePosixPath(where["file"]).parts] or found
-        # Another class is no edit if the frame had a second box with these edges.
+        # A box of another class counts as relabelled, unless the frame had a second box with these edges.
         found = [one for one in found if one[1].label == where["label"]] or ([] if where.get("twin") else found)
         found = [one for one in found if one[1].place == where["place"]] if len(found) > 1 else found
         return found[0] if len(found) == 1 else None

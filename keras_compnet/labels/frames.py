@@ -13,25 +13,25 @@ from keras_compnet.labels.formats.listed import ListedFrame, Segmentation
 from keras_compnet.structures import geometry, letterbox
 from keras_compnet.structures.frames import Frame
 
-_TURNING = (5, 6, 7, 8)
-_UNDONE_BY = {6: 8, 8: 6}
+_TRANSPOSED = (5, 6, 7, 8)  # the EXIF orientations that swap width and height
+_INVERSE = {6: 8, 8: 6}  # the orientations that are not their own inverse
 
 
 class Placement(NamedTuple):
-    """How a label file's coordinates lie on the upright image."""
+    """The mapping between a label file's coordinates and the pixels of the upright image."""
 
-    units: np.ndarray  # what they run to, across and down
-    size: np.ndarray  # the image's width and height
-    turn: int = 1  # the EXIF orientation that they have yet to be given
+    units: np.ndarray  # the image's width and height in the file's coordinates
+    size: np.ndarray  # the upright image's width and height, in pixels
+    turn: int = 1  # the EXIF orientation that must still be applied to the file's coordinates
 
     def upright(self, boxes: np.ndarray) -> np.ndarray:
         return _turned(boxes / np.tile(self.units, 2), self.turn) * np.tile(self.size, 2)
 
     def stored(self, boxes: np.ndarray) -> np.ndarray:
-        return _turned(boxes / np.tile(self.size, 2), _UNDONE_BY.get(self.turn, self.turn)) * np.tile(self.units, 2)
+        return _turned(boxes / np.tile(self.size, 2), _INVERSE.get(self.turn, self.turn)) * np.tile(self.units, 2)
 
     def stored_mask(self, mask: np.ndarray) -> np.ndarray:
-        mask, shape = _turned_mask(mask, _UNDONE_BY.get(self.turn, self.turn)), self.units[::-1].astype(int).tolist()
+        mask, shape = _turned_mask(mask, _INVERSE.get(self.turn, self.turn)), self.units[::-1].astype(int).tolist()
         return mask if list(mask.shape) == shape else letterbox.resize(mask, shape) > 0.5
 
 
@@ -40,7 +40,7 @@ def _boxes(listed: ListedFrame) -> np.ndarray:
 
 
 def share_within(listed: ListedFrame, size: np.ndarray) -> float:
-    """Of the box that has the least of its area in an image of that width and height."""
+    """The smallest share of any box's area that lies within an image of this width and height."""
     boxes = _boxes(listed)
     return float(
         np.min((geometry.shared_area(boxes, np.r_[0, 0, size]) + 1e-6) / (geometry.area(boxes) + 1e-6), initial=1)
@@ -63,11 +63,11 @@ def decode_placed(listed: ListedFrame, path: Path) -> tuple[np.ndarray, Placemen
 
 
 def _segmented(listed: ListedFrame, boxes: np.ndarray, size: np.ndarray) -> dict[int, tuple[Segmentation, Placement]]:
-    """By row, the masks that `segment_boxes` drew for these very `boxes`."""
+    """The masks that `segment_boxes` drew, by the row of the box in `boxes` that has the same edges."""
     masks: dict[int, tuple[Segmentation, Placement]] = {}
     for one in listed.segmented:
         if not len(rows := np.flatnonzero(np.abs(boxes - one.box).max(axis=1) < 0.05)):
-            # Without the file's name, so that Python shows it once.
+            # The message names no file, so that Python shows it only once.
             warnings.warn(
                 "Some masks that `segment` drew are of boxes that the labels no longer have, and are left out. If you "
                 "have edited its file, pass that file as the labels.",
@@ -86,7 +86,7 @@ def load_frame(listed: ListedFrame, path: Path) -> Frame:
     return Frame(
         path,
         image,
-        # Formats that store a width or a share then give the same edges as those that store corners.
+        # Rounding gives formats that store a width or a share the same edges as those that store corners.
         boxes.round(2),
         [one.label for one in listed.boxes],
         [one.id for one in listed.boxes],
@@ -107,7 +107,7 @@ def _same_aspect(stated: np.ndarray, size: np.ndarray) -> bool:
 
 def _is_turned(stated: np.ndarray, size: np.ndarray, orientation: int, origin: str) -> bool:
     """Whether the tool ignored the photo's orientation, and drew on it as it is stored."""
-    turned = orientation in _TURNING and not _same_aspect(stated, size)
+    turned = orientation in _TRANSPOSED and not _same_aspect(stated, size)
     if not _same_aspect(stated, size[::-1] if turned else size):
         raise ValueError(
             f"{origin} is said to be {stated[0]:g}x{stated[1]:g}, but is {size[0]:g}x{size[1]:g}. It was cropped or "
@@ -115,13 +115,13 @@ def _is_turned(stated: np.ndarray, size: np.ndarray, orientation: int, origin: s
             'table are not the image\'s size, pass `columns={"width": None}` or --columns width=.'
         )
     if sorted(stated) != sorted(size):
-        # Without the file's name, so that Python shows it once.
+        # The message names no file, so that Python shows it only once.
         warnings.warn("Some images are not of the size that their labels state. Their boxes are scaled.", stacklevel=1)
     return turned
 
 
 def _turned(shares: np.ndarray, turn: int) -> np.ndarray:
-    shares = shares[:, [1, 0, 3, 2]] if turn in _TURNING else shares
+    shares = shares[:, [1, 0, 3, 2]] if turn in _TRANSPOSED else shares
     if turn in (6, 7):
         shares[:, [0, 2]] = 1 - shares[:, [2, 0]]
     if turn in (7, 8):
@@ -130,13 +130,13 @@ def _turned(shares: np.ndarray, turn: int) -> np.ndarray:
 
 
 def _turned_mask(mask: np.ndarray, turn: int) -> np.ndarray:
-    return mask.T[:: -1 if turn in (7, 8) else 1, :: -1 if turn in (6, 7) else 1] if turn in _TURNING else mask
+    return mask.T[:: -1 if turn in (7, 8) else 1, :: -1 if turn in (6, 7) else 1] if turn in _TRANSPOSED else mask
 
 
 def _mask(segmentation: Segmentation, placement: Placement, origin: str) -> np.ndarray:
     units, size, turn = placement
     try:
-        mask = segmentations.decoded(segmentation, units, size[::-1] if turn in _TURNING else size)
+        mask = segmentations.decoded(segmentation, units, size[::-1] if turn in _TRANSPOSED else size)
     except ValueError as error:
         raise ValueError(f"{origin}: the mask is broken: {error}.") from None
     mask = _turned_mask(mask, turn)

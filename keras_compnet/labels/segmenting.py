@@ -19,7 +19,7 @@ from keras_compnet.structures import geometry
 from keras_compnet.structures.frames import UNGRADED, UNTRACKED, Frame
 
 DEFAULT_MODEL = "facebook/sam-vit-base"
-_PROMPTS = 16
+_PROMPTS_PER_BATCH = 16
 Segmenter = Callable[[np.ndarray, np.ndarray], list[dict | None]]
 
 
@@ -39,10 +39,10 @@ def _load(name: str) -> Segmenter:
 
     @torch.inference_mode()
     def segment(image: np.ndarray, boxes: np.ndarray) -> list[dict | None]:
-        """As run lengths, since the masks of a crowded frame would not fit in memory."""
+        """A run-length encoded mask for each box, since a crowded frame's dense masks would not fit in memory."""
         given = processor(image, input_boxes=[boxes.tolist()], input_data_format="channels_last", return_tensors="pt")
         embeddings, found = model.get_image_embeddings(given["pixel_values"].to(device)), list[dict | None]()
-        for prompts in given["input_boxes"].float().to(device).split(_PROMPTS, dim=1):
+        for prompts in given["input_boxes"].float().to(device).split(_PROMPTS_PER_BATCH, dim=1):
             for logits in model(image_embeddings=embeddings, input_boxes=prompts, multimask_output=False).pred_masks[0]:
                 sizes = given["original_sizes"], given["reshaped_input_sizes"]
                 whole = processor.post_process_masks(logits[None, None].cpu(), *sizes)[0][0, 0].numpy()
@@ -56,12 +56,12 @@ def _load(name: str) -> Segmenter:
 
 
 class _Journal:
-    """The masks that are done, a line for each frame. A line is found by what it was made from."""
+    """The masks of finished frames, a line for each, keyed by a hash of the model's name, the boxes and the image."""
 
     def __init__(self, path: Path, model: str) -> None:
         self.path, self.model = path, model
         self.segmenter: Segmenter | None = None
-        # The last line lacks its end if a run was stopped while writing it.
+        # The last line is incomplete if a run was stopped while writing it.
         whole, _, last = (path.read_bytes() if path.exists() else b"").rpartition(b"\n")
         try:
             self.done = {
@@ -102,7 +102,8 @@ def _entries(frame: Frame, crowds: list[bool], journal: _Journal) -> list[dict]:
         entry |= {"ignore": 1} if frame.ignored[row] and not crowds[row] else {}
         entry |= {} if grade == UNGRADED else {"attributes": {"occluded": grade > 0, "grade": grade}}
         if crowds[row] and "attributes" in entry:
-            entry["attributes"]["is_crowd"] = True  # type: ignore[index]  # or it would pass for a mask of CVAT's brush
+            # Otherwise it would be read as one of CVAT's masks.
+            entry["attributes"]["is_crowd"] = True  # type: ignore[index]
         if (track := int(frame.track_ids[row])) != UNTRACKED:
             entry["track_id"] = track
         mask = masks.get(row)
@@ -111,7 +112,7 @@ def _entries(frame: Frame, crowds: list[bool], journal: _Journal) -> list[dict]:
 
 
 def _document(images: list[dict], entries: list[dict], visible_only: bool, model: str, source: str) -> dict:
-    """Boxes keep their ids, if those are distinct numbers."""
+    """The content of the COCO file. Boxes keep their ids if those are distinct numbers."""
     numbers = {name: number for number, name in enumerate(sorted({one["category_id"] for one in entries}), 1)}
     ids = [one["id"] for one in entries]
     kept = all(map(str.isdecimal, ids)) and len(set(map(int, ids))) == len(ids)

@@ -1,4 +1,4 @@
-"""Videos and tracks: what belongs on one side of a split, and what changes little from frame to frame."""
+"""Videos and tracks: grouping boxes for a split, and smoothing values over time."""
 
 import os
 import re
@@ -11,11 +11,11 @@ from scipy import ndimage
 from keras_compnet.labels.formats.listed import ListedFrame
 from keras_compnet.structures.frames import UNTRACKED
 
-_STRETCHES = 10
+_TIME_SEGMENTS_PER_VIDEO = 10
 
 
 def in_videos(listed: Sequence[ListedFrame]) -> list[ListedFrame]:
-    """Tracks that name no video are of their label file, or of its folder if that has a file for each frame."""
+    """The frames with their videos. By default a video is a label file, or a folder with a file for each frame."""
     sizes = Counter(frame.source for frame in listed)
     homes = [str(frame.source if sizes[frame.source] > 1 else frame.source.parent) for frame in listed]
     tracks: dict[str, set[int]] = defaultdict(set)
@@ -33,19 +33,19 @@ def in_videos(listed: Sequence[ListedFrame]) -> list[ListedFrame]:
 
 
 def groups(listed: Sequence[ListedFrame], fewest: int) -> list[list[int]]:
-    """A number for each box of each frame. Boxes that share one stay on one side of a split.
+    """A group number for each box of each frame. A group stays on one side of a split.
 
-    It is that of the video, or else of the photo. With fewer than `fewest` of those, a video is parted into its
-    tracks, and its boxes without one into stretches of time.
+    A group is a video, or else a photo. With fewer than `fewest` of those, a video is divided into its tracks, and
+    its untracked boxes into segments of time.
     """
     # Roboflow's altered copies of a photo keep its name.
     wholes = [frame.video or _original(frame) or at for at, frame in enumerate(listed)]
     parted = len({whole for whole, frame in zip(wholes, listed, strict=True) if frame.boxes}) < fewest
     lengths, seen, numbers, found = Counter(wholes), Counter[object](), dict[object, int](), []
     for whole, frame in zip(wholes, listed, strict=True):
-        stretch = -2 - seen[whole] * _STRETCHES // lengths[whole]
+        segment = -2 - seen[whole] * _TIME_SEGMENTS_PER_VIDEO // lengths[whole]
         seen[whole] += 1
-        parts = [(stretch if x.track == UNTRACKED else x.track) if parted and frame.video else 0 for x in frame.boxes]
+        parts = [(segment if x.track == UNTRACKED else x.track) if parted and frame.video else 0 for x in frame.boxes]
         found.append([numbers.setdefault((whole, part), len(numbers)) for part in parts])
     return found
 
@@ -55,7 +55,7 @@ def _original(frame: ListedFrame) -> str:
 
 
 def clips(listed: Sequence[ListedFrame]) -> list[tuple[str, str]]:
-    """For each frame, what its track ids count within.
+    """For each frame, a key of the clip within which its track ids are unique.
 
     Where the labels name no video, one file or folder may hold several. Their names differ in more than a last number.
     """

@@ -17,7 +17,7 @@ from keras_compnet.labels.formats.listed import Change, Layout, ListedFrame
 from keras_compnet.labels.frames import Placement, decode_placed
 from keras_compnet.saving.outputs import Output, claiming
 
-# For each label file, by the places of its entries, and in its own coordinates.
+# The changes to each label file, keyed by `ListedBox.place` and given in that file's own coordinates.
 Edits = Mapping[Path, Mapping[int, Change]]
 
 
@@ -36,13 +36,13 @@ def copies_of(annotations: Annotations, path: Path) -> dict[Path, Path]:
     if path.is_file() or path.suffix.lower() in (".json", ".xml", ".txt", ".yaml", ".csv"):
         raise ValueError(f"A copy of {len(layout.files)} {layout.format} file(s) needs a folder. Received: {path}")
     copies = {file: path / os.path.relpath(file, layout.root) for file in (*layout.files, *layout.companions)}
-    if {one.resolve() for one in copies} & {one.resolve() for one in copies.values()}:  # by a link
+    if {one.resolve() for one in copies} & {one.resolve() for one in copies.values()}:  # A symlink can cause this.
         raise ValueError(f"{path} would replace the labels that were read. Choose another place.")
     return copies
 
 
 def claiming_copy(annotations: Annotations, path: Path, others: Iterable[str] = ()) -> AbstractContextManager[Output]:
-    """The right to write a copy at `path`; and, if that is a folder, the files `others` in it."""
+    """A claim on `path` for writing a copy. If that is a folder, the claim covers the files `others` in it too."""
     places = list(copies_of(annotations, path).values())
     if places == [path]:
         return claiming(path)
@@ -64,7 +64,7 @@ def _stored(change: Change, placement: Placement) -> Change:
 
 
 def as_stored(annotations: Annotations, changes: Mapping[tuple[int, int], Change]) -> Edits:
-    """`changes` are by the numbers of the frame and the box, and on the upright image."""
+    """The edits to the files for `changes`, which are keyed by frame and box number and refer to the upright image."""
 
     @functools.lru_cache(1)
     def placement(frame: int) -> Placement:
@@ -80,13 +80,13 @@ def as_stored(annotations: Annotations, changes: Mapping[tuple[int, int], Change
 
 
 def layout_for(layout: Layout, file: Path, copy: Path) -> Layout:
-    """For reading a `copy` of one `file` with the same class names and frame size."""
+    """A layout that reads a `copy` of one `file` with the same class names and frame size."""
     names = {copy.parent: layout.names[file.parent]} if file.parent in layout.names else {}
     return layout._replace(names=names, sizes={copy: layout.sizes[file]} if file in layout.sizes else {})
 
 
 def write_copy(annotations: Annotations, edits: Edits, path: Path, originals: Mapping[Path, Path] = {}) -> None:
-    """`originals` are files to copy in the place of some label files."""
+    """Writes the label files with `edits` to `path`. `originals` maps some of them to a file to copy instead."""
     layout, rewritten = annotations.layout, FORMATS[annotations.format].rewritten
     for file, copy in (copies := copies_of(annotations, path)).items():
         copy.parent.mkdir(parents=True, exist_ok=True)

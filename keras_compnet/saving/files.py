@@ -1,4 +1,4 @@
-"""Files that are complete or absent."""
+"""Atomic writing, which leaves a file either complete or absent."""
 
 import contextlib
 import itertools
@@ -13,7 +13,7 @@ from keras_compnet._core.types import AnyPath
 
 @contextlib.contextmanager
 def blaming(path: Path) -> Iterator[None]:
-    """An error such as a full disk names no file, and others name a temporary one."""
+    """Names `path` in errors of writing, since some, such as a full disk, name no file or only a temporary one."""
     try:
         yield
     except OSError as error:
@@ -31,11 +31,11 @@ def replacing(
 ) -> Iterator[Path]:
     """Yields a temporary path that becomes `path` in one step. `scratch` must be on the same file system.
 
-    It may be made a folder, or get files beside it. Those take their places once all are written: all, or none.
-    Just before that, `announce` gets the place of each, and may refuse.
+    The caller may make it a folder, or write files beside it. Once all are written, all move into place, or none.
+    Just before that, `announce` gets the destination of each, and may raise to prevent the move.
     """
     target = path.resolve()
-    # A folder may be a mount, or all that can be written to.
+    # A target folder holds its own temporary files, since it may be a mount point or the only writable place.
     scratch = scratch or (target if target.is_dir() else target.parent)
     with blaming(path), tempfile.TemporaryDirectory(prefix=".partial-", dir=scratch) as folder:
         partial = Path(folder, path.name or target.name)
@@ -56,7 +56,7 @@ def replacing(
 
 
 def _move_all(moves: Mapping[Path, Path], aside: Path) -> None:
-    """If one fails or is interrupted, what has been replaced is put back."""
+    """Moves the files into place, and restores the replaced ones if a move fails or is interrupted."""
     with contextlib.ExitStack() as undoing:
         for number, (file, place) in enumerate(moves.items()):
             for folder in itertools.filterfalse(Path.exists, reversed(place.parents)):
@@ -67,7 +67,7 @@ def _move_all(moves: Mapping[Path, Path], aside: Path) -> None:
                 undoing.callback(place.unlink)
                 continue
             shutil.copymode(place, file)
-            # The last needs no way back, so that a single file is replaced in one step.
+            # The last file needs no backup, so a single file is replaced atomically.
             if number + 1 < len(moves):
                 undoing.callback(place.replace(aside / str(number)).replace, place)
             file.replace(place)
@@ -75,7 +75,7 @@ def _move_all(moves: Mapping[Path, Path], aside: Path) -> None:
 
 
 def write_whole(write: Callable[[AnyPath], object], target: AnyPath, overwrite: bool = True) -> None:
-    """Streams and remote paths are left to Keras."""
+    """Calls `write` so that a local `target` is replaced atomically. Streams and remote paths are left to Keras."""
     question = f"{target} already exists. Overwrite it? [y/n] "
     if not isinstance(target, str | os.PathLike) or "://" in str(target):
         write(target)

@@ -17,7 +17,7 @@ import filelock
 from keras_compnet.saving import files
 
 RECORDS = ".keras-compnet"
-_MOST_NAMED = 12
+_MAX_FILES_NAMED = 12
 
 
 def digest_of(path: Path) -> str:
@@ -26,7 +26,7 @@ def digest_of(path: Path) -> str:
 
 
 def _lines(record: Path) -> Iterator[tuple[str, str, str]]:
-    """Each file's name, its digest and the path of its original. A damaged line only makes a file the user's."""
+    """Each file's name, digest and original's path. A damaged line is skipped, so its file counts as the user's."""
     for line in record.read_bytes().splitlines() if record.is_file() else ():
         with contextlib.suppress(ValueError, TypeError):
             name, digest, original = map(str, json.loads(line))
@@ -44,7 +44,7 @@ def copies_in(folder: Path, top: Path) -> set[Path]:
 
 
 class Output:
-    """The files that one command may write in `folder`. `claiming` gives it."""
+    """The files that one command may write in `folder`. It is made by `claiming`."""
 
     def __init__(self, folder: Path, record: Path, originals: Iterable[Path]) -> None:
         self.folder, self.record = folder, record
@@ -64,22 +64,22 @@ class Output:
         return not os.path.lexists(path) or self.is_own(path)
 
     def under(self, folder: Path) -> list[Path]:
-        """What was written there, whatever has become of it."""
+        """The files that were written under `folder`, including any that have been changed or deleted since."""
         prefix = f"{self._name(folder)}/"
         return [folder / name.removeprefix(prefix) for name in self.written if name.startswith(prefix)]
 
     def check(self, paths: Iterable[Path]) -> None:
-        """Refuses if any of them is the user's."""
+        """Raises `FileExistsError` if any of `paths` is a file that the user wrote or changed."""
         if theirs := sorted(str(path) for path in paths if not self.may_write(path)):
-            more = f" and {len(theirs) - _MOST_NAMED} more" * (len(theirs) > _MOST_NAMED)
+            more = f" and {len(theirs) - _MAX_FILES_NAMED} more" * (len(theirs) > _MAX_FILES_NAMED)
             raise FileExistsError(
                 f"This would replace {len(theirs)} file(s) that keras-compnet did not write, or that have been changed "
-                f"since: {', '.join(theirs[:_MOST_NAMED])}{more}. Move them away, or choose another place."
+                f"since: {', '.join(theirs[:_MAX_FILES_NAMED])}{more}. Move them away, or choose another place."
             )
 
     @contextlib.contextmanager
     def replacing(self, path: Path, scratch: Path | None = None) -> Iterator[Path]:
-        """As `files.replacing`. It checks again at the end, since a file may be edited while the work goes on."""
+        """Yields a temporary path like `files.replacing`, and checks again at the end for files edited meanwhile."""
         with files.replacing(path, scratch, self._announce) as partial:
             yield partial
 
@@ -132,13 +132,13 @@ def claiming(
         try:
             yield output
         finally:
-            with contextlib.suppress(OSError):  # The longer record is as good.
+            with contextlib.suppress(OSError):  # An untidied record is still valid.
                 output.tidy()
     finally:
-        # While it is held, so that nobody locks a file that is about to go. Windows refuses that.
+        # The lock file is removed while held, so that nobody locks a file that is about to go. Windows refuses this.
         with contextlib.suppress(OSError):
             os.unlink(lock.lock_file)
         lock.release()
-        with contextlib.suppress(OSError):  # They hold something.
+        with contextlib.suppress(OSError):  # Folders that are not empty stay.
             for one in (records, *new_folders):
                 one.rmdir()

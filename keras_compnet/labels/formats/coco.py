@@ -10,7 +10,7 @@ from keras_compnet.labels.formats.listed import Change, Layout, ListedBox, Liste
 from keras_compnet.labels.formats.split_names import split_of
 from keras_compnet.labels.formats.text_files import read_json
 
-_BY_SUPERVISION = "common-objects"  # the supercategory that it gives to every class
+_SUPERVISION_SUPERCATEGORY = "common-objects"  # supervision gives this to every class.
 _MEASURES = "segmentation", "amodal_segmentation", "hidden_share"
 
 
@@ -35,7 +35,7 @@ def _entries(document: dict, name: str, required: list[str], path: Path) -> Iter
 
 
 def _key(value: object) -> str:
-    """Tools write one id as 7, 7.0 and "7"."""
+    """An id as text, the same whether a tool wrote it as 7, 7.0 or "7"."""
     return str(int(value) if isinstance(value, float) and value.is_integer() else value)
 
 
@@ -54,11 +54,11 @@ def _attributes(entry: dict, origin: str) -> dict:
 
 
 def _is_crowd(entry: dict, category: dict, origin: str) -> bool:
-    """CVAT, which gives every entry `occluded`, and supervision call a mask a crowd just to store it as run lengths."""
+    """Whether it is a crowd. CVAT, known by its `occluded`, and supervision set `iscrowd` on any run-length mask."""
     attributes = {key.lower(): value for key, value in _attributes(entry, origin).items()}
-    by_tool = "occluded" in attributes or category.get("supercategory") == _BY_SUPERVISION
-    brushed = isinstance(entry.get("segmentation"), dict) and by_tool
-    said = attributes.get("is_crowd", attributes.get("iscrowd")) if brushed else entry.get("iscrowd")
+    by_tool = "occluded" in attributes or category.get("supercategory") == _SUPERVISION_SUPERCATEGORY
+    is_tool_mask = isinstance(entry.get("segmentation"), dict) and by_tool
+    said = attributes.get("is_crowd", attributes.get("iscrowd")) if is_tool_mask else entry.get("iscrowd")
     return values.flag(said, "iscrowd", origin) > 0
 
 
@@ -75,7 +75,7 @@ def _box(entry: dict, place: int, category: dict, origin: str) -> ListedBox:
     if grade == 1 and attributes.get("grade") in (2, 3):
         grade = int(attributes["grade"])
     angle = values.angle(fields.get("rotation"), origin)
-    box = values.around_turned(values.corners([x, y, x + width, y + height], origin), angle)
+    box = values.enclosing_box(values.corners([x, y, x + width, y + height], origin), angle)
     ignore = values.flag(entry.get("ignore"), "ignore", origin) > 0
     ignored = "crowd" if _is_crowd(entry, category, origin) else "ignore" * ignore
     label = str(category["name"]).strip()
@@ -86,7 +86,7 @@ def _box(entry: dict, place: int, category: dict, origin: str) -> ListedBox:
 
 
 def _check_not_corners(frames: Sequence[ListedFrame], path: Path) -> None:
-    """Corners that are taken for a width and a height are larger than the first two values, and often too large."""
+    """Refuses boxes given as corners, whose "width" and "height" exceed their x and y and often overrun the image."""
     boxes = [(one.box, frame.size) for frame in frames if frame.size for one in frame.boxes]
     as_corners = all(2 * b[at] < b[at + 2] <= b[at] + size[at] + 1 for b, size in boxes for at in (0, 1))
     beyond = sum(box[2] > size[0] + 1 or box[3] > size[1] + 1 for box, size in boxes)
@@ -95,7 +95,7 @@ def _check_not_corners(frames: Sequence[ListedFrame], path: Path) -> None:
 
 
 def _splits(stated: Sequence[object]) -> dict[object, str]:
-    """What each image's `split` stands for. Nothing, unless all have one that is known or empty."""
+    """The split for each value of the images' `split`. It is empty unless every value is a known name or blank."""
     known = all(isinstance(one, str) and (not one or split_of(one)) for one in stated)
     return {one: split_of(str(one)) for one in set(stated)} if known else {}
 
@@ -155,7 +155,7 @@ def _change(entry: dict, change: Change, categories: Mapping[str, dict], origin:
     marked = entry.get("model_labelled") or []
     estimates, crowd = set(marked), _is_crowd(entry, categories[_key(entry["category_id"])], origin)
     if change.grade is not None or change.box is not None:
-        # They were estimated for another grade or another box.
+        # These values were estimated for another grade or another box.
         for key in estimates.intersection(_MEASURES):
             entry.pop(key, None)
         estimates -= {*_MEASURES, *["grade"] * (change.grade is not None)}
@@ -166,7 +166,7 @@ def _change(entry: dict, change: Change, categories: Mapping[str, dict], origin:
         ):
             del entry["hidden_share"]
         if crowd and isinstance(entry.get("segmentation"), dict):
-            entry["attributes"]["is_crowd"] = True  # or it would now pass for a mask of CVAT's brush
+            entry["attributes"]["is_crowd"] = True  # Otherwise it would be read as one of CVAT's masks.
         estimates |= {"grade"} if change.estimated else set()
     if change.label is not None:
         named = [one["id"] for one in categories.values() if str(one["name"]).strip() == change.label]
@@ -192,5 +192,5 @@ def rewritten(path: Path, layout: Layout, changes: Mapping[int, Change]) -> byte
     categories = {_key(one["id"]): one for one in document.get("categories") or []}
     for place, change in changes.items():
         _change(document["annotations"][place], change, categories, str(path))
-    # In ASCII, since pycocotools opens a file in the system's own encoding.
+    # The file is ASCII, since pycocotools opens it in the system's own encoding.
     return json.dumps(document).encode()

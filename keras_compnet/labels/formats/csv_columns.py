@@ -27,7 +27,7 @@ NAMES = {
     "video": ("videoid", "video"),
     "split": ("split", "subset"),
 }
-_OF_FRAMES = "id", "occluded", "rotation", "track", "video", "split"
+_FRAME_ROLES = "id", "occluded", "rotation", "track", "video", "split"
 EDGES = ("xmin", "ymin", "xmax", "ymax")
 AXES = (("xmin", "xmax", "x_center", "box_width"), ("ymin", "ymax", "y_center", "box_height"))
 BOX_ROLES = tuple(role for pair in zip(*AXES, strict=True) for role in pair)
@@ -39,7 +39,7 @@ _CORNERS = (
 )
 _PART_OF_A_BOX = re.compile(r"[xy]0?|b?box([xy].*)?|c[xy]|[xy]cent(er|re)|[xy](min|max|1|2)|left|top|right|bottom")
 _NUMBER_IN_A_LIST = re.compile(r"(?<![\w.:/-])-?\d+(?:\.\d*)?(?:[eE][+-]?\d+)?(?![\w.:/-])")
-_CELLS_LOOKED_AT = 200
+_MAX_CELLS_SAMPLED = 200
 REMEDY = (
     'Name the box with `columns` or --columns, as in {"xmin": "a", "ymin": "b", "box_width": "c", "box_height": "d"} '
     'or, for one column, {"xmin,ymin,xmax,ymax": "a"}. To use whole photos, pass {"box": None} or --columns box=.'
@@ -71,7 +71,7 @@ def is_header(cells: Sequence[str], given: Mapping[tuple, str | None], required:
 def locate(
     path: Path, titles: Sequence[str], rows: Sequence[Sequence[str]], given: Mapping[tuple, str | None], frames: bool
 ) -> Located:
-    """Only a table of `frames` has ids, grades, tracks and splits."""
+    """The column of each role. Ids, grades, tracks and splits are looked for only in a table of `frames`."""
     header = [plain(title) for title in titles]
 
     def place(name: str) -> int:
@@ -91,20 +91,20 @@ def locate(
         found |= {(role,): place(name) for role, name in box_by_name(header).items()}
     for role, names in NAMES.items():
         free = [name for name in names if name in header and header.index(name) not in found.values()]
-        if free and role not in named and (frames or role not in _OF_FRAMES):
+        if free and role not in named and (frames or role not in _FRAME_ROLES):
             found[role,] = place(free[0])
     box = [role for roles in found for role in roles if role in BOX_ROLES]
     if box and any(len(set(axis) & set(box)) != 2 for axis in AXES):
         raise ValueError(f"`columns` must name two of {AXES[0]} and two of {AXES[1]}. Received: {box}")
     if not box and "box" not in named:
-        _report_passed_over(path, titles, rows, found)
+        _report_unused_boxes(path, titles, rows, found)
     if box and not {"width", "height"} & (named | {role for roles in found for role in roles}):
         found |= _image_size(header, rows, found)
     return found
 
 
 def box_by_name(header: Sequence[str]) -> dict[str, str]:
-    """The usual names of four edges. They may all have one prefix or suffix, as "Roi.X1" has."""
+    """The header of each edge, if all four have usual names. They may share a prefix or suffix, as in "Roi.X1"."""
     usual = [next((x for x in names if x in header), "") for names in zip(*map(str.split, _CORNERS), strict=True)]
     if all(usual):
         return dict(zip(EDGES, usual, strict=True))
@@ -117,7 +117,7 @@ def box_by_name(header: Sequence[str]) -> dict[str, str]:
 
 
 def _image_size(header: Sequence[str], rows: Sequence[Sequence[str]], found: Located) -> Located:
-    """A pair such as "img_w" and "img_h", if every box lies within it."""
+    """The columns of the image's size: a pair such as "img_w" and "img_h" within which every box lies."""
 
     def bounds(size: int, axis: Sequence[str]) -> bool:
         known = [found[role,] for role in axis if (role,) in found]
@@ -134,18 +134,18 @@ def _image_size(header: Sequence[str], rows: Sequence[Sequence[str]], found: Loc
 
 
 def _filled(rows: Sequence[Sequence[str]], column: int) -> list[str]:
-    return list(itertools.islice((row[column] for row in rows if row[column].strip("[](){}")), _CELLS_LOOKED_AT))
+    return list(itertools.islice((row[column] for row in rows if row[column].strip("[](){}")), _MAX_CELLS_SAMPLED))
 
 
 def numbers_in(cell: str) -> list[str]:
-    """Those of a list in any notation, such as "[1, 2]", "1 2" or '{"x": 1, "y": 2}'. A date has none."""
+    """The numbers of a list in any notation, such as "[1, 2]", "1 2" or '{"x": 1, "y": 2}'. A date has none."""
     if re.fullmatch(r"(?!\d{4}-\d\d-)\d+([-_:x+]\d+){3}", cell):
         return re.findall(r"\d+", cell)
     return _NUMBER_IN_A_LIST.findall(re.sub(r"[A-Za-z_]\w*[\"']?:", " ", cell))
 
 
-def _report_passed_over(path: Path, titles: Sequence[str], rows: Sequence[Sequence[str]], found: Located) -> None:
-    """Passing over a box would quietly train on whole photos. One is told by its numbers, whatever its name."""
+def _report_unused_boxes(path: Path, titles: Sequence[str], rows: Sequence[Sequence[str]], found: Located) -> None:
+    """Reports unused columns whose names or numbers look like a box, lest whole photos be trained on by mistake."""
     sides = {found.get(("width",)), found.get(("height",))}
     unused = [at for at in range(len(titles)) if at in sides or at not in found.values()]
     if parts := [titles[at] for at in unused if _PART_OF_A_BOX.fullmatch(plain(titles[at]))]:
@@ -154,7 +154,7 @@ def _report_passed_over(path: Path, titles: Sequence[str], rows: Sequence[Sequen
     held = {at: _numbers_held(_filled(rows, at)) for at in unused}
     if listed := [titles[at] for at in unused if held[at] == 4]:
         raise ValueError(f"The column {listed[0]!r} of {path} may hold boxes. {REMEDY}")
-    # One number, a point or an outline.
+    # A column of coordinates holds one number, a point or an outline.
     numeric = [at for at in unused if held[at] == 1 or (held[at] and held[at] % 2 == 0)]
     for cornered in (at for at in numeric if _are_corners(rows, at, held)):
         raise ValueError(f"The columns {list(titles[cornered : cornered + 4])} of {path} may hold boxes. {REMEDY}")
@@ -169,16 +169,16 @@ def _report_passed_over(path: Path, titles: Sequence[str], rows: Sequence[Sequen
 
 
 def _are_corners(rows: Sequence[Sequence[str]], first: int, held: Mapping[int, int]) -> bool:
-    """Four columns of numbers, whose last two are above the first two in every row."""
+    """Whether four columns from `first` hold numbers, with the last two greater than the first two in every row."""
     if any(held.get(at) != 1 for at in range(first, first + 4)):
         return False
-    cells = (row[first : first + 4] for row in rows[:_CELLS_LOOKED_AT])
+    cells = (row[first : first + 4] for row in rows[:_MAX_CELLS_SAMPLED])
     boxes = [[float(x.replace(",", ".")) for x in box] for box in cells if all(re.fullmatch(NUMBER, x) for x in box)]
     return len(boxes) > 3 and all(0 <= box[0] < box[2] and 0 <= box[1] < box[3] for box in boxes)
 
 
 def _numbers_held(cells: Sequence[str]) -> int:
-    """How many coordinates a column's cells could hold. Flags hold none."""
+    """The median number of coordinates in a column's cells, or 0 for a column of flags."""
     if set(cells) <= {"0", "1", "-1", "0.0", "1.0"}:
         return 0
     counts = [1 if re.fullmatch(NUMBER, cell) else len(numbers_in(cell)) for cell in cells]

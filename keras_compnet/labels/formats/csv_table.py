@@ -38,10 +38,10 @@ def read_table(path: Path, columns: Columns | None = None) -> list[Entry]:
 
 
 def read(path: Path, layout: Layout) -> list[ListedFrame]:
-    """Rows of one image are one frame. Every row needs a box, and none needs a label."""
+    """One frame for each image that the rows name. Every row needs a box, but the label is optional."""
     table = _table(path, layout.columns, True)
     frames: dict[Path, ListedFrame] = {}
-    # A column of that name which holds no grades leaves no room for them.
+    # If a column named "occluded" holds something other than grades, there is nowhere to write them.
     grades = 0 if "occluded" in table.header and ("occluded",) not in table.located else 2
     boxes: dict[Path, list[ListedBox]] = {}
     at = table.header.index("hidden_share") if "hidden_share" in table.header else None
@@ -97,7 +97,7 @@ def rewritten(path: Path, layout: Layout, changes: Mapping[int, Change]) -> byte
             header.append(role)
     text, rows = io.StringIO(), itertools.count()
     ending = re.sub(r"[^\r\n]", "", table.lines[table.header_line - 1]) or "\n"
-    # Each row is cut short again, since only this ending makes the writer quote both kinds of line break.
+    # Only "\r\n" makes the writer quote both kinds of line break, so each row gets the file's own ending afterwards.
     writer, lines = csv.writer(text, delimiter=table.delimiter, lineterminator="\r\n"), []
     body = csv.reader(table.lines[table.header_line :], delimiter=table.delimiter, skipinitialspace=True)
     for number, row in enumerate([header, *body]):
@@ -127,7 +127,7 @@ def has_only_boxes(path: Path, columns: Columns | None = None) -> bool:
 
 
 def lists_boxes(head: str) -> bool:
-    """By the header alone. The library's own tables of results are no labels."""
+    """Whether the header names the columns of a box. The library's own tables of results do not count."""
     try:
         header = list(map(csv_columns.plain, _find_header(head.splitlines(), Path(), {}, ["path"])[2]))
     except ValueError:
@@ -154,7 +154,7 @@ def _rows(path: Path, table: _Table, frames: bool) -> list[tuple[Entry, dict[str
         raise ValueError(f"{path} has a header but no rows.")
     by_role = {origin: _by_role(row, located, origin) for origin, row in rows.items()}
     entries = [_entry(cells, path.parent, delimiter, origin, required) for origin, cells in by_role.items()]
-    # Among sound ones, such a box is one broken row. Otherwise the whole table means something else.
+    # A few inverted boxes are broken rows. If most are inverted, the columns mean something else.
     inverted = [one for one in entries if one.box and (one.box[2] < one.box[0] or one.box[3] < one.box[1])]
     if 2 * len(inverted) > sum(one.box is not None for one in entries):
         raise ValueError(
@@ -226,14 +226,14 @@ def _entry(cells: dict[str, str], folder: Path, delimiter: str, origin: str, req
 
 
 def _states_own_size(entry: Entry) -> bool:
-    """Some tables give the width and height of the box beside its edges, and not those of the image."""
+    """Whether the stated width and height may be those of the box, as in some tables, and not of the image."""
     if entry.box is None or entry.size is None:
         return True
     return all(abs(entry.box[axis + 2] - entry.box[axis] - entry.size[axis]) <= 1 for axis in (0, 1))
 
 
 def _file(folder: Path, name: str) -> Path:
-    """macOS stores an accent apart from its letter, so a table and the disk may spell one name differently."""
+    """The file's path in whichever Unicode normal form exists, since macOS stores an accent apart from its letter."""
     paths = [folder / spelling for spelling in (name, composed(name), unicodedata.normalize("NFD", name))]
     return next(filter(os.path.exists, paths), paths[0])
 
@@ -250,7 +250,7 @@ def _box(cells: dict[str, str], delimiter: str, origin: str) -> Box:
 
 
 def _span(low: float | None, high: float | None, centre: float | None, length: float | None) -> tuple[float, float]:
-    """The first two, from any two."""
+    """The low and the high edge along one axis, from any two of the four values."""
     shares = ((0, low), (1, high), (0.5, centre))
     (share, point), *others = ((share, value) for share, value in shares if value is not None)
     length = (others[0][1] - point) / (others[0][0] - share) if length is None else length

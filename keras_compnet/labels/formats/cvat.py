@@ -36,7 +36,7 @@ class _Shape(NamedTuple):
 
     @property
     def owner(self) -> Element:
-        """What has its label and its group."""
+        """The element that carries the shape's label and group."""
         return self.parent if self.tracked else self.element
 
     def origin(self, path: Path) -> str:
@@ -50,7 +50,7 @@ def _shapes(root: Element) -> Iterator[_Shape]:
 
 
 def _objects(root: Element, path: Path) -> dict[int, list[_Shape]]:
-    """By the place of the first shape. Those of one frame with the same label and `group_id` are one object."""
+    """Each object's shapes, by the index of its first. Shapes with one frame, label and `group_id` are one object."""
     found: dict[int, list[_Shape]] = {}
     firsts: dict[object, int] = {}
     for place, shape in enumerate(_shapes(root)):
@@ -73,7 +73,7 @@ def _outline(shape: Element, origin: str) -> tuple[values.Box, Brush | list[floa
 
     kind, angle = tag_of(shape), values.angle(shape.get("rotation"), origin)
     if kind == "box":
-        return values.around_turned(values.corners(numbers(*_EDGES), origin), angle), None
+        return values.enclosing_box(values.corners(numbers(*_EDGES), origin), angle), None
     if kind == "mask":
         left, top, width, height = map(int, numbers("left", "top", "width", "height"))
         brush = segmentations.brush(shape.get("rle", "").split(","), (left, top, width, height), origin)
@@ -96,7 +96,7 @@ def _text(shape: _Shape, attribute: str) -> str | None:
 
 
 def _grade(shape: _Shape, origin: str) -> int:
-    """Some teams use an attribute of their own, and leave CVAT's flag at 0."""
+    """The higher of CVAT's flag and an attribute `occluded`, since some teams use that and leave the flag at 0."""
     own = values.grade(_text(shape, "occluded"), f"{origin}, attribute `occluded`")
     return max(values.grade(shape.element.get("occluded"), origin), own)
 
@@ -112,7 +112,7 @@ def _box(shapes: Sequence[_Shape], place: int, origin: str) -> ListedBox:
     ignored = "ignore" * (values.flag(_text(first, "ignored"), "ignored", origin) > 0)
     try:
         visibility = float(_text(first, "visibility") or "nan")
-    except ValueError:  # An attribute of the user's own, such as "good".
+    except ValueError:  # The user's own attribute may hold text, such as "good".
         visibility = math.inf
     turned = bool(values.angle(first.element.get("rotation"), origin))
     return ListedBox(
@@ -126,7 +126,7 @@ def _box(shapes: Sequence[_Shape], place: int, origin: str) -> ListedBox:
 
 
 def _clip(task: Element, alone: bool) -> Clip:
-    """The images of several tasks may share a folder, so their number says nothing."""
+    """A task's frame numbering. It has a length only if `alone`, since several tasks' images may share a folder."""
     step = re.search(r"step\s*=\s*([1-9]\d*)", text(task, "frame_filter"))
     first, length = (values.whole_number(text(task, name)) for name in ("start_frame", "size"))
     return Clip(first or 0, int(step[1]) if step else 1, length if alone else None)
@@ -140,7 +140,7 @@ def read(path: Path, layout: Layout) -> list[ListedFrame]:
     frames: dict[object, ListedFrame] = {}
 
     def frame_of(parent: Element, number: int | None) -> ListedFrame:
-        """An <image>, or a frame of a <track>."""
+        """The listed frame for an <image>, or for frame `number` of a <track>."""
         task_id, subset = parent.get("task_id", ""), parent.get("subset", "")
         if (key := parent if number is None else (task_id, number)) not in frames:
             task = tasks.get(task_id, only)
@@ -174,7 +174,7 @@ def read(path: Path, layout: Layout) -> list[ListedFrame]:
 
 
 def _declare_visibility(root: Element) -> None:
-    """CVAT imports only the attributes that a label has."""
+    """Declares `visibility` for every label, since CVAT imports only the attributes that a label declares."""
     for label in (one for meta in children(root, "meta") for one in meta.iter("label")):
         if "visibility" not in (text(one, "name").lower() for one in children(label, "attributes/attribute")):
             [attributes, *_] = children(label, "attributes") or [SubElement(label, "attributes")]
@@ -202,7 +202,7 @@ def _change(shape: _Shape, change: Change, spellings: Mapping[int, str]) -> None
         if (own := _attribute(element, "occluded")) is not None:
             own.text = spellings[change.grade]
         if visibility is not None and change.visibility is None and (change.corrected or change.estimated):
-            with contextlib.suppress(ValueError):  # An attribute of the user's own, such as "good".
+            with contextlib.suppress(ValueError):  # The user's own attribute may hold text, such as "good".
                 if values.contradicts(1 - float(visibility.text or ""), change.grade, False):
                     element.remove(visibility)
     if change.outdated and (stale := _attribute(element, "visibility")) is not None:

@@ -37,7 +37,7 @@ def read(path: Path, layout: Layout) -> list[ListedFrame]:
         return [ListedFrame(path, (path.stem,), boxes, visible_only=False, grades=3)]
     frames: dict[int, list[ListedBox]] = {}
     for index, (at, (time, track, *words), origin) in enumerate(rows):
-        # Truncation is a level there, and not a share.
+        # In tracking labels, truncation is a level and not a share.
         box = _box(index, at, words, origin)._replace(track=values.track(track), truncation=float("nan"))
         frames.setdefault(values.count(time, "a tracking row's frame", origin), []).append(box)
     return [

@@ -35,8 +35,8 @@ Inventory = Mapping[str, list[Path]]
 
 
 def _walk(folder: Path, above: tuple[Path, ...] = (), copies: Set[Path] = frozenset()) -> Iterator[Path]:
-    """Without the copies of the labels that the library has written inside the data set."""
-    if (real := folder.resolve()) in above:  # a link back up the tree
+    """The files under `folder`, without the copies of the labels that the library has written there."""
+    if (real := folder.resolve()) in above:  # A symbolic link leads back up the tree.
         return
     if own := copies_in(folder, (*above, real)[0]):
         copies = copies | own
@@ -52,15 +52,15 @@ def _is_among(file: Path, found: Inventory) -> bool:
 
 
 def inventory(*folders: Path) -> Inventory:
-    """Their files at any depth, by kind."""
+    """The files under `folders`, at any depth, by kind."""
     found = defaultdict(list)
     for file in dict.fromkeys(file for folder in folders for file in _walk(folder)):
         found[kind_of(file)].append(file)
-    # Beside the labels that it was made from, a file of `segment_boxes` only lends them its masks.
+    # If a file of `segment_boxes` lies beside the labels that it was made from, only its masks are used.
     for file in [one for one in found["coco"] if (source := segmented_from(one)) and _is_among(source, found)]:
         found["coco"].remove(file)
         found[_SEGMENTED].append(file)
-    # Among label files, "test_1.txt" is a broken one and no list.
+    # Among label files, "test_1.txt" is a broken label file and not a list of frames.
     homes = {file.parent for kind in ("yolo", "kitti") for file in found[kind]}
     for file in [x for x in found[LIST] if x.parent in homes and (re.search(r"\d", x.stem) or not split_of(x.stem))]:
         found[LIST].remove(file)
@@ -86,7 +86,7 @@ def _of_format(found: Inventory, kind: str) -> list[Path]:
     def among_labels(file: Path) -> bool:
         return file.parent in folders or any(map(LABEL_FOLDER.fullmatch, file.absolute().parts[-3:-1]))
 
-    # These are empty, or their reader will say what is wrong with them.
+    # Unrecognised files among the labels are empty, or else their reader will say what is wrong with them.
     suffixes = _SUFFIXES.get(kind, [".txt"])
     others = (file for file in found[UNKNOWN] if file.suffix.lower() in suffixes)
     return sorted([*files, *(file for file in others if among_labels(file) or _is_empty_frame(file))])
@@ -130,7 +130,7 @@ def _chosen(path: Path, found: Inventory, kind: str | None) -> tuple[str, list[P
     kind = kind or present[0]
     if found[kind]:
         files = _of_format(found, kind)
-    else:  # The user knows better, or will hear from the reader why not.
+    else:  # The user named this format, so its reader gets the files and reports any mismatch.
         others = [file for name in present for file in found[name]] + _unknown(found) + found[NOTE] * (kind == "csv")
         files = sorted(file for file in others if file.suffix.lower() in _SUFFIXES.get(kind, [".txt"]))
     if not files:
@@ -141,7 +141,7 @@ def _chosen(path: Path, found: Inventory, kind: str | None) -> tuple[str, list[P
 
 
 def _lists(path: Path, found: Inventory) -> list[Path]:
-    """Lists of each split's frames. Of VOC's, those for detection."""
+    """The files that list each split's frames. Of VOC's lists, only those for detection are taken."""
     lists, folder = list(found[LIST]), path.absolute()
     if LABEL_FOLDER.fullmatch(folder.name):
         lists += [
@@ -155,12 +155,12 @@ def _lists(path: Path, found: Inventory) -> list[Path]:
     lists = [one for one in lists if one.parent.name != "seqmaps"]
     main = {one.parent.parent for one in lists if one.parent.name.lower() == "main"}
     lists = [one for one in lists if one.parent.name.lower() == "main" or one.parent.parent not in main]
-    # One such as "car_train.txt" says of every frame whether it shows that class.
+    # A list such as "car_train.txt" is no split: it says of every frame whether it shows that class.
     return [one for one in lists if not ("_" in one.stem and re.search(r"\s(-1|0|1)$", first_line(one)))] or lists
 
 
 def _folders_of(settings: Path) -> list[Path]:
-    """Where the labels of a YAML file may be."""
+    """The folders that may hold the labels of a YAML file."""
     places = [one for one in yolo_settings.split_places(settings).values() if one]
     folders = [one.parent if one.is_file() else one for place in places for one in yolo_settings.label_places(place)]
     outside = [one for one in folders if one.is_dir() and not one.absolute().is_relative_to(settings.absolute().parent)]
@@ -177,7 +177,7 @@ def _common_folder(folder: Path, files: Sequence[Path]) -> Path:
 
 
 def find_layout(path: Path, kind: str | None, class_names: Sequence[str] = ()) -> Layout:
-    """`kind` is the format, if the user has named it. `class_names` serve numbers from 0 where no file names them."""
+    """The layout under `path`, in the format `kind` if given. `class_names` name numbers from 0 if no file does."""
     folder, settings = path if path.is_dir() else path.parent, path.suffix.lower() in yolo_settings.YAML
     if path.is_dir() or settings:
         found = inventory(*(_folders_of(path) if path.is_file() else [path]))

@@ -12,7 +12,7 @@ from keras_compnet.structures.frames import UNGRADED, UNTRACKED
 
 
 class Brush(NamedTuple):
-    """CVAT's mask: run lengths along the rows of a window, of background first."""
+    """CVAT's mask: run lengths along the rows of a window, starting with background."""
 
     runs: np.ndarray
     window: tuple[int, int, int, int]  # left, top, width, height
@@ -47,7 +47,7 @@ class ListedBox(NamedTuple):
     truncation: float = math.nan
     track: int = UNTRACKED
     visibility: float = math.nan  # infinite if the file has a value of another kind in its place
-    derived: bool = False  # from an outline or a turned box, so that a writer cannot move its edges
+    derived: bool = False  # whether it comes from an outline or a rotated box, whose edges a writer cannot move
 
 
 class ListedFrame(NamedTuple):
@@ -61,7 +61,7 @@ class ListedFrame(NamedTuple):
     time: int | None = None  # its number in the video
     split: str = ""
     upright: bool = False  # the tool drew on upright photos, whatever size it states
-    grades: int = 2  # how many its format tells apart, unless the file shows more; 0 if it has no field for them
+    grades: int = 2  # the number of grades in its format, unless the file shows more; 0 if it has no field for them
     clip: Clip | None = None
     segmented: Sequence[ListedBox] = ()  # its boxes with the masks of `segment_boxes`, on the upright image
 
@@ -75,7 +75,7 @@ class Layout(NamedTuple):
     companions: Sequence[Path] = ()  # names of classes, settings and lists, which a copy needs too
     names: Mapping[Path, Mapping[str, str]] = {}  # for each folder, the classes by their numbers
     keypoints: bool = False
-    polygons: bool = False  # YOLO's files have some, so a row that could be a triangle is one
+    polygons: bool = False  # whether YOLO's files have polygons, so that a row that could be a triangle is one
     columns: Mapping[str, str | None] | None = None
     sizes: Mapping[Path, tuple[float, float]] = {}  # for each of MOT's files, the width and height of its images
     segmented: Sequence[Path] = ()  # files that `segment_boxes` made from these labels
@@ -92,8 +92,8 @@ class Change(NamedTuple):
     label: str | None = None
     box: Box | None = None
     estimated: bool = False  # the audit found these values, and a format that can say so does
-    corrected: bool = False  # a person chose these values, so a hidden share that contradicts them goes
-    outdated: bool = False  # the entry's hidden share was estimated for another box, and goes
+    corrected: bool = False  # a person chose these values, so a hidden share that contradicts them is removed
+    outdated: bool = False  # the entry's hidden share was estimated for another box, and is removed
 
 
 class Entry(NamedTuple):

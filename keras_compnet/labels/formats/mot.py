@@ -20,12 +20,11 @@ _CLASSES = (
     "occluder on the ground,occluder full,reflection,crowd"
 ).split(",")
 _VISDRONE_CLASSES = "pedestrian,people,bicycle,car,van,truck,tricycle,awning-tricycle,bus,motor,others".split(",")
-# Those that the challenge does not score, but that are objects all the same.
+# The challenge does not score these classes, but they are objects all the same.
 _UNSCORED_OBJECTS = set(_CLASSES[1:7])
 _CELL = r"[^,;\s]+"
-# A visibility that stands for each grade.
-_TYPICAL = 1.0, 0.75, 0.3
-# The values that a shorter row leaves out: it counts, and has no class and no visibility.
+_VISIBILITY_OF_GRADE = 1.0, 0.75, 0.3
+# A shorter row counts for scoring, and has no class and no visibility.
 _DEFAULTS = 1, -1, -1
 # What a row ends in: a class and a visibility; a class and CVAT's flag, 0 for occluded; VisDrone's class, truncation
 # and grade; or a place in the world.
@@ -118,7 +117,7 @@ def names_of(surveys: Mapping[Path, Survey], given: Mapping[str, str]) -> dict[P
 
 
 def keep_numbering(layout: Layout, copies: Mapping[Path, Path]) -> None:
-    """A copy may lack the class that showed where the numbers start. Then its list of classes states them."""
+    """Writes the numbers into a copy's list of classes, if the copy lacks the class that showed where they start."""
     surveys = {copies[file]: survey(copies[file]) for file in layout.files}
     read_as = names_of(surveys, layout.names[layout.files[0].parent])
     for file in layout.files:
@@ -136,8 +135,8 @@ def stated_size(path: Path) -> tuple[float, float] | None:
     return values.stated_size(settings.get("imwidth"), settings.get("imheight"), f"{path}, seqinfo.ini")
 
 
-def _inside(box: values.Box, size: tuple[float, float] | None) -> float:
-    """MOT counts what is out of the frame as not visible."""
+def _share_in_frame(box: values.Box, size: tuple[float, float] | None) -> float:
+    """The share of the box that lies in the frame. MOT counts the rest as not visible."""
     share = 1.0
     for low, high, side in zip(box[:2], box[2:], size or (math.inf,) * 2, strict=True):
         share *= max(min(high, side) - max(low, 0), 1e-6) / max(high - low, 1e-6)
@@ -161,7 +160,7 @@ def _box(row: list[float], ending: int, names: Mapping[str, str], size: tuple | 
         raise ValueError(f"{origin}: visibility must be a share from 0 to 1, or -1. Received: {visibility:g}")
     if ending == _FLAG or visibility < 0:
         return box._replace(grade=UNGRADED if visibility < 0 else int(1 - visibility))
-    return box._replace(grade=grade_of(1 - visibility / _inside(edges, size)), visibility=visibility)
+    return box._replace(grade=grade_of(1 - visibility / _share_in_frame(edges, size)), visibility=visibility)
 
 
 def read(path: Path, layout: Layout) -> list[ListedFrame]:
@@ -203,8 +202,8 @@ def rewritten(path: Path, layout: Layout, changes: Mapping[int, Change]) -> byte
         elif change.grade is not None and ending == _FLAG:
             new[8] = str(int(not change.grade))
         elif ending == _VISIBILITY and (change.grade, change.visibility) != (None, None):
-            typical = _TYPICAL[change.grade or 0] * _inside(box, size)
-            # Never 0, which among ones would be read as CVAT's flag.
+            typical = _VISIBILITY_OF_GRADE[change.grade or 0] * _share_in_frame(box, size)
+            # The value is never 0, since a file of zeros and ones would be read as CVAT's flags.
             new[8] = values.spelt(max(typical if change.visibility is None else change.visibility, 1e-5), 5)
         return new
 

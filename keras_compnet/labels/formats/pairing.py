@@ -16,7 +16,7 @@ from keras_compnet.labels.formats.listed import Clip, Layout, ListedFrame
 from keras_compnet.labels.formats.split_names import TRAINVAL, split_in, split_of
 
 IMAGE_FOLDER = re.compile(r"images?|image_0?2|jpegimages|imgs?", re.I)
-# Their pictures have the names of the frames.
+# Folders with these names hold masks or other pictures that are named like the frames.
 _NOT_FRAMES = re.compile(r"segment|mask|depth|semantic|instance|^image_0?[013]$|^(labels?|annotations?)$", re.I)
 
 
@@ -47,7 +47,7 @@ class Pairing:
         if self.images is None:
             folders = list(_usual_folders(labels, stem))
         else:
-            # It may be laid out as the labels are, or be the data set that these are a copy of.
+            # The folder of images may be laid out like the labels, or be the data set that the labels were copied from.
             below = Path(os.path.relpath(labels, self.layout.root))
             inner = [part for part in below.parts if not LABEL_FOLDER.fullmatch(part)]
             guesses = [*_usual_folders(self.images / below, stem), self.images.joinpath(*inner), self.images]
@@ -88,7 +88,7 @@ class Pairing:
             place, between = divmod((frame.time or 0) - frame.clip.first, frame.clip.step)
             if not between and 0 <= place < len(images):
                 return images[place]
-        # Deep, since the file may give a path of the machine that it was made on.
+        # The second pass searches subfolders, since the file may give a path of the machine that it was made on.
         for deep, name, folder in itertools.product((False, True), names, folders):
             if not deep and (folder / name).is_file():
                 return folder / name
@@ -109,7 +109,7 @@ class Pairing:
         )
 
     def _may_be(self, path: Path, folder: Path, name: PurePosixPath, frame: ListedFrame) -> bool:
-        """A namesake from another camera or another split is not the image, and neither is its mask."""
+        """Whether `path` may be the image, and not a mask or a file of that name from another camera or split."""
         below = [composed(part) for part in path.relative_to(folder).parts[:-1]]
         if any(ours != theirs for ours, theirs in zip(below[::-1], name.parts[-2::-1], strict=False)):
             return False

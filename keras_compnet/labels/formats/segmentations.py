@@ -12,7 +12,7 @@ from keras_compnet.structures import geometry
 
 
 def polygons(outlines: Sequence[Sequence], origin: str) -> list[np.ndarray] | None:
-    """Many tools write a box's own four corners where nobody drew an outline, so those are no mask."""
+    """The polygons' points, or None for just four corners, which many tools write where nobody drew an outline."""
     if not all(isinstance(one, list) and len(one) % 2 == 0 for one in outlines):
         raise ValueError(f"{origin}: a polygon must be a list of x, y, x, y and so on. Received: {str(outlines)[:80]}")
     found = [np.reshape(numbers(one, "a polygon's points", origin), (-1, 2)) for one in outlines if len(one) >= 6]
@@ -45,7 +45,7 @@ def brush(runs: Sequence[str], window: tuple[int, int, int, int], origin: str) -
 
 
 def decoded(segmentation: Segmentation, units: np.ndarray, size: np.ndarray) -> np.ndarray:
-    """Polygons in an image of `units` across and down are drawn at `size`. Run lengths have a size of their own."""
+    """The boolean mask. Polygons are scaled from `units` to `size`, while COCO's run lengths keep their own size."""
     if isinstance(segmentation, Parts):
         return np.any([decoded(shape, units, size) for shape in segmentation.shapes], axis=0)
     if isinstance(segmentation, Brush):
@@ -62,7 +62,7 @@ def decoded(segmentation: Segmentation, units: np.ndarray, size: np.ndarray) -> 
             raise ValueError(f"its run lengths do not add up to its size, {height}x{width}")
         return rle.decode(rle.frPyObjects(segmentation, height, width)) > 0
     mask = rle.decode(segmentation)
-    # Runs that stop short leave the rest of the array as it was found.
+    # If the runs stop short, pycocotools leaves the rest of the array uninitialised.
     if mask.max() > 1 or rle.area(segmentation) != mask.sum():
         raise ValueError(f"its run lengths do not add up to its size, {height}x{width}")
     return mask > 0

@@ -8,15 +8,15 @@ from keras_compnet.labels.formats import csv_table, kitti, values
 from keras_compnet.labels.formats.split_names import split_in, split_of
 from keras_compnet.labels.formats.yolo_settings import DARKNET, NAME_LIST, YAML, read_settings
 
-# What a file may be, if it holds no labels.
+# These are the kinds of file that hold no labels.
 NAMES, SETTINGS, LIST, NOTE, UNKNOWN = "names", "settings", "list", "note", "unknown"
-_HEAD = 2**14
+_HEAD_BYTES = 2**14
 _NOTE = re.compile(r"(readme|licen[sc]e)(\..*)?|notes|labelmap|label_colors|dataset_meta|requirements|changelog", re.I)
 _NUMBER = re.compile(r"[+-]?(\d+[.,]?\d*|[.,]\d+)(e[+-]?\d+)?|nan", re.I)
 
 
-def head(path: Path, size: int = _HEAD) -> str:
-    """Enough to know a file by, even if it is in an encoding that its reader will refuse."""
+def head(path: Path, size: int = _HEAD_BYTES) -> str:
+    """The start of a file as ASCII, which identifies it even in an encoding that its reader will refuse."""
     with path.open("rb") as stream:
         return stream.read(size).replace(b"\0", b"").decode("ascii", "ignore")
 
@@ -26,7 +26,7 @@ def first_line(path: Path) -> str:
 
 
 def segmented_from(path: Path) -> Path | None:
-    """A label file that `segment_boxes` made this one from, if it did."""
+    """The label file from which `segment_boxes` made this one, or None."""
     found = re.search(r'"segmented_from"\s*:\s*("(?:[^"\\]|\\["\\/]|\\u[0-9a-f]{4})*")', head(path))
     return path.parent / json.loads(found[1], strict=False) if found else None
 
@@ -39,7 +39,7 @@ def _of_text(path: Path) -> str:
         return "mot"
     if kitti.is_tracking(words) and not numeric[2]:
         return "kitti"
-    # KITTI's class may be a number, and then the pixels tell.
+    # KITTI's class may be a number. Then only a coordinate in pixels tells the row from YOLO's.
     ends_so = len(words) >= 14 and all(numeric[-14:]) and not words[0].endswith(":")
     if ends_so and (not numeric[0] or (len(words) <= 16 and float(words[-9].replace(",", ".")) > 3)):
         return "kitti"
@@ -54,7 +54,7 @@ def _of_text(path: Path) -> str:
 
 
 def kind_of(path: Path) -> str:
-    """A format, or one of the kinds above."""
+    """The name of the file's label format, or else one of the kinds of file that hold no labels."""
     suffix, kind = path.suffix.lower(), NAMES if NAME_LIST.fullmatch(path.name) else NOTE
     if suffix == ".txt":
         kind = _of_text(path)

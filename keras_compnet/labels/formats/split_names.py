@@ -3,7 +3,7 @@
 import re
 
 SPLITS = "train", "valid", "test"
-# The training and the validation frames together. They are for training, unless another split claims them.
+# This split holds training and validation frames. They are for training, unless another split claims them.
 TRAINVAL = "trainval"
 _WORDS = {
     TRAINVAL: r"train(ing)?val(id|idation)?",

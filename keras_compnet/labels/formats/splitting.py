@@ -3,6 +3,7 @@
 No frame is given out both for training and for testing.
 """
 
+import contextlib
 import os
 import re
 import warnings
@@ -21,7 +22,7 @@ from keras_compnet.labels.formats.split_names import SPLITS, TRAINVAL, split_in,
 from keras_compnet.labels.formats.text_files import read_text
 
 _ALL = '`split="all"` or --split all'
-_WHOLE_SETS = "coco", "cvat", "csv"
+_MULTI_IMAGE_FORMATS = "coco", "cvat", "csv"
 
 
 def _key(name: str) -> tuple[str, ...]:
@@ -47,14 +48,14 @@ class _Members:
         return [at for at, source in enumerate(self.sources) if source.startswith(prefix)]
 
     def _name(self, frame: ListedFrame, source: Path, video: Path) -> str:
-        if self.layout.format in _WHOLE_SETS:
+        if self.layout.format in _MULTI_IMAGE_FORMATS:
             return frame.names[0]
         if frame.time is not None:  # One file holds a whole video.
             return ((video if self.layout.format == "mot" else video.parent) / frame.names[-1]).as_posix()
         return str(source)
 
     def add_list(self, split: str, path: Path) -> None:
-        """A line and a frame match if the path of one ends in that of the other."""
+        """Adds the frames that a file lists to `split`. A line matches a frame if either path ends in the other."""
         scope = next((one for one in path.absolute().parents if self._under(one)), self.layout.root)
         # KITTI's test list numbers the frames of testing/, which have no labels, from zero again.
         apart = [x for x in visible_children(scope) if x.is_dir() and split_of(x.name) == split == "test"]
@@ -74,7 +75,7 @@ class _Members:
                     videos[_key(name)].add(at)
         lines = [line.strip().strip('"') for line in read_text(path).splitlines() if line.strip()]
         if all(re.search(r"\s(-1|0|1)$", line) for line in lines) and not any(_key(x) in ends for x in lines):
-            lines = [line.rsplit(maxsplit=1)[0] for line in lines]  # whether the frame shows a class
+            lines = [line.rsplit(maxsplit=1)[0] for line in lines]  # This drops VOC's flag for a class.
         # MOTChallenge's lists of videos have a heading.
         for line in lines[bool(videos) and lines[:1] == ["name"] :]:
             if (key := _key(line)) in videos and key not in ends:
@@ -109,11 +110,11 @@ class _Members:
 
 def _named(layout: Layout, folder: Path, file: Path) -> str:
     parts = Path(os.path.relpath(file, folder)).parts
-    return split_in(*parts[:-1], file.stem * (layout.format in _WHOLE_SETS))
+    return split_in(*parts[:-1], file.stem * (layout.format in _MULTI_IMAGE_FORMATS))
 
 
-def _deciders(layout: Layout, path: Path) -> tuple[list[Path], list[Path]]:
-    """The YAML files and the lists that say what the splits of `path` are. Those above it are of a larger set."""
+def _split_files(layout: Layout, path: Path) -> tuple[list[Path], list[Path]]:
+    """The YAML files and the lists that define the splits of `path`. YAML files above it belong to a larger set."""
     inside = [
         x for x in layout.companions if x == path or (path.is_dir() and x.absolute().is_relative_to(path.absolute()))
     ]
@@ -161,7 +162,7 @@ def _read(layout: Layout, folder: Path, files: Sequence[Path], by_name: bool) ->
 
 
 def _needed(layout: Layout, folder: Path, split: str) -> Sequence[Path]:
-    """COCO's training file takes minutes to read, so it is spared if its name tells enough."""
+    """The files to read for `split`. COCO's training file takes minutes, so it is skipped if the names allow."""
     named = {file: _named(layout, folder, file) for file in layout.files}
     if layout.format != "coco" or layout.companions or not all(named.values()) or TRAINVAL in named.values():
         return layout.files
@@ -170,7 +171,7 @@ def _needed(layout: Layout, folder: Path, split: str) -> Sequence[Path]:
 
 
 def _by_images(frames: list[ListedFrame], image_of: Pairing) -> list[ListedFrame]:
-    """Where only the images are in folders by split. All must be, since "train" may be a class."""
+    """The frames with the splits of their images' folders, only if all have one, since "train" may be a class."""
     named = []
     for frame in frames:
         try:
@@ -184,12 +185,18 @@ def _by_images(frames: list[ListedFrame], image_of: Pairing) -> list[ListedFrame
 
 
 def frames_of(layout: Layout, image_of: Pairing, path: Path, split: str, or_all: bool) -> list[ListedFrame]:
-    """Those of "all" or one of `SPLITS`. With `or_all`, a set without splits serves as any."""
+    """The frames of "all" or of one of `SPLITS`. With `or_all`, a set without splits serves as any split."""
     folder = path if path.is_dir() else path.parent
     single = layout.files == [path]
     files = layout.files if single else _needed(layout, folder, split)
     frames = _by_images(list(_read(layout, folder, files, not single)), image_of)
-    members = _of_all(layout, frames, path) if split == "all" else _members(layout, frames, *_deciders(layout, path))
+    try:
+        with warnings.catch_warnings(action="ignore") if split == "all" else contextlib.nullcontext():
+            members = _members(layout, frames, *_split_files(layout, path))
+    except ValueError:
+        if split != "all":
+            raise
+        members = _Members(layout, frames)  # All frames are taken, so inconsistent splits do not matter.
     present = [name for name in SPLITS if members.of[name]]
     split_at = {at: name for name in present[::-1] for at in members.of[name]}
     frames = [frame._replace(split=split_at.get(at, "")) for at, frame in enumerate(frames)]
@@ -212,12 +219,3 @@ def frames_of(layout: Layout, image_of: Pairing, path: Path, split: str, or_all:
             raise ValueError(f"{problem} Keep each in one split, or pass {_ALL}.")
         warnings.warn(problem, stacklevel=1)
     return [frames[at] for at in sorted(chosen)]
-
-
-def _of_all(layout: Layout, frames: Sequence[ListedFrame], path: Path) -> _Members:
-    """The splits only name the frames here, so what is wrong with them does not matter."""
-    try:
-        with warnings.catch_warnings(action="ignore"):
-            return _members(layout, frames, *_deciders(layout, path))
-    except ValueError:
-        return _Members(layout, frames)

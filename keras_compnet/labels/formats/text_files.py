@@ -11,7 +11,7 @@ from keras_compnet._core.types import T
 
 
 def read_text(path: Path, save_as: str = "UTF-8") -> str:
-    """With its own line endings, so that a copy can keep them."""
+    """The file's text with its own line endings, so that a copy can keep them."""
     try:
         return path.read_bytes().decode("utf-8-sig")
     except UnicodeDecodeError as error:
@@ -28,7 +28,7 @@ def read_json(path: Path) -> Any:
 
 
 def encoded_like(path: Path, text: str) -> bytes:
-    """With a byte-order mark if `path` has one."""
+    """`text` as UTF-8, with a byte-order mark if `path` has one."""
     with path.open("rb") as stream:
         return text.encode("utf-8-sig" if stream.read(3) == codecs.BOM_UTF8 else "utf-8")
 

@@ -30,7 +30,7 @@ def numbers(values: Sequence, what: str, origin: str) -> list[float]:
 
 
 def whole_number(value: object) -> int | None:
-    """Spreadsheets and pandas write 2 as 2.0, 2,00 or 2.000e+00."""
+    """The integer that `value` spells, or None. Spreadsheets and pandas write 2 as 2.0, 2,00 or 2.000e+00."""
     found = re.fullmatch(r"([+-]?\d{1,15})(?:\.0*|,0{1,2})?(?:[eE][+-]?0+)?", str(value).strip())
     return int(found[1]) if found else None
 
@@ -53,8 +53,8 @@ def angle(degrees: object, origin: str) -> float:
     return math.radians(numbers([degrees or 0], "`rotation`", origin)[0] % 180)
 
 
-def around_turned(box: Box, radians: float) -> Box:
-    """CVAT turns a box about its centre."""
+def enclosing_box(box: Box, radians: float) -> Box:
+    """The axis-aligned box around `box` after it is rotated about its centre, as CVAT rotates it."""
     left, top, right, bottom = box
     width, height, cosine, sine = right - left, bottom - top, abs(math.cos(radians)), abs(math.sin(radians))
     wider, taller = (cosine * width + sine * height - width) / 2, (sine * width + cosine * height - height) / 2
@@ -62,7 +62,7 @@ def around_turned(box: Box, radians: float) -> Box:
 
 
 def stated_size(width: object, height: object, origin: str) -> tuple[float, float] | None:
-    """Some tools write zeros when they have not looked."""
+    """The width and the height, or None if either is missing or 0, which some tools write for an unknown size."""
     sides = numbers([width or 0, height or 0], "the image's width and height", origin)
     return (sides[0], sides[1]) if min(sides) > 0 else None
 
@@ -94,13 +94,13 @@ def contradicts(share: object, grade: int, finer: bool) -> bool:
     """Whether a stated hidden share is outside the range of `grade`. Unless grades are `finer`, 1 is any occlusion."""
     try:
         implied = grade_of(float(str(share).replace(",", ".")))
-    except ValueError:  # Text of the user's own.
+    except ValueError:  # The field holds the user's own text.
         return False
     return implied != grade if finer else bool(implied) != bool(grade)
 
 
 def track(value: object) -> int:
-    """Some tools name tracks by a text."""
+    """The track's number, or `UNTRACKED`. A track that is named by text gets the CRC-32 of its name."""
     if (number := whole_number(value)) is not None:
         return max(number, UNTRACKED)
     return UNTRACKED if _text(value) in _MISSING else zlib.crc32(ascii(value).encode())

@@ -26,7 +26,7 @@ def _box(element: Element, place: int, origin: str) -> ListedBox:
     def field(name: str) -> str | None:
         return next((one.text for one in _fields(element, name)), None)
 
-    # Direct children alone: a <part>, such as a hand, has a name and a box of its own.
+    # Only direct children count, since a <part>, such as a hand, has a name and a box of its own.
     if missing := [tag for tag in ("name", *_EDGES) if not text(element, tag)]:
         raise ValueError(f"{origin}: it lacks {missing}.")
     if len(children(element, "bndbox")) > 1:
@@ -38,7 +38,7 @@ def _box(element: Element, place: int, origin: str) -> ListedBox:
     ):
         raise ValueError(f"{origin}: it is turned by an angle of unknown unit. Export the boxes without rotation.")
     angle = values.angle(field("rotation"), origin)
-    box = values.around_turned(values.corners([text(element, tag) for tag in _EDGES], origin), angle)
+    box = values.enclosing_box(values.corners([text(element, tag) for tag in _EDGES], origin), angle)
     ignored = "ignore" * (values.flag(field("difficult"), "difficult", origin) > 0)
     facts = text(element, "name"), box, values.grade(field("occluded"), origin), ignored, place
     visibility = math.inf if field("hidden_share") else math.nan

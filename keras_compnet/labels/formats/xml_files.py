@@ -6,7 +6,7 @@ from xml.etree import ElementTree
 from xml.etree.ElementTree import Element
 
 # Python writes XML by recursion, so a much deeper file could be read but not copied.
-_DEEPEST = 100
+_MAX_DEPTH = 100
 
 
 def tag_of(element: Element) -> str:
@@ -22,10 +22,10 @@ def load(path: Path, root_tag: str, format_name: str) -> Element:
     if tag_of(root) != root_tag:
         raise ValueError(f"{path} is not {format_name}: its root is <{root.tag}>, not <{root_tag}>.")
     level = [root]
-    for _ in range(_DEEPEST):
+    for _ in range(_MAX_DEPTH):
         level = [child for one in level for child in one]
     if level:
-        raise ValueError(f"{path} is nested too deeply to be {format_name}: more than {_DEEPEST} levels.")
+        raise ValueError(f"{path} is nested too deeply to be {format_name}: more than {_MAX_DEPTH} levels.")
     return root
 
 
@@ -42,7 +42,7 @@ def text(parent: Element, route: str) -> str:
 
 def added(parent: Element, tag: str, place: int, **attributes: str) -> Element:
     element = Element(tag, attributes)
-    element.tail = parent.text  # the indentation
+    element.tail = parent.text  # This copies the indentation.
     parent.insert(place, element)
     return element
 

@@ -7,13 +7,13 @@ from keras_compnet.labels.formats import segmentations, values
 from keras_compnet.labels.formats.listed import Change, Layout, ListedBox, ListedFrame
 from keras_compnet.labels.formats.text_files import class_number, rows_of, with_cells
 
-# Boxes may reach out of the frame, but not by this many of its sides.
-_FARTHEST = 3
-_FILES_LOOKED_AT = 200
+# Boxes may reach out of the frame, but a larger value must be in pixels and not a share of a side.
+_MAX_COORDINATE = 3
+_MAX_FILES_SAMPLED = 200
 
 
 def _has_keypoints(row: list[float]) -> bool:
-    """Each has a third value that says whether it is seen."""
+    """Whether the box is followed by keypoints, each with a third value that says whether it is visible."""
     return len(row) >= 10 and len(row) % 3 == 1 and set(row[6::3]) <= {0, 1, 2}
 
 
@@ -33,7 +33,7 @@ def _box(index: int, place: int, words: list[str], names: Mapping[str, str], ori
             "need `kpt_shape` in data.yaml. "
             f"Received: {len(words)} values"
         )
-    if max(map(abs, edges)) > _FARTHEST:
+    if max(map(abs, edges)) > _MAX_COORDINATE:
         raise ValueError(f"{origin}: YOLO's values are shares of the image's sides, not pixels. Received: {row[:4]}")
     key = str(int(number))
     if number < 0 or number % 1 or (names and key not in names):
@@ -44,13 +44,13 @@ def _box(index: int, place: int, words: list[str], names: Mapping[str, str], ori
 
 
 def has_polygons(files: Sequence[Path]) -> bool:
-    """Whether rows that can only be polygons are among a spread of the files."""
-    rows = (words for file in files[:: len(files) // _FILES_LOOKED_AT + 1] for _, words in rows_of(file))
+    """Whether an evenly spaced sample of the files has a row that can only be a polygon."""
+    rows = (words for file in files[:: len(files) // _MAX_FILES_SAMPLED + 1] for _, words in rows_of(file))
     return any(len(words) > 7 or (len(words) == 7 and values.whole_number(words[-1]) is None) for words in rows)
 
 
 def _tracks(rows: list[list[str]], path: Path, among_polygons: bool) -> list[int]:
-    """A tracker ends every row with an id, after the box or after its score."""
+    """Each row's track id, or an empty list. A tracker ends every row with an id, after the box or its score."""
     ids, lengths = [values.whole_number(words[-1]) for words in rows], set(map(len, rows))
     if lengths not in ({6}, {7}) or None in ids:
         return []

@@ -19,7 +19,7 @@ NAME_LIST = re.compile(
 
 
 def read_settings(path: Path) -> dict:
-    """With its keys in lower case. Other YAML, such as a model's, gives nothing."""
+    """A data set's settings, with keys in lower case. Other YAML, such as a model's, gives an empty dict."""
     if path.suffix.lower() == DARKNET:
         # Its paths begin with a "data/" that is seldom there, and often name lists that were never made.
         with path.open(encoding="utf-8", errors="replace") as stream:
@@ -28,7 +28,7 @@ def read_settings(path: Path) -> dict:
     if not re.search(rb"(?i)\b(names|train\w*|val\w*|test\w*)[\"']?\s*:", path.read_bytes().replace(b"\0", b"")):
         return {}
     try:
-        # Everything as text: a class called "no" or "007" keeps its name.
+        # `BaseLoader` reads everything as text, so a class called "no" or "007" keeps its name.
         settings = yaml.load(read_text(path), yaml.BaseLoader)
     except yaml.YAMLError as error:
         raise ValueError(f"{path} is not YAML: {error}") from None
@@ -61,7 +61,7 @@ def names_above(folder: Path) -> list[Path]:
 
 
 def names_by_folder(folders: Iterable[Path], files: Sequence[Path]) -> dict[Path, dict[str, str]]:
-    """A folder takes the names of the `files` in it and above it, or else of all. They must agree."""
+    """Each folder's class names, from the `files` in it and above it, or else from all. The files must agree."""
     named = {file: names for file in files if (names := read_names(file))}
 
     def merged(folder: Path) -> dict[str, str]:
@@ -79,7 +79,7 @@ def names_by_folder(folders: Iterable[Path], files: Sequence[Path]) -> dict[Path
 
 
 def label_places(place: Path) -> list[Path]:
-    """Ultralytics' rule: the last `images` in a path becomes `labels`. Other tools keep them beside the images."""
+    """Where the labels may be: beside the images, or with the path's last `images` as `labels`, as in Ultralytics."""
     folder = next((one for one in (place, *place.parents) if one.name.lower() == "images"), None)
     if folder is None or not folder.parent.is_dir():
         return [place]
