@@ -15,8 +15,8 @@ from keras_compnet._core.types import AnyPath, Backbone, Config, Verbosity
 from keras_compnet._inputs.class_order import composed
 from keras_compnet.audit import doubts, evidence, folder, grading, judges
 from keras_compnet.audit.descriptors import Describer, view_of
-from keras_compnet.audit.filling import Blanks, without_placeholders
-from keras_compnet.audit.framewise import check_box_counts, rounded
+from keras_compnet.audit.filling import Blanks, Filling, without_placeholders
+from keras_compnet.audit.framewise import box_columns, check_box_counts, label_columns, rounded
 from keras_compnet.audit.halves import fit_half
 from keras_compnet.audit.outlines import Outline
 from keras_compnet.audit.passes import Passes, image_digests
@@ -32,7 +32,7 @@ from keras_compnet.labels.formats.csv_columns import EDGES
 from keras_compnet.models.builder import build_compnet
 from keras_compnet.models.compnet import CompNet
 from keras_compnet.structures import geometry
-from keras_compnet.structures.frames import GRADE_BORDERS, UNGRADED, Frame
+from keras_compnet.structures.frames import GRADE_BORDERS, Frame
 
 _FOLDS, _TO_REDUCE = 5, 3000
 # Raise it when a step gives other results, so that an older run is not taken up.
@@ -74,18 +74,15 @@ class _Boxes:
         rows = [index[place] for place in self.places]
         self.halves, self.folds = (judges.folds_of(own, count)[rows] for count in (2, _FOLDS))
 
-    def _descriptors(self) -> Iterator[np.ndarray]:
+    def descriptors(self) -> Iterator[np.ndarray]:
         return (part["descriptors"] for part in self.passes.described(self.describer, ""))
-
-    def features(self) -> np.ndarray:
-        return judges.reduced(self.arrays["some"], self._descriptors())
 
     def refitted(self) -> tuple[np.ndarray, np.ndarray]:
         """Each box's doubt, and a box that fits its object better."""
         arrays, boxes, start = self.arrays, self.arrays["boxes"], 0
         fit = judges.BoxFit(arrays["samples"], arrays["growth"], self.folds[arrays["of"]], self.folds.max() + 1)
         misses, first = np.zeros(len(boxes)), boxes.copy()
-        for descriptors in self._descriptors():
+        for descriptors in self.descriptors():
             rows = slice(start, start := start + len(descriptors))
             misses[rows], growth = fit(descriptors, self.folds[rows])
             first[rows] = geometry.grown(boxes[rows], growth)
@@ -137,7 +134,7 @@ class _Boxes:
 
 def _review(boxes: _Boxes, explained: Sequence[Config]) -> BoxReview:
     """`explained` is empty without masks."""
-    annotations, features = boxes.passes.annotations, boxes.features()
+    annotations, features = boxes.passes.annotations, judges.reduced(boxes.arrays["some"], boxes.descriptors())
     names = sorted({composed(box.label) for box in boxes.listed} - {""})
     numbers = {name: number for number, name in enumerate(names)}
     labels = np.array([numbers.get(composed(box.label), -1) for box in boxes.listed])
@@ -145,12 +142,11 @@ def _review(boxes: _Boxes, explained: Sequence[Config]) -> BoxReview:
     two_grades = grading.has_two_grades(annotations)
     above, shares, blanks = boxes.grades(features, explained, two_grades)
     (misfits, better), rows = boxes.refitted(), []
-    paths = functools.cache(lambda frame: str(annotations.image_of(annotations.listed[frame])))
+    paths = functools.cache(lambda frame: annotations.image_of(annotations.listed[frame]))
     for at, (listed, (frame, _), box) in enumerate(zip(boxes.listed, boxes.places, boxes.arrays["boxes"], strict=True)):
         judged, grade = bool(names) and not np.isnan(classes[at, 0]), int((above[at] > 0.5).sum())
-        row: Config = {"path": paths(frame), "id": listed.id, **dict(zip(EDGES, box.tolist(), strict=True))}
-        row |= {"label": composed(listed.label), "grade": None if listed.grade == UNGRADED else listed.grade}
-        row |= {"predicted": names[classes[at].argmax()] if judged else None}
+        row = box_columns(paths(frame), listed.id, box)
+        row |= label_columns(composed(listed.label), listed.grade, names[classes[at].argmax()] if judged else None)
         row |= {"confidence": rounded(classes[at].max()) if judged else None}
         row |= explained[at]["measures"] | {"occluded_fraction": rounded(shares[at])} if explained else _WITHOUT_MASKS
         row["box_overlap"] = rounded(boxes.arrays["overlaps"][at, 0])
@@ -250,7 +246,7 @@ def audit_boxes(
         if verbose:
             print("5/5 judging and writing")
         review = _review(boxes, explained)
-        texts = {folder.TABLE: review.to_csv(keep_graded), folder.PAGE: review_page(review, doubtful)}
-        target.write(review.edits(keep_graded), texts)
+        review.filling = filling = Filling(review, annotations, keep_graded)
+        target.write(filling.edits(), {folder.TABLE: filling.to_csv(), folder.PAGE: review_page(review, doubtful)})
         progress.remove()
     return review

@@ -11,7 +11,7 @@ from keras_compnet.backbones.caching import run_extractor
 from keras_compnet.backbones.stages import with_stages
 from keras_compnet.frames.mask_fitting import fit_projection
 from keras_compnet.frames.mask_head import MARGIN
-from keras_compnet.frames.projection import Projection
+from keras_compnet.frames.projection import Projection, compressed
 from keras_compnet.structures import geometry
 from keras_compnet.structures.batches import in_groups
 
@@ -43,7 +43,7 @@ class Describer:
         found = []
         for grid, (centre, axes) in zip(stages, self.axes, strict=True):
             rows, columns = (math.area_matrix(side, _SIDE) for side in grid.shape[1:3])
-            pooled = np.einsum("ih,nhwc,jw->nijc", rows, np.sign(grid) * np.sqrt(np.abs(grid)), columns, optimize=True)
+            pooled = np.einsum("ih,nhwc,jw->nijc", rows, to_numpy(compressed(grid)), columns, optimize=True)
             found.append(((pooled - centre) @ axes).reshape(len(grid), -1))
         return found
 

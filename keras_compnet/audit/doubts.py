@@ -23,8 +23,8 @@ def grade_doubt(above: np.ndarray, grade: int, two_grades: bool) -> float:
 
 def share_doubt(fraction: float, grade: int, thresholds: tuple[float, float], two_grades: bool) -> float:
     """How far the hidden share is outside its grade's range. With `two_grades`, 1 stands for any occlusion."""
-    borders = (0.0, thresholds[0], 1.0 if two_grades else thresholds[1], 1.0)
-    return max(borders[grade] - fraction, fraction - borders[grade + 1], 0.0) if grade in (0, 1, 2) else 0.0
+    sides = zip(thresholds, above_borders(grade, two_grades), strict=True)
+    return max([0.0, *(x - fraction if above else fraction - x for x, above in sides if not math.isnan(above))])
 
 
 def box_doubt(boxes: np.ndarray, corrected: np.ndarray, misses: np.ndarray, still_misses: np.ndarray) -> np.ndarray:

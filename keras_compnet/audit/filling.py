@@ -3,16 +3,20 @@
 import math
 import warnings
 from collections import Counter, defaultdict
-from collections.abc import Mapping
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
+from keras_compnet._core.tables import as_csv
 from keras_compnet._core.types import Config
 from keras_compnet.audit import grading
 from keras_compnet.audit.outlines import Outline
+from keras_compnet.labels import writing
 from keras_compnet.labels.annotations import Annotations
 from keras_compnet.labels.formats import segmentations
 from keras_compnet.labels.formats.listed import Change, ListedBox, ListedFrame
-from keras_compnet.structures.frames import UNCLEAR, UNGRADED
+from keras_compnet.structures.frames import UNCLEAR, UNGRADED, grade_of
+
+if TYPE_CHECKING:
+    from keras_compnet.audit.review import BoxReview
 
 # Among so many boxes, people would have called one occluded.
 _TOO_MANY_ZEROS = 20
@@ -61,22 +65,23 @@ class Filling:
     Only a `detailed` one has hidden shares for every format, and masks. No value is bent to suit another.
     """
 
-    def __init__(
-        self, annotations: Annotations, thresholds: tuple[float, float], keep_graded: bool, detailed: bool
-    ) -> None:
-        self.listed, self.format = without_placeholders(annotations).listed, annotations.format
-        self.thresholds, self.keep_graded, self.detailed = thresholds, keep_graded, detailed
-        self.two_grades = grading.has_two_grades(annotations)
+    def __init__(self, review: "BoxReview", labels: Annotations, keep_graded: bool) -> None:
+        """`labels` are the review's annotations after `without_placeholders`."""
+        self.review, self.keep_graded, self.detailed = review, keep_graded, review.detailed
+        self.listed, self.format = labels.listed, labels.format
+        self.two_grades = grading.has_two_grades(review.annotations)
         self._changes: dict[Place, Change] = {}
         self._masks: dict[Place, tuple[bool, bool, int | None]] = {}  # the last arguments of `_with_masks`
         self.grades: list[int | None] = []
         self.outcomes: dict[str, Counter[str]] = defaultdict(Counter)
+        for one in zip(review.places, review.rows, review.blanks, strict=True):
+            self._add(*one)
 
     def _fills(self, what: str, given: bool, reason: str) -> bool:
         self.outcomes[what][_GIVEN if given else reason or _FILLED] += 1
         return not (given or reason)
 
-    def add(self, place: Place, row: Config, blanks: Blanks) -> None:
+    def _add(self, place: Place, row: Config, blanks: Blanks) -> None:
         frame = self.listed[place[0]]
         box, change = frame.boxes[place[1]], Change(estimated=self.detailed)
         graded, share = box.grade in (0, 1, 2), row["occluded_fraction"]
@@ -100,17 +105,23 @@ class Filling:
                 self._masks[place] = fills, not reason, grade
         self._changes[place] = change
 
-    def changes(self, outlines: Mapping[Place, Outline | None]) -> dict[Place, Change]:
+    def edits(self) -> writing.Edits:
         found = dict(self._changes)
-        for place, wanted in self._masks.items():
-            if outline := outlines[place]:
-                found[place] = _with_masks(found[place], outline, *wanted)
-        return {place: change for place, change in found.items() if change != Change(estimated=self.detailed)}
+        for place, outline in zip(self.review.places, self.review.outlines, strict=True):
+            if outline and place in self._masks:
+                found[place] = _with_masks(found[place], outline, *self._masks[place])
+        changes = {place: change for place, change in found.items() if change != Change(estimated=self.detailed)}
+        return writing.as_stored(self.review.annotations, changes)
+
+    def to_csv(self) -> str:
+        """The review's rows as CSV, with the column `occluded` so that the table can be read as labels."""
+        rows = [row | {"occluded": grade} for row, grade in zip(self.review.rows, self.grades, strict=True)]
+        return as_csv(rows, quote_text=True)
 
     def _against_grade(self, share: float | None, grade: int | None, two_grades: bool) -> str:
         if share is None or grade not in (0, 1, 2):
             return "the box has no grade"
-        implied = sum(share > border for border in self.thresholds)
+        implied = grade_of(share, self.review.thresholds)
         return "" if grade == (min(implied, 1) if two_grades else implied) else "the share does not suit the grade"
 
     def __str__(self) -> str:

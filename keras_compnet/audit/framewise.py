@@ -1,6 +1,7 @@
 """Runs `explain_boxes` over labelled frames."""
 
 from collections.abc import Iterator
+from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
@@ -14,7 +15,7 @@ from keras_compnet.labels.formats.csv_columns import EDGES
 from keras_compnet.models.compnet import CompNet
 from keras_compnet.structures import geometry
 from keras_compnet.structures.explanations import FrameExplanation
-from keras_compnet.structures.frames import Frame
+from keras_compnet.structures.frames import UNGRADED, Frame
 
 _MOST_MASK_PIXELS = 2**28
 
@@ -38,6 +39,10 @@ def check_box_counts(annotations: Annotations) -> None:
             )
 
 
+def usable_rows(frame: Frame) -> np.ndarray:
+    return np.flatnonzero(~frame.ignored & in_frame(frame.boxes, frame.image))
+
+
 def _own_masks(frame: Frame, places: np.ndarray) -> np.ndarray | None:
     """The labelled masks, but for any that lies outside its box."""
     if not frame.mask_decoders or len(frame.boxes) * frame.image[..., 0].size > _MOST_MASK_PIXELS:
@@ -52,7 +57,7 @@ def explain_frame(
     model: CompNet, number: int, frame: Frame, use_labels: bool, visible_only: bool | None, use_masks: bool = False
 ) -> Explained:
     numbers = {composed(name): label for label, name in enumerate(model.class_names)}
-    places = np.flatnonzero(~frame.ignored & in_frame(frame.boxes, frame.image))
+    places = usable_rows(frame)
     labels = np.array([numbers.get(composed(frame.labels[place]), -1) for place in places], int)
     try:
         given, masks = labels if use_labels else None, _own_masks(frame, places) if use_masks else None
@@ -95,12 +100,12 @@ def rounded(value: float) -> float:
     return round(float(value), 6)
 
 
-def place_of(frame: Frame, place: int) -> Config:
-    return {
-        "path": str(frame.path),
-        "id": frame.ids[place],
-        **dict(zip(EDGES, frame.boxes[place].tolist(), strict=True)),
-    }
+def box_columns(path: Path, box_id: str, box: np.ndarray) -> Config:
+    return {"path": str(path), "id": box_id, **dict(zip(EDGES, box.tolist(), strict=True))}
+
+
+def label_columns(label: str, grade: int, predicted: str | None) -> Config:
+    return {"label": label, "grade": None if grade == UNGRADED else int(grade), "predicted": predicted}
 
 
 def measures_of(one: Explained, row: int, model: CompNet) -> Config:

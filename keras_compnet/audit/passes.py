@@ -11,10 +11,9 @@ from tqdm.auto import tqdm
 from keras_compnet._core.types import Config, Verbosity
 from keras_compnet.audit import judges
 from keras_compnet.audit.descriptors import Describer, view_of
-from keras_compnet.audit.framewise import overlaps
+from keras_compnet.audit.framewise import overlaps, usable_rows
 from keras_compnet.audit.halves import explain_half
 from keras_compnet.audit.progress import Progress
-from keras_compnet.frames.inputs import in_frame
 from keras_compnet.labels.annotations import Annotations, skip_frame, stream
 from keras_compnet.models.compnet import CompNet
 from keras_compnet.saving.outputs import digest_of
@@ -22,10 +21,6 @@ from keras_compnet.structures import geometry
 from keras_compnet.structures.frames import Frame
 
 _BOXES_A_PART, _TO_PROJECT, _TO_MISPLACE = 128, 128, 800
-
-
-def _rows(frame: Frame) -> np.ndarray:
-    return np.flatnonzero(~frame.ignored & in_frame(frame.boxes, frame.image))
 
 
 def image_digests(annotations: Annotations, skip_broken: bool) -> dict[int, str]:
@@ -80,7 +75,7 @@ class Passes:
     def _views(self, size: tuple[int, ...]) -> dict[str, np.ndarray]:
         rng, views = np.random.default_rng(self.seed), list[np.ndarray]()
         for _, frame in self.frames(rng.permutation(self.wanted).tolist(), self.skip_broken):
-            rows = rng.permutation(_rows(frame))[: max(2, _TO_PROJECT // len(self.wanted))]
+            rows = rng.permutation(usable_rows(frame))[: max(2, _TO_PROJECT // len(self.wanted))]
             views += [view_of(frame.image, box, size) for box in frame.boxes[rows]]
             if len(views) >= _TO_PROJECT:
                 break
@@ -95,7 +90,7 @@ class Passes:
         skipped = self.images.keys() & numbers
         for number, frame in self.frames(numbers, self.skip_broken):
             skipped.remove(number)
-            rows, rng = _rows(frame), np.random.default_rng([self.seed, number])
+            rows, rng = usable_rows(frame), np.random.default_rng([self.seed, number])
             for row, box, overlap in zip(rows, frame.boxes[rows], overlaps(frame.boxes[rows]), strict=True):
                 if rng.random() < _TO_MISPLACE / self.count:
                     wrong = judges.misplaced(box, rng)

@@ -26,17 +26,13 @@ def fingerprint(annotations: Annotations, *settings: object) -> str:
     return digest.hexdigest()[:16]
 
 
-def _save_arrays(arrays: dict, path: Path) -> None:
-    np.savez(path, **arrays)
-
-
 def _load_arrays(path: Path) -> dict:
     with path.open("rb") as stream, np.lib.npyio.NpzFile(stream) as archive:
         return dict(archive)
 
 
 _KINDS: dict[str, tuple[Callable, Callable]] = {
-    ".npz": (_save_arrays, _load_arrays),
+    ".npz": (lambda arrays, path: np.savez(path, **arrays), _load_arrays),
     ".json": (lambda value, path: path.write_text(json.dumps(value)), lambda path: json.loads(path.read_text())),
     ".keras": (keras.saving.save_model, keras.saving.load_model),
 }
@@ -72,9 +68,8 @@ class Progress:
 
     def have_changed(self, images: Mapping[int, str]) -> bool:
         """Whether any of these frames had another digest in an earlier run."""
-        now = {str(number): digest for number, digest in images.items()}
         earlier = self.step(_IMAGES, dict)
-        return any(earlier.get(number, digest) != digest for number, digest in now.items())
+        return any(earlier.get(str(number), digest) != digest for number, digest in images.items())
 
     def remember(self, images: Mapping[int, str]) -> None:
         known = self.step(_IMAGES, dict) | {str(number): digest for number, digest in images.items()}

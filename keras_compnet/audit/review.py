@@ -8,17 +8,17 @@ import numpy as np
 from sklearn.metrics import roc_auc_score
 
 from keras_compnet._core import checks
-from keras_compnet._core.tables import as_csv, as_text
+from keras_compnet._core.tables import as_text
 from keras_compnet._core.types import AnyPath, Config, Verbosity
 from keras_compnet.audit import doubts, grading
-from keras_compnet.audit.filling import Blanks, Filling
-from keras_compnet.audit.framewise import explain_frames, measures_of, overlaps, place_of, rounded
+from keras_compnet.audit.filling import Blanks, Filling, without_placeholders
+from keras_compnet.audit.framewise import box_columns, explain_frames, label_columns, measures_of, overlaps, rounded
 from keras_compnet.audit.outlines import Outline
 from keras_compnet.labels import tracks, writing
 from keras_compnet.labels.annotations import Annotations, read_boxes
 from keras_compnet.models.compnet import CompNet
 from keras_compnet.saving.outputs import Output, claiming
-from keras_compnet.structures.frames import GRADE_BORDERS, UNGRADED
+from keras_compnet.structures.frames import GRADE_BORDERS, grade_of
 
 KINDS = "class", "grade", "box"
 _TABLE = "occlusion.csv"
@@ -54,6 +54,7 @@ class BoxReview:
     outlines: list[Outline | None]
     blanks: list[Blanks]
     detailed: bool = False  # whether a copy gets the hidden shares and the masks too
+    filling: Filling | None = None  # what `audit_boxes` filled into its copy of the labels
 
     def agreement(self) -> Config:
         """How often the model says "occluded or not" as the labellers do.
@@ -111,19 +112,7 @@ class BoxReview:
 
     def filled(self, keep_graded: bool) -> Filling:
         """What a copy gets. It prints as a count of what is filled in, and of what is left and why."""
-        filling = Filling(self.annotations, self.thresholds, keep_graded, self.detailed)
-        for one in zip(self.places, self.rows, self.blanks, strict=True):
-            filling.add(*one)
-        return filling
-
-    def edits(self, keep_graded: bool) -> writing.Edits:
-        changes = self.filled(keep_graded).changes(dict(zip(self.places, self.outlines, strict=True)))
-        return writing.as_stored(self.annotations, changes)
-
-    def to_csv(self, keep_graded: bool) -> str:
-        """With the column `occluded`, so that the table can be read as labels."""
-        grades = self.filled(keep_graded).grades
-        return as_csv([row | {"occluded": one} for row, one in zip(self.rows, grades, strict=True)], quote_text=True)
+        return Filling(self, without_placeholders(self.annotations), keep_graded)
 
     def write(self, path: AnyPath, *, keep_graded: bool = True) -> None:
         """Fill the model's grades into a copy of the label files, or save all of `rows` as CSV.
@@ -136,15 +125,15 @@ class BoxReview:
         >>> review_boxes(model, "frames", verbose=0).write("graded/instances.json")
         """
         with claiming_target(self.annotations, path := Path(path).expanduser()) as output:
-            self.write_to(output, path, keep_graded)
+            self.write_to(output, path, self.filled(keep_graded))
 
-    def write_to(self, output: Output, path: Path, keep_graded: bool) -> None:
+    def write_to(self, output: Output, path: Path, filling: Filling) -> None:
         with output.replacing(path) as partial:
             if path.suffix.lower() != ".csv":
-                writing.write_copy(self.annotations, self.edits(keep_graded), partial)
+                writing.write_copy(self.annotations, filling.edits(), partial)
             if path.suffix.lower() == ".csv" or (partial.is_dir() and self.annotations.format in ("yolo", "csv")):
                 table = partial / _TABLE if partial.is_dir() else partial
-                table.write_text(self.to_csv(keep_graded), "utf-8", "backslashreplace")
+                table.write_text(filling.to_csv(), "utf-8", "backslashreplace")
 
     def __repr__(self) -> str:
         partly, largely = self.thresholds
@@ -198,16 +187,10 @@ def review_boxes(
     for one in explain_frames(model, annotations, use_labels, visible_only, skip_broken, verbose):
         under = overlaps(one.frame.boxes[one.places])[:, 0]
         for row, (place, label, odds) in enumerate(zip(one.places, one.labels, one.found.probabilities, strict=True)):
-            grade = None if one.frame.grades[place] == UNGRADED else int(one.frame.grades[place])
-            said = {"label": names[label] if label >= 0 else one.frame.labels[place], "grade": grade}
-            predicted = {"predicted": names[odds.argmax()]}
-            rows.append(
-                place_of(one.frame, place)
-                | said
-                | predicted
-                | measures_of(one, row, model)
-                | {"box_overlap": rounded(under[row])}
-            )
+            name = names[label] if label >= 0 else one.frame.labels[place]
+            columns = box_columns(one.frame.path, one.frame.ids[place], one.frame.boxes[place])
+            columns |= label_columns(name, one.frame.grades[place], names[odds.argmax()])
+            rows.append(columns | measures_of(one, row, model) | {"box_overlap": rounded(under[row])})
             outlines.append(Outline.of(one.found, row))
             places.append((one.number, int(place)))
             labels.append(label)
@@ -227,7 +210,7 @@ def review_boxes(
     two_grades = grading.has_two_grades(annotations)
     for result, known, doubt in zip(rows, judged, margins, strict=True):
         share = result["occluded_fraction"]
-        result["model_grade"] = (share > low) + (share > high) if known else None
+        result["model_grade"] = grade_of(share, (low, high)) if known else None
         result["grade_doubt"] = rounded(known * doubts.share_doubt(share, result["grade"], (low, high), two_grades))
         result["class_doubt"] = doubt
     blanks = [Blanks() if known else Blanks(*["the model lacks its class"] * 3) for known in judged]

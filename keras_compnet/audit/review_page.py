@@ -25,7 +25,6 @@ from keras_compnet.structures.frames import UNTRACKED, Frame
 _SIZE, _MARGIN, _LEAST_HEIGHT = (300, 420), 0.6, 64
 # Every box has some doubt, and how much depends on the data, so only the worst tenth is shown.
 _LEAST_BOX_DOUBT, _BOX_QUANTILE = 0.3, 0.9
-_GRADES = "not occluded", "partly occluded", "largely occluded"
 _LABELLED, _SUGGESTED, _TINT = "#ffd400", "#00e5ff", np.array([255, 0, 200])
 
 
@@ -38,8 +37,8 @@ def _changes(review: BoxReview, at: int, two_grades: bool, least_box_doubt: floa
     row, (frame, place), found = review.rows[at], review.places[at], {}
     if row["class_doubt"]:
         found["class"] = Change(label=row["predicted"])
-    if row["grade_doubt"] and min(row["model_grade"], 1 if two_grades else 2) != row["grade"]:
-        found["grade"] = Change(min(row["model_grade"], 1 if two_grades else 2))
+    if row["grade_doubt"] and (grade := min(row["model_grade"], 1 if two_grades else 2)) != row["grade"]:
+        found["grade"] = Change(grade)
     if row.get("box_doubt", 0) >= least_box_doubt and not review.annotations.listed[frame].boxes[place].derived:
         found["box"] = Change(box=tuple(_edges(row, "suggested_").tolist()))
     return found
@@ -47,11 +46,8 @@ def _changes(review: BoxReview, at: int, two_grades: bool, least_box_doubt: floa
 
 def queues_of(review: BoxReview, count: int) -> dict[str, list[tuple[int, Change]]]:
     """At most `count` rows in all, the worst first. An object stands once, with its greatest doubt."""
-    two_grades, rows, known = (
-        grading.has_two_grades(review.annotations),
-        review.rows,
-        set(review.annotations.class_names),
-    )
+    two_grades = grading.has_two_grades(review.annotations)
+    rows, known = review.rows, set(review.annotations.class_names)
     least = max(_LEAST_BOX_DOUBT, float(np.quantile([row.get("box_doubt", 0) for row in rows], _BOX_QUANTILE)))
     doubts = [
         (-rows[at][f"{kind}_doubt"], at, kind, change)
@@ -103,7 +99,7 @@ def _wording(row: Config, change: Change, two_grades: bool) -> Config:
         return {"labelled": row["label"], "suggested": change.label}
     if change.grade is None:
         return {"labelled": f"{row['label']}, in the yellow box", "suggested": "the blue box"}
-    words = (_GRADES[0], "occluded") if two_grades else _GRADES
+    words = "not occluded", "occluded" if two_grades else "partly occluded", "largely occluded"
     return {"labelled": f"{row['label']}, {words[row['grade']]}", "suggested": words[change.grade]}
 
 

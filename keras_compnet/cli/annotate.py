@@ -21,5 +21,5 @@ def run(arguments: Namespace) -> str:
         review = review_boxes(model, annotations, **options)
         with output.replacing(page) as partial:
             partial.write_text(review_page(review, arguments.doubtful), "utf-8", "backslashreplace")
-            review.write_to(copy, arguments.out, arguments.keep_graded)
-    return f"{review}\n{review.filled(arguments.keep_graded)}\nSaved {arguments.out} and {page}"
+            review.write_to(copy, arguments.out, filling := review.filled(arguments.keep_graded))
+    return f"{review}\n{filling}\nSaved {arguments.out} and {page}"

@@ -103,7 +103,6 @@ def _train(command: argparse.ArgumentParser) -> None:
 
 def _predict(command: argparse.ArgumentParser) -> None:
     add = command.add_argument
-    add("model", type=Path, metavar="MODEL", help="a .keras file written by train")
     add("images", type=Path, nargs="+", metavar="IMAGES", help=f"image files, folders to search, {_BOXES}")
     add("--overlays", type=Path, metavar="FOLDER", help="write each image's occlusion map there, as a PNG")
     add("--masks", type=Path, metavar="FOLDER", help="write each box's visible and hidden part there, as a PNG")
@@ -112,7 +111,6 @@ def _predict(command: argparse.ArgumentParser) -> None:
 
 def _evaluate(command: argparse.ArgumentParser) -> None:
     add = command.add_argument
-    add("model", type=Path, metavar="MODEL", help="a .keras file written by train")
     add("data", type=Path, metavar="DATA", help=f"a folder of class folders, one that holds test/, {_BOXES}")
     add("--html", type=Path, metavar="FILE", help="also write a self-contained HTML report")
     add("--max-images", type=_integer(1), metavar="N", help="evaluate at most this many images (default: all)")
@@ -143,7 +141,6 @@ def _audit(command: argparse.ArgumentParser) -> None:
 
 def _annotate(command: argparse.ArgumentParser) -> None:
     add = command.add_argument
-    add("model", type=Path, metavar="MODEL", help="a .keras file written by train")
     add("data", type=Path, metavar="LABELS", help=_BOXES)
     add("--out", type=Path, required=True, metavar="PATH", help="the copy of the label file or folder, or a .csv file")
     add("--html", type=Path, metavar="FILE", help="the page of doubtful boxes (default: beside --out)")
@@ -162,7 +159,6 @@ def _segment(command: argparse.ArgumentParser) -> None:
 
 def _export(command: argparse.ArgumentParser) -> None:
     add = command.add_argument
-    add("model", type=Path, metavar="MODEL", help="a .keras file written by train")
     add("--out", type=Path, required=True, metavar="PATH", help="a .onnx or .tflite file, or a folder for a SavedModel")
     add("--occlusion-map", action="store_true", help="add the output occlusion")
     add("--unknown-score", action="store_true", help="add the output unknown_score and, after --reject, rejected")
@@ -198,8 +194,10 @@ def parser() -> argparse.ArgumentParser:
         ("demo", _demo, "Train on drawn objects and compare with a pooled head. Downloads nothing."),
     ]:
         command = commands.add_parser(name, help=summary, description=summary)
-        declare(command)
         add = command.add_argument
+        if name in ("predict", "evaluate", "annotate", "export"):
+            add("model", type=Path, metavar="MODEL", help="a .keras file written by train")
+        declare(command)
         if name in ("predict", "evaluate"):
             add("--format", choices=["table", "csv", "json"], default="table")
         if name in ("train", "evaluate"):

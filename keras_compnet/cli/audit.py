@@ -23,7 +23,7 @@ def run(arguments: Namespace) -> str:
         annotations, out, backbone=backbone, seed=arguments.seed, verbose=not arguments.quiet, **options
     )
     saved = f"Saved {out / TABLE}, {out / LABELS} and {out / PAGE}"
-    return f"{review}\n{review.filled(arguments.keep_graded)}\n{saved}"
+    return f"{review}\n{review.filling}\n{saved}"
 
 
 def _apply(arguments: Namespace) -> str:

@@ -12,7 +12,7 @@ from PIL import Image, PngImagePlugin
 from keras_compnet import CompNet, FrameExplanation
 from keras_compnet._inputs.class_order import composed
 from keras_compnet._inputs.listing import RESULT_SOFTWARE
-from keras_compnet.audit.framewise import explain_frames, measures_of, place_of, rounded
+from keras_compnet.audit.framewise import box_columns, explain_frames, measures_of, rounded
 
 from .inputs import read_labels
 from .outputs import Pictures
@@ -39,8 +39,9 @@ def rows_of(model: CompNet, arguments: Namespace, pictures: Pictures) -> Iterato
             )
         rows = dict(zip(one.places.tolist(), itertools.count()))
         for place in np.flatnonzero(~one.frame.ignored).tolist():
+            columns = box_columns(image, one.frame.ids[place], one.frame.boxes[place])
             if (row := rows.get(place)) is None:
-                yield place_of(one.frame, place)  # It has no area in the frame, so nothing is known of it.
+                yield columns  # It has no area in the frame, so nothing is known of it.
                 continue
             if arguments.masks:
                 # By its number, since an id may be any text.
@@ -49,7 +50,7 @@ def rows_of(model: CompNet, arguments: Namespace, pictures: Pictures) -> Iterato
                 )
             label = {"label": model.class_names[found.labels[row]]}
             odds = {"probabilities": dict(zip(model.class_names, map(rounded, found.probabilities[row]), strict=True))}
-            yield place_of(one.frame, place) | label | measures_of(one, row, model) | odds | saved
+            yield columns | label | measures_of(one, row, model) | odds | saved
 
 
 def _save_mask(found: FrameExplanation, row: int, target: Path) -> None:

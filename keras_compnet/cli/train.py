@@ -70,7 +70,9 @@ def _train(arguments: Namespace, output: Output) -> str:
         model, epoch = restored
         print(f"Resuming after epoch {epoch} of {arguments.epochs}, from {checkpoints.root}")
     else:
-        model, epoch = _build(arguments, backbone, image_size, splits.class_names, options), 0
+        options |= {"input_shape": (*image_size, 3), "recipe": arguments.recipe, "seed": arguments.seed}
+        model, epoch = build_compnet(backbone, class_names=splits.class_names, **options), 0
+        model.compile()
         checkpoints.start()
     summary = _fit(model, epoch, splits, occluders, checkpoints, arguments)
     with output.replacing(arguments.out, scratch=checkpoints.folder) as partial:
@@ -94,21 +96,6 @@ def _image_size(side: int | None, backbone: str | keras.Model) -> tuple[int, ...
         return side, side
     shape = getattr(backbone, "input_shape", ())
     return shape[1:3] if len(shape) == 4 and None not in shape[1:3] else (224, 224)
-
-
-def _build(
-    arguments: Namespace, backbone: str | keras.Model, image_size: tuple, class_names: list[str], options: dict
-) -> CompNet:
-    model = build_compnet(
-        backbone,
-        class_names=class_names,
-        input_shape=(*image_size, 3),
-        recipe=arguments.recipe,
-        seed=arguments.seed,
-        **options,
-    )
-    model.compile()
-    return model
 
 
 def _fit(

@@ -244,12 +244,15 @@ class Report:
         return "\n".join(lines)
 
     def _table(self) -> str:
-        found, rows = self.localisation, []
-        for kind in [*self.kinds, None]:
-            name = kind or ALL
-            row = [name, *(str(self.accuracy(level, kind)) for level in [*self.levels, None])]
-            rows.append(row + ([f"{found[name].auroc:.3f}", f"{found[name].iou:.3f}"] if found else []))
+        found, rows = self.localisation, accuracy_rows(self)
+        if found:
+            rows = [[*row, f"{found[row[0]].auroc:.3f}", f"{found[row[0]].iou:.3f}"] for row in rows]
         return as_text(["", *level_titles(self.levels), ALL, *(["AUROC", "IoU"] if found else [])], rows)
+
+
+def accuracy_rows(report: Report) -> list[list[str]]:
+    levels = [*report.levels, None]
+    return [[kind or ALL, *(str(report.accuracy(level, kind)) for level in levels)] for kind in [*report.kinds, None]]
 
 
 def level_titles(levels: dict[str, Cover]) -> list[str]:

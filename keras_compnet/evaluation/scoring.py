@@ -61,10 +61,10 @@ class _Tally:
         self.predict = lambda images: devices.predict_once(model, images.astype("float32"))
         if cache is not None and model.name == baselines.NAME:
             self.predict = baselines.cached_predictor(model, cache)
-        names = getattr(model, "class_names", None) if class_names is None else class_names
+        own = getattr(model, "class_names", None)
+        names = own if class_names is None else class_names
         self.class_names = None if names is None else checks.class_names(names)
         # `class_names` only rename the classes of a model that has names of its own.
-        own = getattr(model, "class_names", None)
         self.own_names = None if own is None or all(map(str.isdecimal, own)) else own
         self.outcomes: dict[Cell, list[tuple]] = {cell: [] for cell in cells}
         self.pixels: dict[Cell, np.ndarray] = {}

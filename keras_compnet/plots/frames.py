@@ -1,7 +1,7 @@
 """A frame with its boxes explained."""
 
 import dataclasses
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 from matplotlib import colormaps
@@ -23,10 +23,10 @@ _HIDDEN = np.array([255, 0, 153])
 _COLOURS = np.delete(colormaps["tab10"](np.arange(10)), [6, 7], axis=0)
 
 
-def tinted(image: np.ndarray, found: FrameExplanation, rows: Iterable[int]) -> np.ndarray:
+def _striped(image: np.ndarray, found: FrameExplanation) -> np.ndarray:
     """With the hidden parts in stripes, so that the occluder still shows."""
     canvas = image.copy()
-    for row in rows:
+    for row in range(len(found)):
         window, _, hidden = found.masks_of(row)
         period = max(4, min(hidden.shape) // 12)
         stripes = hidden & (np.add(*np.indices(hidden.shape)) % period < period / 2)
@@ -104,7 +104,7 @@ def frame(
     scale = np.tile(np.divide(size, found.frame_size)[::-1], 2)
     mask_boxes = np.minimum(scale * found.mask_boxes, size[::-1] * 2)
     small = dataclasses.replace(found, frame_size=size, mask_boxes=mask_boxes, given_masks=None)
-    panel.imshow(tinted(letterbox.resize(image, size), small, range(len(found))), extent=(0, width, height, 0))
+    panel.imshow(_striped(letterbox.resize(image, size), small), extent=(0, width, height, 0))
     texts = {row: _caption(model, found, row, names[row]) for row in np.flatnonzero(found.known).tolist()}
     placed = _placed_captions(texts, found) if captions else {}
     for row in texts:

@@ -28,7 +28,7 @@ def audit(home, split="all"):
     """All that `audit_boxes` does to files, with a review that calls every box largely occluded."""
     annotations = data.read_boxes(home / "set", split=split)
     with folder.opened(annotations, home / "out", folder.LABELS, [folder.TABLE]) as target:
-        target.write(review_of(annotations).edits(False), {folder.TABLE: "table"})
+        target.write(review_of(annotations).filled(False).edits(), {folder.TABLE: "table"})
 
 
 def decide(home, name, changes, accepted=True, **fields):
