@@ -22,8 +22,8 @@ from keras_compnet.structures.explanations import Explanation
 
 __all__ = ["OcclusionMonitor"]
 
-# Of each level, the clean images included.
-_OVERLAYS = 4
+# The clean images count as a level.
+_OVERLAYS_PER_LEVEL = 4
 
 
 class OcclusionMonitor(keras.callbacks.Callback):
@@ -69,17 +69,17 @@ class OcclusionMonitor(keras.callbacks.Callback):
         self.cache = as_cache(cache)
         generator = generator_of(occluders, seed)
         kept = streams.subset(streams.read(x, y, 32), checks.count("max_images", max_images), seed)
-        # Shuffled, so that the first few, which are drawn, are not all of one class.
+        # Shuffle, so that the first few images, which are plotted, are not all of one class.
         kept = kept[np.random.default_rng(seed).permutation(len(kept))]
         self._classes, self._batches = DataClasses.of(x), {"clean": kept.replace(true_masks=None)}
         for turn, (level, cover) in enumerate(LEVELS.items()):
-            cells = zip(kept, streams.deal(kinds, [level], seed + turn), strict=False)
+            cells = zip(kept, streams.shuffled_cycle(kinds, [level], seed + turn), strict=False)
             occluded = join([streams.occlude(one, cell, cover, generator) for one, cell in cells])
             self._batches[level] = occluded.replace(true_masks=None)
 
     @property
     def _labels(self) -> np.ndarray:
-        """As the model numbers them."""
+        """The sample's labels, as the model numbers them."""
         labels = self._batches["clean"].parts["labels"]
         numbers = None if self.model is None else self._classes.numbers_in(self.model.class_names)
         return labels if numbers is None else numbers[labels]
@@ -87,7 +87,7 @@ class OcclusionMonitor(keras.callbacks.Callback):
     def on_train_begin(self, logs: dict | None = None) -> None:
         if not isinstance(self.model, CompNet):
             raise TypeError(f"OcclusionMonitor watches a CompNet. Received: model={type(self.model).__name__}")
-        # Here, so that a mistake does not cost an epoch.
+        # Check the data now, so that a mistake does not cost an epoch.
         self.model.adapter.check(self._batches["clean"].inputs, self._labels, labelled=True)
 
     def on_epoch_end(self, epoch: int, logs: dict | None = None) -> None:
@@ -107,10 +107,10 @@ class OcclusionMonitor(keras.callbacks.Callback):
         import tensorflow as tf
 
         clean = self._explain("clean")
-        kernel_use, mixture_use = _use(self.model, clean)
+        kernel_use, mixture_use = _usage_counts(self.model, clean)
         # A class with no image in the sample says nothing about its mixtures.
         sampled = np.unique(self._labels)
-        shown = join([batch[:_OVERLAYS] for batch in self._batches.values()])
+        shown = join([batch[:_OVERLAYS_PER_LEVEL] for batch in self._batches.values()])
         found = self.model.explain(shown.inputs, cache=self.cache)
         overlays = plots.overlays(self.model, shown.inputs, found, columns=len(shown) // len(self._batches))
         writer = tf.summary.create_file_writer(str(run))
@@ -127,7 +127,7 @@ class OcclusionMonitor(keras.callbacks.Callback):
             _write_projector(run, self.model, kernel_use)
 
 
-def _use(model: CompNet, found: Explanation) -> tuple[np.ndarray, np.ndarray]:
+def _usage_counts(model: CompNet, found: Explanation) -> tuple[np.ndarray, np.ndarray]:
     """Cells won by each kernel of the finest head, and images won by each (class, mixture)."""
     head = model.heads[0]
     mixture_use = np.zeros((model.num_classes, head.num_mixtures), int)

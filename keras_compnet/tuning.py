@@ -76,7 +76,7 @@ class CompNetHyperModel(keras_tuner.HyperModel):
         if hub.is_preset(backbone) and fixed.get("preprocessing", "auto") == "auto":
             fixed["preprocessing"] = hub.scaling(hub.parts_of(self._backbone, []), str(backbone))
         self._learning_rate = _checked_rate(fixed.pop("learning_rate", None))
-        # Now, since the tuner clears Keras's global seed before each trial.
+        # Resolve the seed now, since the tuner clears Keras's global seed before each trial.
         self._fixed: Config = fixed | {"seed": resolved_seed(fixed.get("seed"))}
         self._monitor: tuple[DataSource, OcclusionMonitor] | None = None
 
@@ -126,7 +126,7 @@ class CompNetHyperModel(keras_tuner.HyperModel):
         model.compile()
         if (rate := self.learning_rate(hp)) is not None:
             model.optimizer.learning_rate = rate
-        # The tuner loads a trial's weights into this, and they include the optimizer's.
+        # The tuner loads a trial's weights into this model, and they include the optimizer's variables.
         model.optimizer.build(model.trainable_variables)
         return model
 
@@ -153,7 +153,7 @@ class CompNetHyperModel(keras_tuner.HyperModel):
         return history
 
     def _default_monitor(self, model: CompNet, options: Config) -> OcclusionMonitor:
-        """The same one for every trial, so that all are scored on the same occluded images."""
+        """One monitor for every trial, so that all are scored on the same occluded images."""
         validation_data, steps = options.get("validation_data"), options.get("validation_steps")
         if validation_data is None:
             raise keras_tuner.errors.FatalValueError(
@@ -167,7 +167,7 @@ class CompNetHyperModel(keras_tuner.HyperModel):
 
 
 def _recalibrate_best_epoch(model: CompNet, callbacks: Sequence[keras.callbacks.Callback], options: Config) -> None:
-    """The tuner keeps the weights of an epoch's end, which come before the recalibration that ends `fit`."""
+    """Recalibrates the tuner's checkpoints, which are saved at an epoch's end, before `fit` recalibrates."""
     for path in tuner_checkpoints(callbacks):
         model.load_weights(path)
         steps = None if has_length(options["x"]) else options.get("steps_per_epoch")
@@ -203,7 +203,7 @@ def _choose(hp: keras_tuner.HyperParameters, name: str, values: list) -> object:
         return hp.Choice(name, values)
     by_label = {_label(value): value for value in values}
     picked = hp.Choice(name, list(by_label))
-    # It is no label where the tuner was given its own hyperparameter of this name.
+    # `picked` is already a value if the tuner was given its own hyperparameter of this name.
     return by_label.get(picked, picked)
 
 

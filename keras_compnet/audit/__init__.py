@@ -1,1 +1,1 @@
-"""Checks labelled boxes, fills in their occlusion, and applies the decisions that people make on the doubts."""
+"""Checks labelled boxes, fills in their occlusion, and applies people's decisions on the doubtful labels."""

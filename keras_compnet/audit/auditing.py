@@ -1,4 +1,4 @@
-"""`audit_boxes`."""
+"""Audits labelled boxes by cross-validation, without a trained model."""
 
 import functools
 import math
@@ -34,8 +34,8 @@ from keras_compnet.models.compnet import CompNet
 from keras_compnet.structures import geometry
 from keras_compnet.structures.frames import GRADE_BORDERS, Frame
 
-_FOLDS, _TO_REDUCE = 5, 3000
-# Raise it when a step gives other results, so that an older run is not taken up.
+_FOLDS, _PCA_SAMPLES = 5, 3000
+# Raise this when a step's results change, so that an older run is not resumed.
 _VERSION = 2
 _WITHOUT_MASKS = dict.fromkeys(("occluded_fraction", "truncated_fraction", "occluded_by"))
 
@@ -57,18 +57,19 @@ class _Boxes:
         for part in passes.described(describer, "1/5 features"):
             for name in ("places", "boxes", "sides", "overlaps"):
                 kept[name].append(part[name])
-            # The labelled boxes that were misplaced, as samples beside their copies.
+            # The box regressor learns from the misplaced copies and from the labelled boxes that they were made from.
             own = np.unique(of := part["of"].astype(int))
             kept["samples"].append(np.concatenate([part["descriptors"][own], part["misplaced"]]))
             kept["growth"].append(np.concatenate([np.zeros((len(own), 4)), part["growth"].reshape(-1, 4)]))
             kept["of"].append(start + np.r_[own, of])
-            kept["some"].append(part["descriptors"][rng.random(len(part["places"])) < _TO_REDUCE / passes.count])
+            sampled = rng.random(len(part["places"])) < _PCA_SAMPLES / passes.count
+            kept["pca_sample"].append(part["descriptors"][sampled])
             start += len(part["places"])
         self.arrays = {name: np.concatenate(parts) for name, parts in kept.items()}
         self.places = [(frame, row) for frame, row in self.arrays["places"].tolist()]
         self.listed, groups = [listed[frame].boxes[row] for frame, row in self.places], tracks.groups(listed, 2)
         _check_groups([groups[frame][row] for frame, row in self.places], passes.annotations)
-        # By the labels alone, so that a box stays in its half whichever images can be read.
+        # The folds depend on the labels alone, so a box stays in its half whichever images can be read.
         every = [(at, row) for at, frame in enumerate(listed) for row, box in enumerate(frame.boxes) if not box.ignored]
         index, own = dict(zip(every, range(len(every)), strict=True)), np.array([groups[at][row] for at, row in every])
         rows = [index[place] for place in self.places]
@@ -77,7 +78,7 @@ class _Boxes:
     def descriptors(self) -> Iterator[np.ndarray]:
         return (part["descriptors"] for part in self.passes.described(self.describer, ""))
 
-    def refitted(self) -> tuple[np.ndarray, np.ndarray]:
+    def box_suggestions(self) -> tuple[np.ndarray, np.ndarray]:
         """Each box's doubt, and a box that fits its object better."""
         arrays, boxes, start = self.arrays, self.arrays["boxes"], 0
         fit = judges.BoxFit(arrays["samples"], arrays["growth"], self.folds[arrays["of"]], self.folds.max() + 1)
@@ -90,16 +91,16 @@ class _Boxes:
         for row in np.flatnonzero(misses > 0.5).tolist():
             doubted[self.places[row][0]].append(row)
 
-        def look(frame: Frame, some: list[int]) -> tuple[np.ndarray, np.ndarray]:
+        def predict_fit(frame: Frame, some: list[int]) -> tuple[np.ndarray, np.ndarray]:
             views = [view_of(frame.image, box, self.describer.size) for box in better[some]]
             return fit(self.describer(views), self.folds[some])
 
         for number, frame in self.passes.frames(doubted):
-            # One look moves a box a part of the way. More than two let it drift.
+            # One regression step corrects only a part of the error, and more than two let the box drift.
             some = doubted[number]
-            better[some] = geometry.grown(first[some], look(frame, some)[1])
-            still_misses[some] = look(frame, some)[0]
-            # No further out of the frame than the labelled box is.
+            better[some] = geometry.grown(first[some], predict_fit(frame, some)[1])
+            still_misses[some] = predict_fit(frame, some)[0]
+            # A suggested box may reach no further out of the frame than the labelled box does.
             limits = np.array([geometry.hull(box, geometry.bounds(frame.image)) for box in boxes[some]])
             inside = geometry.intersection(better[some], limits)
             better[some] = np.where(geometry.area(inside)[:, None] > 0, inside, boxes[some])
@@ -111,37 +112,37 @@ class _Boxes:
     def grades(
         self, features: np.ndarray, explained: Sequence[Config], two_grades: bool
     ) -> tuple[np.ndarray, np.ndarray, list[Blanks]]:
-        """The probabilities of being above each border, the hidden shares, and what is to stay blank."""
+        """Each box's probability of being above each grade border, its hidden share, and its reasons for blanks."""
         cues = np.column_stack([np.full(len(features), np.nan), self.arrays["overlaps"][:, 0]])
-        sure = np.array([one["sure"] for one in explained] or [False] * len(features))
+        sure_masks = np.array([one["sure"] for one in explained] or [False] * len(features))
         if explained:
             shares = self.smoothed([one["measures"]["occluded_fraction"] for one in explained])
             cues = np.column_stack([shares, [one["overlap"] for one in explained]])
         layout = np.hstack([np.sqrt(self.arrays["overlaps"]), np.log(self.arrays["sides"] + 1) / 4])
-        said = np.array([grading.above_borders(box.grade, two_grades) for box in self.listed], float)
-        found = judges.grade_probabilities(features, layout - layout.mean(axis=0), cues, said, self.folds)
-        above, cued = np.column_stack([self.smoothed(one) for one in found.T]), judges.cue_odds(cues, 0) > 0
-        looks = judges.odds_by_looks(features, cued, self.folds)
+        targets = np.array([grading.above_borders(box.grade, two_grades) for box in self.listed], float)
+        found = judges.grade_probabilities(features, layout - layout.mean(axis=0), cues, targets, self.folds)
+        above, cued = np.column_stack([self.smoothed(one) for one in found.T]), judges.cue_log_odds(cues, 0) > 0
+        appearance = judges.appearance_log_odds(features, cued, self.folds)
         measured = np.column_stack([cues[:, 0], self.arrays["overlaps"].max(axis=1)])
-        above[:, 0], reasons = evidence.for_grades(above[:, 0], said[:, 0], measured, cued, looks, sure)
+        above[:, 0], reasons = evidence.for_grades(above[:, 0], targets[:, 0], measured, cued, appearance, sure_masks)
         above, of_grades = np.minimum.accumulate(above, axis=1), reasons.tolist()
         if not explained:
             return above, cues[:, 0], [Blanks(one, evidence.NO_MASKS, evidence.NO_MASKS) for one in of_grades]
-        known = np.where(np.isnan(said[:, 0]) & (reasons == ""), above[:, 0] > 0.5, said[:, 0])
-        others = evidence.for_shares(cues[:, 0], known, sure).tolist(), evidence.for_masks(sure).tolist()
+        known = np.where(np.isnan(targets[:, 0]) & (reasons == ""), above[:, 0] > 0.5, targets[:, 0])
+        others = evidence.for_shares(cues[:, 0], known, sure_masks).tolist(), evidence.for_masks(sure_masks).tolist()
         return above, cues[:, 0], list(map(Blanks, of_grades, *others))
 
 
 def _review(boxes: _Boxes, explained: Sequence[Config]) -> BoxReview:
-    """`explained` is empty without masks."""
-    annotations, features = boxes.passes.annotations, judges.reduced(boxes.arrays["some"], boxes.descriptors())
+    """The review of all boxes. `explained` is empty if the masks were skipped."""
+    annotations, features = boxes.passes.annotations, judges.reduced(boxes.arrays["pca_sample"], boxes.descriptors())
     names = sorted({composed(box.label) for box in boxes.listed} - {""})
     numbers = {name: number for number, name in enumerate(names)}
     labels = np.array([numbers.get(composed(box.label), -1) for box in boxes.listed])
     classes = judges.class_probabilities(features, labels, boxes.folds, len(names))
     two_grades = grading.has_two_grades(annotations)
     above, shares, blanks = boxes.grades(features, explained, two_grades)
-    (misfits, better), rows = boxes.refitted(), []
+    (box_doubts, better), rows = boxes.box_suggestions(), []
     paths = functools.cache(lambda frame: annotations.image_of(annotations.listed[frame]))
     for at, (listed, (frame, _), box) in enumerate(zip(boxes.listed, boxes.places, boxes.arrays["boxes"], strict=True)):
         judged, grade = bool(names) and not np.isnan(classes[at, 0]), int((above[at] > 0.5).sum())
@@ -150,13 +151,13 @@ def _review(boxes: _Boxes, explained: Sequence[Config]) -> BoxReview:
         row |= {"confidence": rounded(classes[at].max()) if judged else None}
         row |= explained[at]["measures"] | {"occluded_fraction": rounded(shares[at])} if explained else _WITHOUT_MASKS
         row["box_overlap"] = rounded(boxes.arrays["overlaps"][at, 0])
-        # Beside a person's grade it is only a second opinion, so it needs no further evidence.
+        # A model's grade beside a person's is only a second opinion, so it needs no further evidence.
         blank = blanks[at].grade if listed.grade not in (0, 1, 2) else ""
         row |= {"model_grade": None if blank else grade, "left_blank": blank or None}
         row["class_doubt"] = rounded(doubts.class_doubt(classes[at], labels[at])) if judged and listed.label else None
         doubt = doubts.grade_doubt(above[at], listed.grade, two_grades)
         row["grade_doubt"] = None if math.isnan(doubt) else rounded(doubt)
-        row["box_doubt"] = rounded(misfits[at])
+        row["box_doubt"] = rounded(box_doubts[at])
         row |= {f"suggested_{edge}": round(x, 2) for edge, x in zip(EDGES, better[at].tolist(), strict=True)}
         row |= {"track_id": listed.track if listed.track >= 0 else None, "split": annotations.listed[frame].split}
         rows.append(row | {"fold": int(boxes.folds[at])})

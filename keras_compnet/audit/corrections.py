@@ -1,4 +1,4 @@
-"""The corrected copy of the labels: today's labels, with what an audit filled in and every decision so far."""
+"""Writes the corrected copy: the current labels, with what an audit filled in and every decision so far."""
 
 import itertools
 import json
@@ -10,7 +10,7 @@ from pathlib import Path
 
 from keras_compnet._core.types import AnyPath
 from keras_compnet._inputs.image_files import as_list
-from keras_compnet.audit.decisions import Sitting, Tally
+from keras_compnet.audit.decisions import DecisionFile, Tally
 from keras_compnet.labels import writing
 from keras_compnet.labels.annotations import Annotations, read_boxes
 from keras_compnet.labels.formats.listed import Change
@@ -18,26 +18,26 @@ from keras_compnet.saving.files import replacing
 from keras_compnet.saving.outputs import Output
 
 
-def ledger_of(target: Path) -> Path:
+def archive_of(target: Path) -> Path:
     """The folder with a copy of each file of decisions that went into `target`. The user may edit those."""
     return target.resolve().with_name(f"{target.resolve().name}-decisions")
 
 
-def _sittings(ledger: Path, paths: Iterable[Path]) -> tuple[list[Sitting], dict[Path, Sitting]]:
-    """All of them, the earliest first; and the new ones by the names that they get in the ledger."""
-    numbered = sorted((int(x[1]), path) for path in ledger.glob("*.json") if (x := re.match(r"(\d+)-", path.name)))
-    sittings, new = [Sitting.read(path, False) for _, path in numbered], {}
+def _decision_files(archive: Path, paths: Iterable[Path]) -> tuple[list[DecisionFile], dict[Path, DecisionFile]]:
+    """All decision files, earliest first, and the new ones by the paths that they get in the archive."""
+    numbered = sorted((int(x[1]), path) for path in archive.glob("*.json") if (x := re.match(r"(\d+)-", path.name)))
+    files, new = [DecisionFile.read(path, False) for _, path in numbered], {}
     numbers = itertools.count(max((number for number, _ in numbered), default=0) + 1)
-    for sitting in (Sitting.read(path, True) for path in paths):
-        own = [one.document["digest"] for one in sittings if one.document["reviewer"] == sitting.document["reviewer"]]
-        if sitting.document["digest"] not in (own if "saved" in sitting.document else own[-1:]):
-            sittings.append(sitting)
-            new[ledger / f"{next(numbers):03d}-{sitting.path.stem[:100]}.json"] = sitting
-    return sittings, new
+    for given in (DecisionFile.read(path, True) for path in paths):
+        own = [one.document["digest"] for one in files if one.document["reviewer"] == given.document["reviewer"]]
+        if given.document["digest"] not in (own if "saved" in given.document else own[-1:]):
+            files.append(given)
+            new[archive / f"{next(numbers):03d}-{given.path.stem[:100]}.json"] = given
+    return files, new
 
 
-def _joined(filled: Change, decided: Change) -> Change:
-    """A hidden share and masks were estimated for one grade and one box."""
+def _merged(filled: Change, decided: Change) -> Change:
+    """The decided change with the filled-in one. A new grade or box voids the estimated hidden share and masks."""
     if decided.grade is not None:
         return decided
     if decided.box is not None:
@@ -45,19 +45,19 @@ def _joined(filled: Change, decided: Change) -> Change:
     return filled._replace(label=decided.label, box=decided.box)
 
 
-def _edits(tally: Tally, filled: writing.Edits, holding: Container[Path]) -> writing.Edits:
-    """The decisions, with what is left of what was `filled` in. The files in `holding` have all of that already."""
-    edits = defaultdict(dict, {file: dict(own) for file, own in filled.items() if file not in holding})
+def _edits(tally: Tally, filled: writing.Edits, already_filled: Container[Path]) -> writing.Edits:
+    """The decided changes, with what remains of `filled`. The files in `already_filled` contain `filled` already."""
+    edits = defaultdict(dict, {file: dict(own) for file, own in filled.items() if file not in already_filled})
     for (file, place), grade in tally.upheld.items():
         if filled.get(file, {}).get(place, Change()).grade is not None:
             edits[file].pop(place, None)
-            if file in holding and grade in (0, 1, 2):
+            if file in already_filled and grade in (0, 1, 2):
                 edits[file][place] = Change(grade, corrected=True)
     for file, changes in tally.changes.items():
         for place, decided in changes.items():
             before, fill = edits[file].get(place), filled.get(file, {}).get(place, Change())
-            outdated = file in holding and (decided.grade, decided.box) != (None, None)
-            change = _joined(before or (fill if outdated else Change()), decided)
+            outdated = file in already_filled and (decided.grade, decided.box) != (None, None)
+            change = _merged(before or (fill if outdated else Change()), decided)
             edits[file][place] = change._replace(
                 outdated=outdated and (fill.hidden_share, fill.visibility) != (None, None)
             )
@@ -76,18 +76,18 @@ def write_corrected(
 
     `originals` are files to copy in the place of some label files, and `annotations` must list their boxes.
     """
-    sittings, new = _sittings(ledger := ledger_of(target), decisions)
-    tally = Tally(annotations, sittings)
+    files, new = _decision_files(archive := archive_of(target), decisions)
+    tally = Tally(annotations, files)
     with output.replacing(target) as partial:
         writing.write_copy(annotations, _edits(tally, filled, originals), partial, originals)
-        # Once it is sure that they can be applied, and before the copy shows them.
-        ledger.mkdir(exist_ok=True)
-        for path, sitting in new.items():
+        # Archive the decisions after they prove applicable, and before the copy that shows them is in place.
+        archive.mkdir(exist_ok=True)
+        for path, given in new.items():
             with replacing(path) as kept:
-                kept.write_text(json.dumps(sitting.document, indent=1), "ascii")
+                kept.write_text(json.dumps(given.document, indent=1), "ascii")
     notes = list(tally.notes.values())
-    for path, sitting in new.items():  # That is where they are to be edited from now on.
-        notes = [note.replace(f" {sitting.path} ", f" {path} ") for note in notes]
+    for path, given in new.items():  # The notes must name the archived copy, which the user edits from now on.
+        notes = [note.replace(f" {given.path} ", f" {path} ") for note in notes]
     return sum(map(len, tally.changes.values())), notes
 
 

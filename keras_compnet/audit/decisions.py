@@ -1,4 +1,4 @@
-"""The suggestions on the page of doubts, and what several files of decisions on them add up to."""
+"""Describes the suggestions on the page of doubts, and merges several files of decisions on them."""
 
 import hashlib
 import json
@@ -21,7 +21,7 @@ _FIELDS = "label", "grade", "box"
 
 
 def suggestion(annotations: Annotations, place: tuple[int, int], change: Change) -> Config:
-    """In the label file's own terms, so that it serves any copy of the labels, without images."""
+    """A change in the label file's own terms, so that it applies to any copy of the labels, without images."""
     frame = annotations.listed[place[0]]
     box, stored = frame.boxes[place[1]], writing.as_stored(annotations, {place: change})[frame.source]
     new = {name: value for name in _FIELDS if (value := getattr(stored[box.place], name)) is not None}
@@ -32,7 +32,7 @@ def _not_decisions(path: Path) -> ValueError:
     return ValueError(f"{path} is not a file of decisions, as the page of doubts saves it.")
 
 
-class Sitting(NamedTuple):
+class DecisionFile(NamedTuple):
     """One file of decisions. Its `reviewer` is the browser that saved it, or else the path that it was given by.
 
     Its `digest` is that of the file as it was first given, so that it is still known after its copy has been edited.
@@ -43,7 +43,7 @@ class Sitting(NamedTuple):
     is_new: bool
 
     @classmethod
-    def read(cls, path: Path, is_new: bool) -> "Sitting":
+    def read(cls, path: Path, is_new: bool) -> "DecisionFile":
         document = read_json(path)
         if not isinstance(document, dict) or not isinstance(document.get("decisions"), list):
             raise _not_decisions(path)
@@ -55,10 +55,10 @@ class Sitting(NamedTuple):
 class _Vote(NamedTuple):
     value: object
     accepted: bool | None  # None takes an earlier vote back
-    sitting: Sitting
+    given: DecisionFile
 
     def __str__(self) -> str:
-        return f"{self.sitting.path} {'accepts' if self.accepted else 'rejects'} {self.value!r}"
+        return f"{self.given.path} {'accepts' if self.accepted else 'rejects'} {self.value!r}"
 
 
 def _checked(new: Config, box: ListedBox, origin: str) -> Config:
@@ -74,12 +74,12 @@ def _described(where: Config) -> str:
 
 
 class Tally:
-    """The `changes` that the sittings agree on, by label file and place, and `notes` on all that was not changed.
+    """The `changes` that the decision files agree on, by label file and place, and `notes` on what was not changed.
 
-    `upheld` are the grades that were put to somebody and stay as they were.
+    `upheld` are the grades that somebody reviewed and that stay as they were.
     """
 
-    def __init__(self, annotations: Annotations, sittings: Iterable[Sitting]) -> None:
+    def __init__(self, annotations: Annotations, decision_files: Iterable[DecisionFile]) -> None:
         self.annotations, self.find = annotations, BoxFinder(annotations.layout, annotations.listed)
         tracks: dict[tuple, list[Found]] = defaultdict(list)
         self.tracks: dict[tuple[Path, int], list[Found]] = {}
@@ -93,39 +93,39 @@ class Tally:
         self.votes: dict[tuple[Path, int, str], list[_Vote]] = defaultdict(list)
         self.subjects: dict[tuple[Path, int, str], tuple[object, str]] = {}
         # The order in which the files are given must not matter.
-        for sitting in sorted(sittings, key=lambda one: str(one.document.get("saved", ""))):
+        for given in sorted(decision_files, key=lambda one: str(one.document.get("saved", ""))):
             try:
-                self._count(sitting)
+                self._count(given)
             except (KeyError, TypeError, AttributeError):
-                raise _not_decisions(sitting.path) from None
+                raise _not_decisions(given.path) from None
         self.changes: dict[Path, dict[int, Change]] = defaultdict(dict)
         self.upheld: dict[tuple[Path, int], int] = {}
         for key, votes in self.votes.items():
             self._settle(key, votes)
 
-    def _count(self, sitting: Sitting) -> None:
+    def _count(self, given: DecisionFile) -> None:
         lost, accepted = [], 0
-        for number, one in enumerate(sitting.document["decisions"]):
+        for number, one in enumerate(given.document["decisions"]):
             accepted += one["accepted"] is True
             if found := self.find(one):
-                origin = f"{sitting.path}, decisions[{number}]"
+                origin = f"{given.path}, decisions[{number}]"
                 verdict = None if one["accepted"] is None else one["accepted"] is True
                 for name, value in _checked(one["new"], found[1], origin).items():
-                    if name == "label" and verdict and sitting.is_new and value not in self.annotations.class_names:
+                    if name == "label" and verdict and given.is_new and value not in self.annotations.class_names:
                         raise ValueError(f"{origin}: the labels have no class {value!r}.")
-                    self._vote(one, found, name, _Vote(value, verdict, sitting))
+                    self._vote(one, found, name, _Vote(value, verdict, given))
             elif one["accepted"] is True and not ("box" in one["new"] and self.find(one | one["new"])):
                 lost.append(one)
-        if sitting.is_new and lost and len(lost) == accepted:
+        if given.is_new and lost and len(lost) == accepted:
             raise ValueError(
-                f"{sitting.path}: {lost[0]['file']} no longer has that box, {_described(lost[0])}, nor any other that "
+                f"{given.path}: {lost[0]['file']} no longer has that box, {_described(lost[0])}, nor any other that "
                 "was accepted. The labels are others, or have changed."
             )
         for one in lost:
             self.notes[_described(one)] = f"Not applied: {_described(one)} has been moved or deleted since."
 
     def _members(self, found: Found, name: str) -> Sequence[Found]:
-        """A class holds for a whole track."""
+        """The boxes that a decision applies to. A class applies to a whole track."""
         frame, box = found
         return self.tracks[frame.source, box.place] if name == "label" and box.track != UNTRACKED else [found]
 
@@ -139,12 +139,10 @@ class Tally:
         for frame, box in members:
             votes = self.votes[key := (frame.source, box.place, name)]
             self.subjects[key] = subject, f"the {name} of {_described(where)}"
-            for earlier in [
-                one for one in votes if one.sitting.document["reviewer"] == vote.sitting.document["reviewer"]
-            ]:
+            for earlier in [one for one in votes if one.given.document["reviewer"] == vote.given.document["reviewer"]]:
                 if earlier.value == vote.value or (earlier.accepted and vote.accepted):
                     votes.remove(earlier)
-                    if earlier[:2] != vote[:2] and vote.sitting.is_new and vote.accepted is not None:
+                    if earlier[:2] != vote[:2] and vote.given.is_new and vote.accepted is not None:
                         self.notes[subject] = f"Conflict on {self.subjects[key][1]}: {earlier}, but the later {vote}."
             if vote.accepted is not None:
                 votes.append(vote)

@@ -1,4 +1,4 @@
-"""How much to doubt a label, from 0 to 1. Each is a pure function of the label and a prediction."""
+"""Scores from 0 to 1 for how likely a label is to be wrong, as pure functions of the label and a prediction."""
 
 import math
 
@@ -13,7 +13,7 @@ def class_doubt(probabilities: np.ndarray, label: int) -> float:
 
 
 def grade_doubt(above: np.ndarray, grade: int, two_grades: bool) -> float:
-    """By the probabilities of being above each border. Being off by two counts four times. NaN without a grade."""
+    """The grade's expected squared error, scaled to 0..1, given P(above each border). It is NaN without a grade."""
     if math.isnan(above_borders(grade, two_grades)[0]):
         return math.nan
     # With two grades, 1 stands for any occlusion.
@@ -28,7 +28,7 @@ def share_doubt(fraction: float, grade: int, thresholds: tuple[float, float], tw
 
 
 def box_doubt(boxes: np.ndarray, corrected: np.ndarray, misses: np.ndarray, still_misses: np.ndarray) -> np.ndarray:
-    """It grows with the probability that a box `misses` its object, and with how far the model moves it.
+    """A score that grows with the probability that a box `misses` its object, and with how far the model moves it.
 
     If the moved box `still_misses`, the object may just be hard to see.
     """

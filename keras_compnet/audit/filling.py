@@ -1,4 +1,4 @@
-"""What a review fills into the labels, and what of theirs it keeps."""
+"""Decides what a review fills into the labels, and which of their values it keeps."""
 
 import math
 import warnings
@@ -18,27 +18,27 @@ from keras_compnet.structures.frames import UNCLEAR, UNGRADED, grade_of
 if TYPE_CHECKING:
     from keras_compnet.audit.review import BoxReview
 
-# Among so many boxes, people would have called one occluded.
-_TOO_MANY_ZEROS = 20
+# If this many boxes all have grade 0, the grade is a tool's default: people would have marked one as occluded.
+_MIN_PLACEHOLDER_BOXES = 20
 _FILLED, _GIVEN = "filled", "given"
 Place = tuple[int, int]  # the numbers of a frame and of its box
 
 
 def without_placeholders(annotations: Annotations) -> Annotations:
-    """Tools write "not occluded", "unknown" or "fully visible" for every box that nobody has graded."""
+    """The labels without the defaults that tools write for ungraded boxes: not occluded, unknown or fully visible."""
 
-    def home(frame: ListedFrame) -> object:
+    def scope(frame: ListedFrame) -> object:
         return frame.source if annotations.format in ("mot", "cvat", "coco") else None
 
     boxes: dict[object, list[ListedBox]] = defaultdict(list)
     for frame in annotations.listed:
-        boxes[home(frame)] += [box for box in frame.boxes if not box.ignored]
+        boxes[scope(frame)] += [box for box in frame.boxes if not box.ignored]
     blanks: dict[object, Config] = defaultdict(dict)
     for key, own in boxes.items():
         given = [box.grade for box in own if box.grade != UNGRADED]
         if {box.visibility for box in own if not math.isnan(box.visibility)} == {1}:
             blanks[key] |= {"visibility": math.nan} | ({"grade": UNGRADED} if annotations.format == "mot" else {})
-        if len(given) >= _TOO_MANY_ZEROS and not any(given) and annotations.format != "mot":
+        if len(given) >= _MIN_PLACEHOLDER_BOXES and not any(given) and annotations.format != "mot":
             blanks[key]["grade"] = UNGRADED
         if given and set(given) == {UNCLEAR}:
             blanks[key]["grade"] = UNGRADED
@@ -47,12 +47,12 @@ def without_placeholders(annotations: Annotations) -> Annotations:
     if ungraded := [key or annotations.layout.root for key, blank in blanks.items() if "grade" in blank]:
         warnings.warn(f"No box of {ungraded[0]} is marked as occluded, so all count as not yet graded.", stacklevel=1)
     return annotations.of(
-        [one._replace(boxes=[x._replace(**blanks[home(one)]) for x in one.boxes]) for one in annotations.listed]
+        [one._replace(boxes=[x._replace(**blanks[scope(one)]) for x in one.boxes]) for one in annotations.listed]
     )
 
 
 class Blanks(NamedTuple):
-    """For each thing that a review can fill in, why a box is to go without it, or ""."""
+    """For each value that a review can fill in, the reason to leave it blank for one box, or ""."""
 
     grade: str = ""
     share: str = ""
@@ -60,9 +60,9 @@ class Blanks(NamedTuple):
 
 
 class Filling:
-    """The `changes` that a review makes to a copy, the `grades` that the boxes then have, and a count of each outcome.
+    """The `edits` that a review makes to a copy, the `grades` that the boxes then have, and a count of each outcome.
 
-    Only a `detailed` one has hidden shares for every format, and masks. No value is bent to suit another.
+    Only a `detailed` review gives masks, and hidden shares in every format. No value is adjusted to suit another.
     """
 
     def __init__(self, review: "BoxReview", labels: Annotations, keep_graded: bool) -> None:
@@ -88,10 +88,10 @@ class Filling:
         if new := self._fills("Grades", graded and self.keep_graded, blanks.grade):
             change = change._replace(grade=row["model_grade"])
         self.grades.append(grade := change.grade if new else row["grade"])
-        if not frame.grades:  # Its format has no field for any of it.
+        if not frame.grades:  # The frame's format has no field for occlusion.
             return
-        reason = blanks.share or self._against_grade(share, grade, self.two_grades and not new)
-        # An infinite one is a value of the user's own kind.
+        reason = blanks.share or self._grade_conflict(share, grade, self.two_grades and not new)
+        # An infinite visibility marks a value that the file states in another form, such as `hidden_share`.
         has_share = math.isinf(box.visibility) or (math.isfinite(box.visibility) and not new)
         if self.format in ("mot", "cvat"):
             # MOT has one field for both, so there a share cannot stand beside a grade that is kept.
@@ -118,7 +118,7 @@ class Filling:
         rows = [row | {"occluded": grade} for row, grade in zip(self.review.rows, self.grades, strict=True)]
         return as_csv(rows, quote_text=True)
 
-    def _against_grade(self, share: float | None, grade: int | None, two_grades: bool) -> str:
+    def _grade_conflict(self, share: float | None, grade: int | None, two_grades: bool) -> str:
         if share is None or grade not in (0, 1, 2):
             return "the box has no grade"
         implied = grade_of(share, self.review.thresholds)

@@ -1,4 +1,4 @@
-"""An audit's folder: what it may write there, and how decisions join what it has filled in."""
+"""Writes an audit's folder, and merges people's decisions with what the audit filled in."""
 
 import contextlib
 import json
@@ -18,7 +18,7 @@ from keras_compnet.labels.tracks import in_videos
 from keras_compnet.saving.outputs import RECORDS, Output, claiming, digest_of
 
 LABELS, CORRECTED, TABLE, PAGE = "labels", "corrected", "boxes.csv", "review.html"
-# For each label file, its digest at the time of the audit and what was filled into its boxes.
+# This file records each label file's digest at the time of the audit, and what was filled into its boxes.
 _FILLED = f"{RECORDS}/filled.json"
 _Edits = defaultdict[Path, dict[int, Change]]
 
@@ -26,7 +26,7 @@ _Edits = defaultdict[Path, dict[int, Change]]
 class AuditFolder:
     def __init__(self, annotations: Annotations, path: Path, output: Output) -> None:
         self.annotations, self.layout, self.path, self.output = annotations, annotations.layout, path, output
-        # Now, since the labels may be edited while the audit runs.
+        # Take the digests now, since the labels may be edited while the audit runs.
         self.digests = {file: digest_of(file) for file in self.layout.files}
 
     def _filled(self) -> dict[str, Config]:
@@ -36,13 +36,13 @@ class AuditFolder:
         return read_json(path) if path.exists() else {}
 
     def _remove_orphans(self, name: str) -> None:
-        """Copies of label files that the data set no longer has."""
+        """Deletes the copies of label files that the data set no longer has."""
         for copy in self.output.under(self.path / name):
             if not (self.layout.root / copy.relative_to(self.path / name)).exists() and self.output.is_own(copy):
                 copy.unlink()
 
     def _other_frames(self, filled: Mapping[str, Config]) -> list[ListedFrame]:
-        """Those of this audit's files that it leaves out, where an earlier one filled something into them."""
+        """The frames that this audit leaves out, from label files in which an earlier audit filled in some of them."""
         audited, found = {(frame.source, frame.names[-1]) for frame in self.annotations.listed}, []
         for file in self.layout.files:
             earlier = filled.get(finding.file_name(self.layout, file), {}).get("boxes", [])
@@ -53,20 +53,20 @@ class AuditFolder:
 
     def _located(self, fills: Iterable[Config], frames: Iterable[ListedFrame]) -> tuple[_Edits, int]:
         """What was filled into the boxes that are still as they were, and the number of the others."""
-        find, edits, lost = finding.BoxFinder(self.layout, frames), _Edits(dict), 0
+        find, edits, missing = finding.BoxFinder(self.layout, frames), _Edits(dict), 0
         for one in fills:
             if (found := find(one)) is None or _state(found[1]) != one["state"]:
-                lost += 1
+                missing += 1
             else:
                 edits[found[0].source][found[1].place] = Change(**one["change"])
-        return edits, lost
+        return edits, missing
 
     def write(self, edits: writing.Edits, texts: Mapping[str, str]) -> None:
-        """The copy of the labels with `edits`, and further files by name: all of them, or none."""
+        """Writes the copy of the labels with `edits`, and the `texts` by file name: all of them, or none."""
         if changed := [file for file, digest in self.digests.items() if digest_of(file) != digest]:
             raise ValueError(f"{changed[0]} was changed while the audit ran. Run it again.")
         own: dict[Path, Config] = {file: {"digest": digest, "boxes": []} for file, digest in self.digests.items()}
-        # An audit of another split keeps its part, of other files and of these.
+        # Keep what an audit of another split filled in, both in other files and in these.
         filled = {name: one for name, one in self._filled().items() if (self.layout.root / name).exists()}
         others, edits = self._other_frames(filled), {file: dict(changes) for file, changes in edits.items()}
         for file, changes in self._located(_fills(filled), others)[0].items():
@@ -135,12 +135,12 @@ class AuditFolder:
             )
         copies, fills = self._edited_copies(filled), _fills(filled)
         annotations, held = self._with_boxes_of(copies, fills)
-        edits, lost = self._located(fills, self.annotations.listed)
+        edits, missing = self._located(fills, self.annotations.listed)
         edits |= {file: held[file] for file in copies}
         count, notes = write_corrected(annotations, decisions, self.path / CORRECTED, self.output, edits, copies)
         self._remove_orphans(CORRECTED)
-        edited = f"{lost} box(es) have been edited or deleted since the audit, and stay as you left them."
-        return count, notes + [edited] * bool(lost)
+        edited = f"{missing} box(es) have been edited or deleted since the audit, and stay as you left them."
+        return count, notes + [edited] * bool(missing)
 
 
 def _fills(filled: Mapping[str, Config]) -> list[Config]:
@@ -148,13 +148,13 @@ def _fills(filled: Mapping[str, Config]) -> list[Config]:
 
 
 def _state(box: ListedBox) -> str:
-    """What a user may change of a box's occlusion."""
+    """The occlusion fields of a box that a user may edit, as text."""
     return f"{box.grade} {box.visibility}"
 
 
 @contextlib.contextmanager
 def opened(annotations: Annotations, path: Path, copy: str, others: Iterable[str] = ()) -> Iterator[AuditFolder]:
-    """Refuses unless the folder `copy` and the files `others` can be written there without loss."""
+    """The audit's folder. It raises unless the folder `copy` and the files `others` can be written without loss."""
     if path.is_file():
         raise ValueError(f"`out` and --out must name a folder. Received: {path}")
     writing.check_apart(annotations, path)

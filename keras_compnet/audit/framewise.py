@@ -17,7 +17,7 @@ from keras_compnet.structures import geometry
 from keras_compnet.structures.explanations import FrameExplanation
 from keras_compnet.structures.frames import UNGRADED, Frame
 
-_MOST_MASK_PIXELS = 2**28
+_MAX_MASK_PIXELS = 2**28
 
 
 class Explained(NamedTuple):
@@ -30,7 +30,7 @@ class Explained(NamedTuple):
 
 
 def check_box_counts(annotations: Annotations) -> None:
-    """Before any work, since `explain_boxes` would refuse such a frame only when it comes to it."""
+    """Refuses overfull frames before any work, since `explain_boxes` would only do so on reaching one."""
     for frame in annotations.listed:
         if (count := sum(not box.ignored for box in frame.boxes)) > MAX_BOXES:
             raise ValueError(
@@ -43,9 +43,9 @@ def usable_rows(frame: Frame) -> np.ndarray:
     return np.flatnonzero(~frame.ignored & in_frame(frame.boxes, frame.image))
 
 
-def _own_masks(frame: Frame, places: np.ndarray) -> np.ndarray | None:
-    """The labelled masks, but for any that lies outside its box."""
-    if not frame.mask_decoders or len(frame.boxes) * frame.image[..., 0].size > _MOST_MASK_PIXELS:
+def _labelled_masks(frame: Frame, places: np.ndarray) -> np.ndarray | None:
+    """The labelled masks, with any that lies outside its box emptied. It is None if they are absent or too large."""
+    if not frame.mask_decoders or len(frame.boxes) * frame.image[..., 0].size > _MAX_MASK_PIXELS:
         return None
     masks = frame.masks[places]
     for mask, box in zip(masks, frame.boxes[places], strict=True):
@@ -60,7 +60,7 @@ def explain_frame(
     places = usable_rows(frame)
     labels = np.array([numbers.get(composed(frame.labels[place]), -1) for place in places], int)
     try:
-        given, masks = labels if use_labels else None, _own_masks(frame, places) if use_masks else None
+        given, masks = labels if use_labels else None, _labelled_masks(frame, places) if use_masks else None
         found = model.explain_boxes(frame.image, frame.boxes[places], given, masks=masks, visible_only=visible_only)
     except ValueError as error:
         raise ValueError(f"{frame.path}: {error}") from error
@@ -88,7 +88,7 @@ def explain_frames(
 
 
 def overlaps(boxes: np.ndarray) -> np.ndarray:
-    """The largest share of each box under one that reaches lower, and so seems nearer; and under any other."""
+    """The largest share of each box under one that reaches lower, and so seems nearer, and under any other box."""
     shares = (
         geometry.shared_area(boxes[:, None], boxes) / geometry.area(boxes)[:, None] * ~np.eye(len(boxes), dtype=bool)
     )

@@ -1,4 +1,4 @@
-"""From hidden shares to people's grades."""
+"""Relates hidden shares to people's occlusion grades."""
 
 import math
 
@@ -8,15 +8,15 @@ from sklearn.metrics import roc_curve
 from keras_compnet.labels.annotations import Annotations
 from keras_compnet.structures.frames import GRADE_BORDERS
 
-_FEWEST = 5
+_MIN_BOXES_PER_SIDE = 5
 
 
 def fit_thresholds(fractions: np.ndarray, grades: np.ndarray) -> tuple[float, float]:
-    """Each gives the best balanced accuracy across its border. One with too few boxes on a side keeps its default."""
+    """The thresholds with the best balanced accuracy. One with too few boxes on a side keeps its default."""
     found = list(GRADE_BORDERS)
     for border in (0, 1):
         above = grades > border
-        if min(above.sum(), (~above).sum()) >= _FEWEST:
+        if min(above.sum(), (~above).sum()) >= _MIN_BOXES_PER_SIDE:
             false, true, scores = roc_curve(above, fractions, drop_intermediate=False)
             if (best := int((true - false).argmax())) > 0:
                 found[border] = float(scores[best : best + 2].mean())
@@ -24,7 +24,7 @@ def fit_thresholds(fractions: np.ndarray, grades: np.ndarray) -> tuple[float, fl
 
 
 def has_two_grades(annotations: Annotations) -> bool:
-    """Whether 1 stands for any occlusion."""
+    """Whether the labels have only the grades 0 and 1, so that 1 stands for any occlusion."""
     largely = any(box.grade == 2 for frame in annotations.listed for box in frame.boxes)
     return all(frame.grades < 3 for frame in annotations.listed) and not largely
 

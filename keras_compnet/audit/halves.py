@@ -1,4 +1,4 @@
-"""A CompNet for each half of the boxes, which draws their masks after learning from the other half."""
+"""Cross-fits the masks: each half of the boxes gets them from a CompNet that learnt from the other half."""
 
 import dataclasses
 from collections import Counter
@@ -17,16 +17,16 @@ from keras_compnet.models.compnet import CompNet
 from keras_compnet.structures import geometry
 from keras_compnet.structures.frames import Frame
 
-# Both halves together cost what one `fit` on frames does.
-_SAMPLES, _MOST_FRAMES = 2048, 400
-# The other classes share one shape.
-_MOST_CLASSES, _FEWEST_EACH, _REST = 40, 6, ""
-_LEAST_SIDE, _USUAL_SIDE = 3, 13
+# With these limits, both halves together cost as much as one `fit` on frames.
+_SAMPLES, _MAX_FRAMES = 2048, 400
+# Classes beyond these limits are merged into one, and share its shape.
+_MAX_CLASSES, _MIN_BOXES_PER_CLASS, _OTHER_CLASS = 40, 6, ""
+_MIN_SIDE, _PREFERRED_MIN_SIDE = 3, 13
 _MEASURES = "occluded_fraction", "truncated_fraction", "occluded_by", "amodal_"
 
 
-def _name(label: str) -> str:
-    """No class of the user's is taken for another, or for one that is not to be learnt."""
+def _encoded(label: str) -> str:
+    """An internal class name that cannot collide with another class, or with that of the held-out boxes."""
     return f"class {label.encode('unicode_escape').hex()}"
 
 
@@ -38,18 +38,20 @@ def fit_half(
     seed: int,
     verbose: Verbosity,
 ) -> CompNet:
-    """It learns from the boxes in `sides`, which gives the shorter side of each in pixels. The others may hide them."""
+    """A CompNet fitted on the boxes in `sides`, which gives their shorter sides in pixels. Others may hide them."""
     listed, frames = annotations.listed, sorted({frame for frame, _ in sides})
-    frames = sorted(np.random.default_rng(seed).permutation(frames)[:_MOST_FRAMES].tolist())
+    frames = sorted(np.random.default_rng(seed).permutation(frames)[:_MAX_FRAMES].tolist())
     boxes = {(at, row): box for at in frames for row, box in enumerate(listed[at].boxes) if (at, row) in sides}
-    for least, grades in ((_USUAL_SIDE, [0]), (_LEAST_SIDE, [0, 1, 2, 3])):
-        counts = Counter(x.label for place, x in boxes.items() if sides[place] >= least and max(x.grade, 0) in grades)
+    for min_side, grades in ((_PREFERRED_MIN_SIDE, [0]), (_MIN_SIDE, [0, 1, 2, 3])):
+        counts = Counter(
+            x.label for place, x in boxes.items() if sides[place] >= min_side and max(x.grade, 0) in grades
+        )
         if counts:
             break
     else:
-        raise ValueError(f"Half of the frames of {annotations.layout.root} have no box of {_LEAST_SIDE} pixels a side.")
-    common = {label for label, count in counts.most_common(_MOST_CLASSES) if count >= _FEWEST_EACH}
-    names = {box.label: _name(box.label if box.label in common else _REST) for box in boxes.values()}
+        raise ValueError(f"Half of the frames of {annotations.layout.root} have no box of {_MIN_SIDE} pixels a side.")
+    common = {label for label, count in counts.most_common(_MAX_CLASSES) if count >= _MIN_BOXES_PER_CLASS}
+    names = {box.label: _encoded(box.label if box.label in common else _OTHER_CLASS) for box in boxes.values()}
     classes = sorted({names[label] for label in counts})
 
     def renamed(at: int) -> Sequence:
@@ -57,7 +59,7 @@ def fit_half(
         return [x._replace(label=names[x.label] if (at, row) in boxes else "held out") for row, x in enumerate(own)]
 
     model, half = build(classes), annotations.of([listed[at]._replace(boxes=renamed(at)) for at in frames])
-    options: Config = {"grades": grades, "min_size": least - 1, "visible_only": visible_only, "seed": seed}
+    options: Config = {"grades": grades, "min_size": min_side - 1, "visible_only": visible_only, "seed": seed}
     splits = from_boxes(half, image_size=model.image_shape[:2], class_names=classes, **options)
     del splits.train.instance_bank  # `adapt` would draw twice the samples.
     model.adapt(splits.train, verbose=verbose)
@@ -67,7 +69,7 @@ def fit_half(
 
 def explain_half(model: CompNet, number: int, frame: Frame, wanted: Sequence[int]) -> dict[int, Config]:
     """For each `wanted` box: its `measures`, its `outline`, whether that is `sure`, and nearer boxes' `overlap`."""
-    labels = [_name(label if _name(label) in model.class_names else _REST) for label in frame.labels]
+    labels = [_encoded(label if _encoded(label) in model.class_names else _OTHER_CLASS) for label in frame.labels]
     one = explain_frame(model, number, dataclasses.replace(frame, labels=labels), True, None, use_masks=True)
     boxes, order, found = frame.boxes[one.places], model.box_head.depth_order.get_weights()[0], {}
     for row in np.flatnonzero(np.isin(one.places, wanted)).tolist():

@@ -1,4 +1,4 @@
-"""Small models on the descriptors. Each box gets the prediction of one that was fitted on the other folds."""
+"""Small cross-validated models on the descriptors. Each box is predicted by one fitted on the other folds."""
 
 import warnings
 from collections.abc import Iterable, Iterator
@@ -13,20 +13,21 @@ from sklearn.preprocessing import normalize
 
 from keras_compnet.structures import geometry
 
-_COMPONENTS, _MOST_ROWS, _MOST_OF_A_CLASS = 256, 20_000, 2000
+_COMPONENTS, _MAX_ROWS, _MAX_ROWS_PER_CLASS = 256, 20_000, 2000
 # With fewer boxes to learn from, the right labels of a class would be doubted.
-_FEWEST_TO_JUDGE = 10
-_SELF_TRAINING_ROUNDS, _FEW_GRADES = 5, 50
-# For each border between grades: the weights of the log hidden share and the log overlap, the values at which they
-# say nothing, and log odds for what both miss, such as poles and bushes. Chosen on the training frames of a
-# street and of a tabletop. A visible box that is largely hidden hardly overlaps its occluder's.
-_CUES = np.array([[0.6, 0.5], [1.2, 0.0]])
-_NEUTRAL, _FLOORS, _MISSED = np.array([[0.07, 0.05], [0.4, 0.4]]), np.array([0.01, 0.02]), (0.7, 0.0)
-_SHARPNESS, _RIDGE = 2.0, 0.3
+_MIN_ROWS_PER_CLASS = 10
+_SELF_TRAINING_ROUNDS, _UNGRADED_PSEUDOCOUNT = 5, 50
+# A row for each grade border: the weights of the log hidden share and the log overlap. A visible box that is largely
+# hidden hardly overlaps its occluder's. These and the next were chosen on training frames of a street and a tabletop.
+_CUE_WEIGHTS = np.array([[0.6, 0.5], [1.2, 0.0]])
+_CUES_AT_ZERO_LOG_ODDS, _CUE_OFFSETS = np.array([[0.07, 0.05], [0.4, 0.4]]), np.array([0.01, 0.02])
+# These log odds are added at each border for the occluders that both cues miss, such as poles and bushes.
+_MISSED_LOG_ODDS = 0.7, 0.0
+_KERNEL_GAMMA, _RIDGE = 2.0, 0.3
 
 
 def folds_of(groups: np.ndarray, count: int) -> np.ndarray:
-    """Of about equal size, with each group in one."""
+    """Each box's fold. The folds are of about equal size, and no group is split."""
     folds = np.zeros(len(groups), int)
     for fold, (_, rows) in enumerate(GroupKFold(min(count, len(set(groups)))).split(groups, groups=groups)):
         folds[rows] = fold
@@ -34,7 +35,7 @@ def folds_of(groups: np.ndarray, count: int) -> np.ndarray:
 
 
 def reduced(sample: np.ndarray, parts: Iterable[np.ndarray]) -> np.ndarray:
-    """All descriptors on the leading axes of a `sample` of them."""
+    """All descriptors, projected on the principal components of a `sample` of them."""
     with np.errstate(invalid="ignore"):  # Boxes may all look the same.
         axes = PCA(min(_COMPONENTS, *sample.shape), random_state=0).fit(sample.astype("float32"))
     length = np.sqrt(axes.explained_variance_.sum()) + 1e-6
@@ -47,19 +48,21 @@ def _splits(folds: np.ndarray, usable: np.ndarray) -> Iterator[tuple[np.ndarray,
     return ((order[folds[order] != fold], np.flatnonzero(folds == fold)) for fold in np.unique(folds))
 
 
-def _regression(strength: float, x: np.ndarray, y: np.ndarray, weights: np.ndarray | None = None) -> LogisticRegression:
+def _regression(
+    inverse_penalty: float, x: np.ndarray, y: np.ndarray, weights: np.ndarray | None = None
+) -> LogisticRegression:
     with warnings.catch_warnings(action="ignore", category=ConvergenceWarning):
         warnings.filterwarnings("ignore", "The number of unique classes")
-        return LogisticRegression(C=strength, max_iter=200).fit(x, y, weights)
+        return LogisticRegression(C=inverse_penalty, max_iter=200).fit(x, y, weights)
 
 
 def class_probabilities(features: np.ndarray, labels: np.ndarray, folds: np.ndarray, classes: int) -> np.ndarray:
-    """`labels` are -1 where there is none. A row is NaN if the other folds have too few boxes of its class."""
+    """Held-out probabilities, NaN if the other folds have too few boxes of a row's class. A label of -1 means none."""
     found = np.zeros((len(labels), classes), "float32")
     for rows, judged in _splits(folds, labels >= 0):
-        known = np.flatnonzero(np.bincount(labels[rows], minlength=classes) >= _FEWEST_TO_JUDGE)
+        known = np.flatnonzero(np.bincount(labels[rows], minlength=classes) >= _MIN_ROWS_PER_CLASS)
         if len(known) > 1:
-            most = min(_MOST_OF_A_CLASS, max(_MOST_ROWS // len(known), 50))
+            most = min(_MAX_ROWS_PER_CLASS, max(_MAX_ROWS // len(known), 50))
             rows = np.concatenate([rows[labels[rows] == label][:most] for label in known])
             found[judged[:, None], known] = _regression(20, features[rows], labels[rows]).predict_proba(
                 features[judged]
@@ -70,16 +73,16 @@ def class_probabilities(features: np.ndarray, labels: np.ndarray, folds: np.ndar
     return found
 
 
-def cue_odds(cues: np.ndarray, border: int) -> np.ndarray:
-    """Log odds of being above a border, by the hidden share and the overlap. A NaN says nothing."""
-    return np.nan_to_num(np.log((cues + _FLOORS) / _NEUTRAL[border])) @ _CUES[border]
+def cue_log_odds(cues: np.ndarray, border: int) -> np.ndarray:
+    """The log odds of being above a grade border, from the hidden share and the overlap. A NaN cue is ignored."""
+    return np.nan_to_num(np.log((cues + _CUE_OFFSETS) / _CUES_AT_ZERO_LOG_ODDS[border])) @ _CUE_WEIGHTS[border]
 
 
-def odds_by_looks(features: np.ndarray, truth: np.ndarray, folds: np.ndarray) -> np.ndarray:
-    """Without the intercept, which follows each fold's share of `truth`."""
+def appearance_log_odds(features: np.ndarray, truth: np.ndarray, folds: np.ndarray) -> np.ndarray:
+    """Held-out log odds of `truth`, without the intercept, which only reflects its share in each fold."""
     found = np.zeros(len(truth))
     for rows, judged in _splits(folds, np.ones(len(folds), bool)):
-        if len(set(truth[rows := rows[:_MOST_ROWS]])) > 1:
+        if len(set(truth[rows := rows[:_MAX_ROWS]])) > 1:
             found[judged] = features[judged] @ _regression(1, features[rows], truth[rows]).coef_[0]
     return found
 
@@ -89,32 +92,34 @@ def grade_probabilities(
 ) -> np.ndarray:
     """The probabilities that each box is above grade 0, and above grade 1.
 
-    `above` is what people said of the same, or NaN. There the `cues`, which are the hidden share and the overlap,
-    teach instead: looks that go with them in other frames are those of occlusion, and correct their slips.
+    `above` holds people's answers, or NaN. For those boxes, self-training starts from the `cues`, which are the hidden
+    share and the overlap. It learns the appearance that goes with them in other frames, which corrects their errors.
     """
     found = np.zeros(above.shape)
     for border in (0, 1):
-        prior = cue_odds(cues, border)
+        prior = cue_log_odds(cues, border)
         for rows, judged in _splits(folds, np.ones(len(folds), bool)):
-            said = above[rows := rows[:_MOST_ROWS], border]
-            given = np.count_nonzero(~np.isnan(said))
-            trust = given / (len(rows) + _FEW_GRADES)
-            # Without grades, the layout would only give the overlap back.
+            answers = above[rows := rows[:_MAX_ROWS], border]
+            given = np.count_nonzero(~np.isnan(answers))
+            trust = given / (len(rows) + _UNGRADED_PSEUDOCOUNT)
+            # Without grades, the layout would only reproduce the overlap cue, so its weight grows with their number.
             inputs, odds = np.hstack([features, trust * layout]), 1.5 * prior
-            share = np.mean(np.where(np.isnan(said), prior[rows] > 0, said))
+            share = np.mean(np.where(np.isnan(answers), prior[rows] > 0, answers))
             for _ in range(1 if given == len(rows) else _SELF_TRAINING_ROUNDS):
-                targets = np.where(np.isnan(said), special.expit(odds[rows]), said)
+                targets = np.where(np.isnan(answers), special.expit(odds[rows]), answers)
                 sides, weights = np.repeat([1, 0], len(rows)), np.r_[targets, 1 - targets] + 1e-3
-                looks = _regression(0.5 * 4**trust, inputs[np.tile(rows, 2)], sides, weights).decision_function(inputs)
-                odds = (2 - trust) * looks + (0.8 - 0.55 * trust) * prior
-                # Or the rarer side would shrink with each round.
+                appearance = _regression(0.5 * 4**trust, inputs[np.tile(rows, 2)], sides, weights).decision_function(
+                    inputs
+                )
+                odds = (2 - trust) * appearance + (0.8 - 0.55 * trust) * prior
+                # Recentre the log odds, or the rarer class would shrink with each round of self-training.
                 odds -= (1 - trust) * np.quantile(odds[rows], 1 - share) * (0 < share < 1)
-            found[judged, border] = special.expit(odds[judged] + (1 - trust) * _MISSED[border])
+            found[judged, border] = special.expit(odds[judged] + (1 - trust) * _MISSED_LOG_ODDS[border])
     return np.minimum.accumulate(found, axis=1)
 
 
 def misplaced(box: np.ndarray, rng: np.random.Generator) -> np.ndarray:
-    """Three boxes that miss its object: two are shifted, and one is of a wrong size."""
+    """Three boxes that miss the object in `box`: two are shifted, and one is of a wrong size."""
     angles = rng.uniform(0, 2 * np.pi, 2)
     steps = rng.uniform(0.15, 0.5, (2, 1)) * np.column_stack([np.cos(angles), np.sin(angles)])
     resized = rng.dirichlet(np.ones(4)) * rng.choice([-rng.uniform(0.4, 0.65), rng.uniform(0.6, 1.6)])
@@ -135,9 +140,9 @@ class BoxFit:
                 weights[rows] = linalg.solve(own, targets[rows].astype("float32"), assume_a="pos")
 
     def _kernel(self, descriptors: np.ndarray) -> np.ndarray:
-        return np.exp(_SHARPNESS * (normalize(descriptors.astype("float32")) @ self.samples.T - 1))
+        return np.exp(_KERNEL_GAMMA * (normalize(descriptors.astype("float32")) @ self.samples.T - 1))
 
     def __call__(self, descriptors: np.ndarray, folds: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """About the probability that each box misses, and the growth of its edges."""
+        """The approximate probability that each box misses its object, and the growth of its edges that corrects it."""
         found = (self._kernel(descriptors) @ self.weights)[folds, np.arange(len(folds))].astype(float)
         return np.clip(found[:, 0] + 0.5, 0, 1), found[:, 1:].clip(-0.45, None)

@@ -20,11 +20,11 @@ from keras_compnet.saving.outputs import digest_of
 from keras_compnet.structures import geometry
 from keras_compnet.structures.frames import Frame
 
-_BOXES_A_PART, _TO_PROJECT, _TO_MISPLACE = 128, 128, 800
+_BOXES_PER_PART, _PROJECTION_SAMPLES, _MISPLACED_SAMPLES = 128, 128, 800
 
 
 def image_digests(annotations: Annotations, skip_broken: bool) -> dict[int, str]:
-    """By frame, of those with a box to judge. A missing image is reported here, before any work."""
+    """The image digest of each frame that has a box to judge. A missing image is reported here, before any work."""
     found = {}
     for number, frame in enumerate(annotations.listed):
         try:
@@ -49,35 +49,35 @@ class Passes:
         self.images, self.seed, self.verbose = images, seed, verbose
         counts = np.array([sum(not box.ignored for box in frame.boxes) for frame in annotations.listed], int)
         self.count, self.wanted = counts.sum(), np.flatnonzero(counts)
-        part_of = np.cumsum(counts[self.wanted]) // _BOXES_A_PART
+        part_of = np.cumsum(counts[self.wanted]) // _BOXES_PER_PART
         self.parts = [part.tolist() for part in np.split(self.wanted, np.flatnonzero(np.diff(part_of)) + 1)]
 
     def frames(self, numbers: Iterable[int], skip_broken: bool = False) -> Iterator[tuple[int, Frame]]:
-        """Only the first pass may skip any, since the later ones must give a result for each of its boxes."""
+        """The decoded frames. Only the first pass may skip any, since later ones need a result for all its boxes."""
         found = stream(self.annotations, filter(self.images.__contains__, numbers), lambda _, frame: frame, skip_broken)
         return ((number, frame) for number, frame in found if frame is not None)
 
     def _name(self, kind: str, numbers: Iterable[int], suffix: str) -> str:
-        """A step is taken up again only for the same frames with the same images."""
+        """A step's file name, which matches an earlier run's only for the same frames with the same images."""
         images = [(number, self.images.get(number)) for number in numbers]
         return f"{kind}-{hashlib.sha256(ascii(images).encode()).hexdigest()[:16]}{suffix}"
 
-    def _counted(self, title: str) -> Iterator[list[int]]:
+    def _parts_with_progress(self, title: str) -> Iterator[list[int]]:
         with tqdm(desc=title, total=len(self.wanted), unit=" frames", disable=not (self.verbose and title)) as bar:
             for part in self.parts:
                 yield part
                 bar.update(len(part))
 
     def describer(self, extractor: keras.Model, size: tuple[int, ...]) -> Describer:
-        """The same one for every run, or the descriptors of earlier steps would be on other axes."""
+        """A describer fitted on saved views, so that a resumed run projects on the same axes as its earlier steps."""
         return Describer(extractor, size, self.progress.step("views.npz", self._views, size)["views"])
 
     def _views(self, size: tuple[int, ...]) -> dict[str, np.ndarray]:
         rng, views = np.random.default_rng(self.seed), list[np.ndarray]()
         for _, frame in self.frames(rng.permutation(self.wanted).tolist(), self.skip_broken):
-            rows = rng.permutation(usable_rows(frame))[: max(2, _TO_PROJECT // len(self.wanted))]
+            rows = rng.permutation(usable_rows(frame))[: max(2, _PROJECTION_SAMPLES // len(self.wanted))]
             views += [view_of(frame.image, box, size) for box in frame.boxes[rows]]
-            if len(views) >= _TO_PROJECT:
+            if len(views) >= _PROJECTION_SAMPLES:
                 break
         if not views:
             raise ValueError(f"Found no box to judge in {self.annotations.layout.root}.")
@@ -92,7 +92,7 @@ class Passes:
             skipped.remove(number)
             rows, rng = usable_rows(frame), np.random.default_rng([self.seed, number])
             for row, box, overlap in zip(rows, frame.boxes[rows], overlaps(frame.boxes[rows]), strict=True):
-                if rng.random() < _TO_MISPLACE / self.count:
+                if rng.random() < _MISPLACED_SAMPLES / self.count:
                     wrong = judges.misplaced(box, rng)
                     found["of"] += [len(views)] * len(wrong)
                     found["growth"] += list(geometry.growth(wrong, box))
@@ -105,8 +105,8 @@ class Passes:
         return arrays | {"descriptors": describer(views), "misplaced": describer(wrong_views)}
 
     def described(self, describer: Describer, title: str) -> Iterator[dict[str, np.ndarray]]:
-        """For each part: a row for each box; and `misplaced` copies, with their `growth` and the row they are `of`."""
-        for part in self._counted(title):
+        """Each part's arrays: a row for each box, and `misplaced` copies with their `growth` and source row, `of`."""
+        for part in self._parts_with_progress(title):
             name = self._name("boxes", part, ".npz")
             step = functools.partial(self.progress.step, name, self._described, describer, part)
             # A frame that an earlier run skipped is tried again, and is reported again.
@@ -131,6 +131,6 @@ class Passes:
         halves: dict[int, dict[int, int]] = {}
         for (number, row), half in zip(places.tolist(), half_of.tolist(), strict=True):
             halves.setdefault(number, {})[row] = half
-        parts = (list(filter(halves.__contains__, part)) for part in self._counted("4/5 masks"))
+        parts = (list(filter(halves.__contains__, part)) for part in self._parts_with_progress("4/5 masks"))
         steps = (self.progress.step(self._name("masks", x, ".json"), self._explained, models, halves, x) for x in parts)
         return [one for step in steps for one in step]

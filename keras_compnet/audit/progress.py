@@ -1,4 +1,4 @@
-"""The finished steps of an audit, from which a stopped one goes on."""
+"""Saves the finished steps of an audit, so that a stopped one can resume."""
 
 import hashlib
 import json
@@ -19,7 +19,7 @@ _IMAGES = "images.json"
 
 
 def fingerprint(annotations: Annotations, *settings: object) -> str:
-    """Of the labels alone, since an image that is missing for a while must not cost the steps that are done."""
+    """A digest of the labels and settings. It omits the images, so a briefly missing one costs no finished step."""
     digest = hashlib.sha256(ascii(settings).encode())
     for frame in annotations.listed:
         digest.update(json.dumps(frame[1:], default=lambda points: points.tolist()).encode())
@@ -31,7 +31,7 @@ def _load_arrays(path: Path) -> dict:
         return dict(archive)
 
 
-_KINDS: dict[str, tuple[Callable, Callable]] = {
+_SAVE_AND_LOAD: dict[str, tuple[Callable, Callable]] = {
     ".npz": (lambda arrays, path: np.savez(path, **arrays), _load_arrays),
     ".json": (lambda value, path: path.write_text(json.dumps(value)), lambda path: json.loads(path.read_text())),
     ".keras": (keras.saving.save_model, keras.saving.load_model),
@@ -46,9 +46,9 @@ class Progress:
         self.folder.mkdir(parents=True, exist_ok=True)
 
     def step(self, name: str, work: Callable, *arguments: object) -> Any:
-        """What `work` returns, or returned in an earlier run. The suffix of `name` says what kind of thing that is."""
+        """What `work` returns, or returned in an earlier run. The suffix of `name` selects the file format."""
         path = self.folder / name
-        save, load = _KINDS[path.suffix]
+        save, load = _SAVE_AND_LOAD[path.suffix]
         if path.exists():
             try:
                 return load(path)

@@ -25,7 +25,7 @@ _TABLE = "occlusion.csv"
 
 
 def claiming_target(annotations: Annotations, path: Path) -> AbstractContextManager[Output]:
-    """Refuses a `path` that `BoxReview.write` cannot use."""
+    """A claim on `path`, which raises if `BoxReview.write` cannot use it."""
     if path.suffix.lower() == ".csv":
         writing.check_apart(annotations, path)
         return claiming(path)
@@ -111,7 +111,7 @@ class BoxReview:
         return [self.rows[at] for at in np.argsort(-worst, kind="stable")[: checks.count("count", count)] if worst[at]]
 
     def filled(self, keep_graded: bool) -> Filling:
-        """What a copy gets. It prints as a count of what is filled in, and of what is left and why."""
+        """The values that a copy of the labels gets. They print as counts of what is filled in, or left and why."""
         return Filling(self, without_placeholders(self.annotations), keep_graded)
 
     def write(self, path: AnyPath, *, keep_graded: bool = True) -> None:

@@ -22,9 +22,9 @@ from keras_compnet.labels.formats.listed import Change
 from keras_compnet.structures import geometry
 from keras_compnet.structures.frames import UNTRACKED, Frame
 
-_SIZE, _MARGIN, _LEAST_HEIGHT = (300, 420), 0.6, 64
+_VIEW_SIZE, _MARGIN, _MIN_VIEW_HEIGHT = (300, 420), 0.6, 64
 # Every box has some doubt, and how much depends on the data, so only the worst tenth is shown.
-_LEAST_BOX_DOUBT, _BOX_QUANTILE = 0.3, 0.9
+_MIN_BOX_DOUBT, _BOX_QUANTILE = 0.3, 0.9
 _LABELLED, _SUGGESTED, _TINT = "#ffd400", "#00e5ff", np.array([255, 0, 200])
 
 
@@ -32,27 +32,27 @@ def _edges(row: Config, prefix: str = "") -> np.ndarray:
     return np.array([row[prefix + edge] for edge in EDGES])
 
 
-def _changes(review: BoxReview, at: int, two_grades: bool, least_box_doubt: float) -> dict[str, Change]:
+def _changes(review: BoxReview, at: int, two_grades: bool, min_box_doubt: float) -> dict[str, Change]:
     """What the model would change of a box, by the kind of doubt."""
     row, (frame, place), found = review.rows[at], review.places[at], {}
     if row["class_doubt"]:
         found["class"] = Change(label=row["predicted"])
     if row["grade_doubt"] and (grade := min(row["model_grade"], 1 if two_grades else 2)) != row["grade"]:
         found["grade"] = Change(grade)
-    if row.get("box_doubt", 0) >= least_box_doubt and not review.annotations.listed[frame].boxes[place].derived:
+    if row.get("box_doubt", 0) >= min_box_doubt and not review.annotations.listed[frame].boxes[place].derived:
         found["box"] = Change(box=tuple(_edges(row, "suggested_").tolist()))
     return found
 
 
 def queues_of(review: BoxReview, count: int) -> dict[str, list[tuple[int, Change]]]:
-    """At most `count` rows in all, the worst first. An object stands once, with its greatest doubt."""
+    """The rows to show by kind of doubt, worst first and `count` in all. An object appears once, at its worst."""
     two_grades = grading.has_two_grades(review.annotations)
     rows, known = review.rows, set(review.annotations.class_names)
-    least = max(_LEAST_BOX_DOUBT, float(np.quantile([row.get("box_doubt", 0) for row in rows], _BOX_QUANTILE)))
+    min_box_doubt = max(_MIN_BOX_DOUBT, float(np.quantile([row.get("box_doubt", 0) for row in rows], _BOX_QUANTILE)))
     doubts = [
         (-rows[at][f"{kind}_doubt"], at, kind, change)
         for at in range(len(rows))
-        for kind, change in _changes(review, at, two_grades, least).items()
+        for kind, change in _changes(review, at, two_grades, min_box_doubt).items()
         if change.label is None or change.label in known
     ]
     queues: dict[str, list] = {kind: [] for kind in KINDS}
@@ -71,24 +71,26 @@ def queues_of(review: BoxReview, count: int) -> dict[str, list[tuple[int, Change
 
 
 def _picture(review: BoxReview, at: int, change: Change, frame: Frame) -> str:
-    """The box in its surroundings; and beside it the suggested box, or the hidden part."""
+    """A data URL of the box in its surroundings and, beside that, the suggested box or the hidden part."""
     box, outline = _edges(review.rows[at]), review.outlines[at]
-    scale = max(*((1 + 2 * _MARGIN) * geometry.sides(box) / _SIZE[::-1]), _LEAST_HEIGHT / _SIZE[0])
-    scale = min(scale, max(geometry.sides(geometry.hull(box, geometry.bounds(frame.image))) / _SIZE[::-1]))
-    half, extent = scale * np.array(_SIZE[::-1]) / 2, geometry.bounds(frame.image)[2:]
-    # As far within the frame as the box lets it be.
+    scale = max(*((1 + 2 * _MARGIN) * geometry.sides(box) / _VIEW_SIZE[::-1]), _MIN_VIEW_HEIGHT / _VIEW_SIZE[0])
+    scale = min(scale, max(geometry.sides(geometry.hull(box, geometry.bounds(frame.image))) / _VIEW_SIZE[::-1]))
+    half, extent = scale * np.array(_VIEW_SIZE[::-1]) / 2, geometry.bounds(frame.image)[2:]
+    # Move the view as far into the frame as it can go while it still shows the box.
     centre = np.clip((box[:2] + box[2:]) / 2, np.minimum(half, extent / 2), np.maximum(extent - half, extent / 2))
     window = np.r_[centre - half, centre + half]
-    view = geometry.crop(frame.image, window, _SIZE)
+    view = geometry.crop(frame.image, window, _VIEW_SIZE)
     tinted = change.grade is not None
     hidden = (
-        0.45 * geometry.crop(outline.on_frame(outline.hidden), window, _SIZE)[..., None] if outline and tinted else 0
+        0.45 * geometry.crop(outline.on_frame(outline.hidden), window, _VIEW_SIZE)[..., None]
+        if outline and tinted
+        else 0
     )
-    gap = np.full((_SIZE[0], 8, 3), 255, np.uint8)
+    gap = np.full((_VIEW_SIZE[0], 8, 3), 255, np.uint8)
     picture = Image.fromarray(np.hstack([view, gap, (view + hidden * (_TINT - view)).astype(np.uint8)]))
-    beside = np.array([1, 0, 1, 0]) * (_SIZE[1] + gap.shape[1])
+    beside = np.array([1, 0, 1, 0]) * (_VIEW_SIZE[1] + gap.shape[1])
     for edges, shift, colour in [(box, 0, _LABELLED)] + [(change.box, beside, _SUGGESTED)] * bool(change.box):
-        corners = np.clip((edges - np.tile(window[:2], 2)) / scale, 0, np.tile(_SIZE[::-1], 2) - 1)
+        corners = np.clip((edges - np.tile(window[:2], 2)) / scale, 0, np.tile(_VIEW_SIZE[::-1], 2) - 1)
         ImageDraw.Draw(picture).rectangle((corners + shift).tolist(), outline=colour, width=2)
     picture.save(jpeg := io.BytesIO(), "jpeg", quality=80)
     return f"data:image/jpeg;base64,{base64.b64encode(jpeg.getvalue()).decode()}"
@@ -128,6 +130,6 @@ def review_page(review: BoxReview, count: int) -> str:
         resources.files(__package__).joinpath(f"review_page.{end}").read_text("utf-8") for end in ("html", "js")
     )
     digest = base64.b64encode(hashlib.sha256(script.encode()).digest()).decode()
-    # The users' text is data, and without a "<" it cannot end its element.
+    # Escape "<", so that text from the labels cannot close the script element that holds it.
     data = json.dumps(content).replace("<", "\\u003c")
     return page.replace("@DIGEST@", digest).replace("@SCRIPT@", script).replace("@DATA@", data)

@@ -17,6 +17,7 @@ USUAL_SPLITS = {
     "audit": "all",
 }
 _BOXES = "COCO, VOC, YOLO, KITTI, MOT or CVAT labels, or a CSV file"
+# These are the keys of `layouts.FORMATS`, which cannot be imported without Keras.
 _FORMATS = ["coco", "voc", "yolo", "kitti", "mot", "cvat", "csv"]
 
 
@@ -116,7 +117,7 @@ def _evaluate(command: argparse.ArgumentParser) -> None:
     add("--max-images", type=_integer(1), metavar="N", help="evaluate at most this many images (default: all)")
 
 
-def _filling(command: argparse.ArgumentParser, doubtful: int) -> None:
+def _review_options(command: argparse.ArgumentParser, doubtful: int) -> None:
     add = command.add_argument
     add("--doubtful", type=_integer(1, 3000), default=doubtful, metavar="N", help="the most boxes on the page")
     add("--keep-graded", action=argparse.BooleanOptionalAction, default=True, help="fill in only the ungraded boxes")
@@ -135,7 +136,7 @@ def _audit(command: argparse.ArgumentParser) -> None:
         help="skip masks and hidden shares, which take most of the time",
     )
     add("--classes", nargs="+", metavar="NAME", help="names for YOLO's class numbers, where no file gives them")
-    _filling(command, 300)
+    _review_options(command, 300)
     _backbone(command)
 
 
@@ -144,7 +145,7 @@ def _annotate(command: argparse.ArgumentParser) -> None:
     add("data", type=Path, metavar="LABELS", help=_BOXES)
     add("--out", type=Path, required=True, metavar="PATH", help="the copy of the label file or folder, or a .csv file")
     add("--html", type=Path, metavar="FILE", help="the page of doubtful boxes (default: beside --out)")
-    _filling(command, 150)
+    _review_options(command, 150)
     borders = "hidden shares that begin grades 1 and 2 (default: fitted to the graded boxes)"
     add("--thresholds", type=_fraction, nargs=2, metavar="SHARE", help=borders)
 

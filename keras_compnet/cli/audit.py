@@ -3,7 +3,7 @@
 from argparse import Namespace
 
 from keras_compnet.audit import folder
-from keras_compnet.audit.corrections import ledger_of
+from keras_compnet.audit.corrections import archive_of
 from keras_compnet.audit.folder import CORRECTED, LABELS, PAGE, TABLE
 from keras_compnet.evaluation import audit_boxes
 
@@ -27,10 +27,10 @@ def run(arguments: Namespace) -> str:
 
 
 def _apply(arguments: Namespace) -> str:
-    # All splits, since an earlier file of decisions may be about any of them.
+    # Read all splits, since an earlier file of decisions may be about any of them.
     annotations = inputs.read_labels(arguments.data, Namespace(**vars(arguments) | {"split": "all"}), arguments.classes)
     with folder.opened(annotations, arguments.out, CORRECTED) as audit:
         count, notes = audit.apply(arguments.apply)
     target = arguments.out / CORRECTED
-    changed = f"{count} box{'es' * (count != 1)} changed by the decisions in {ledger_of(target)}"
+    changed = f"{count} box{'es' * (count != 1)} changed by the decisions in {archive_of(target)}"
     return "\n".join([*notes, f"Saved {target}, with {changed}"])

@@ -24,7 +24,7 @@ _RUNS = "run-" + "[0-9a-f]" * 16
 
 
 def fingerprint(settings: dict, splits: Splits, sources: Iterable[Path]) -> str:
-    """`sources` are files or folders whose contents matter, such as the backbone's weights."""
+    """A digest of the settings, the data and the `sources`, which are files or folders, such as weights."""
     digest = hashlib.sha256(ascii((__version__, sorted(settings.items()), splits.class_names)).encode())
     for images, labels in splits.all.as_numpy_iterator():
         digest.update(images.tobytes() + labels.tobytes())
@@ -67,5 +67,5 @@ class Checkpoints:
     def remove(self) -> None:
         for folder in self.root.glob(_RUNS):
             shutil.rmtree(folder, ignore_errors=True)
-        with contextlib.suppress(OSError):  # It holds something else.
+        with contextlib.suppress(OSError):  # The folder stays if it holds other files.
             self.root.rmdir()

@@ -73,15 +73,15 @@ def _explained_frame(model: CompNet, frames: int, seed: int, verbose: int | str)
         labels = save_frames(training, Path(folder), masks=True)
         boxes = data.from_boxes(labels, image_size=model.image_shape[:2], class_names=model.class_names)
     model.learn_scenes(boxes, verbose=verbose)
-    # The first with two pairs, in each of which one object is partly hidden, and nothing else to confuse the eye.
+    # Take the first frame that has exactly two overlapping pairs, each with one partly hidden object.
     drawn = (draw_frame(rng, 4, (3 * side, 8 * side), 2 * side) for _ in itertools.count())
     frame = next(one for one in drawn if _has_two_pairs(one))
     return plots.frame(model, frame.image, model.explain_boxes(frame.image, frame.boxes))
 
 
 def _has_two_pairs(frame: DrawnFrame) -> bool:
-    meetings = np.count_nonzero(np.triu(shared_area(frame.boxes[:, None], frame.boxes), 1))
-    return meetings == 2 and ((frame.cover > 0.2) & (frame.cover < 0.55)).sum() == 2
+    overlaps = np.count_nonzero(np.triu(shared_area(frame.boxes[:, None], frame.boxes), 1))
+    return overlaps == 2 and ((frame.cover > 0.2) & (frame.cover < 0.55)).sum() == 2
 
 
 def _classifier(size: int) -> keras.Model:

@@ -21,7 +21,7 @@ def run(arguments: Namespace) -> str:
 
 
 def _add_real_levels(report: Report, review: BoxReview) -> None:
-    """Each grade above 0 becomes a level of real occlusion. The boxes of a frame count as one source."""
+    """Adds each grade above 0 as a level of real occlusion. The boxes of a frame count as one source."""
     for grade in sorted({row["grade"] for row in review.rows if row["grade"]}):
         outcomes = [
             (frame, label, report.class_names.index(row["predicted"]), row["confidence"])

@@ -10,7 +10,7 @@ SIZE = 2 * len(KINDS)
 
 
 def gallery(model: CompNet, images: Batch, seed: int, occluders: Occluders | None = None) -> Figure:
-    """Each kind of occluder, light and then heavier."""
+    """A figure of the occlusion maps for each kind of occluder, at the levels L1 and L2."""
     generator = generator_of(occluders, seed=seed)
     cells = [(kind, level) for kind in KINDS for level in ("L1", "L2")]
     pairs = zip(images, cells, strict=False)

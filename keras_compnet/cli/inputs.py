@@ -45,7 +45,7 @@ def split_of(arguments: Namespace) -> str:
 
 
 def load_backbone(arguments: Namespace) -> tuple[Backbone, Config]:
-    """With its options for `build_compnet`."""
+    """The backbone, and its options for `build_compnet`."""
     backbone = arguments.backbone
     if backbone.endswith(".keras"):
         backbone = load_keras_file(Path(backbone))
@@ -71,12 +71,12 @@ def locate_data(path: Path, split: str) -> Path:
 
 def _holds_classes(folder: Path) -> bool:
     classes = [one for one in visible_children(folder) if one.is_dir() and not _NOT_A_CLASS.fullmatch(one.name)]
-    # A single one may hold the frames of the labels beside it. Without labels, it is a class all the same.
+    # A single folder of images may hold the frames of the labels beside it. Without labels, it is still a class.
     return sum(any(file.suffix.lower() in SUFFIXES for file in one.iterdir()) for one in classes) > 1
 
 
 def holds_boxes(path: Path, split: str, columns: Columns | None = None) -> bool:
-    """Class folders stay class folders, whatever label files lie beside them."""
+    """Whether `path` holds labelled boxes. Class folders do not, whatever label files lie beside them."""
     if path.is_dir():
         if any(_holds_classes(folder) for folder in (path, path / split) if folder.is_dir()):
             return False
@@ -92,7 +92,7 @@ def read_labels(path: Path, arguments: Namespace, names: list[str] | None) -> da
 
 
 def read_frames(path: Path, arguments: Namespace, names: list[str] | None) -> data.Annotations | None:
-    """None for crops."""
+    """The labelled frames in `path`, or None if it holds crops."""
     # A broken label file must get its own reader's message.
     named = arguments.label_format or path.suffix.lower() in (".json", ".xml", ".yaml", ".yml")
     if named or holds_boxes(path, split_of(arguments), arguments.columns):
@@ -115,7 +115,7 @@ def load_data(
         if visible_only:
             raise ValueError(f"--visible-only goes with an annotation file or folder, and {path} is none.")
         return data.from_folder(path, **options) if path.is_dir() else data.from_csv(path, columns=columns, **options)
-    # A table's boxes were listed one by one, so all are meant.
+    # The user listed a table's boxes one by one, so none is left out for its size or grade.
     options |= {"min_size": 1, "grades": range(4)} if annotations.format == "csv" else {}
     splits = data.from_boxes(annotations, visible_only=visible_only, **options)
     if left_out := [f"{count} {reason}" for reason, count in splits.left_out.items() if count]:

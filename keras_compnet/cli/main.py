@@ -17,7 +17,7 @@ def _one_line(kind: str, message: object) -> str:
 
 @contextlib.contextmanager
 def _native_stderr_muted() -> Iterator[None]:
-    """TensorFlow's libraries write a few lines while they load, whatever the log level."""
+    """Mutes stderr's file descriptor, to which TensorFlow's libraries write as they load, whatever the log level."""
     kept = os.dup(2)
     try:
         with open(os.devnull, "wb") as nowhere:
@@ -44,7 +44,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         print("\nkeras-compnet: interrupted", file=sys.stderr)
         return 130
     except BrokenPipeError:
-        # The reader, such as `head`, has had enough. Python would complain again when it flushes at exit.
+        # The reader, such as `head`, closed the pipe. Python would report that again when it flushes at exit.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 141
     except Exception as error:

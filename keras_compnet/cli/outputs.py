@@ -10,7 +10,7 @@ from keras_compnet.saving.outputs import Output, claiming
 
 
 class Pictures(contextlib.ExitStack):
-    """A name gets a number if another photo has had it, or if a file of the user's has it."""
+    """Saves pictures under free names: a name is numbered if another photo or a file of the user's has it."""
 
     def __init__(self, *folders: Path | None) -> None:
         super().__init__()
@@ -26,7 +26,7 @@ class Pictures(contextlib.ExitStack):
         return self
 
     def save(self, folder: Path, image: Path, kind: str, write: Callable[[Path], object]) -> str:
-        """The name that it got."""
+        """Saves one picture with `write`, and returns its path."""
         stem, output = f"{image.stem[:50]}-{kind}", self.outputs[folder.resolve()]  # File systems allow 255 bytes.
         self.taken.add(_identity(image))
         numbers = self.numbers[str(folder / stem).casefold()]

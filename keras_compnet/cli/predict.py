@@ -50,7 +50,7 @@ def run(arguments: Namespace) -> str:
 
 
 def _are_frames(arguments: Namespace) -> bool:
-    """Label files among photos are only what a shell's `*` brought along."""
+    """Whether the paths are labelled frames. Label files among photos do not count: a shell's `*` brings them in."""
     photos = any(path.suffix.lower() in SUFFIXES for path in arguments.images)
     boxed = (inputs.holds_boxes(path, inputs.split_of(arguments), arguments.columns) for path in arguments.images)
     return bool(arguments.label_format) or (not photos and any(boxed))

@@ -44,13 +44,15 @@ def rows_of(model: CompNet, arguments: Namespace, pictures: Pictures) -> Iterato
                 yield columns  # It has no area in the frame, so nothing is known of it.
                 continue
             if arguments.masks:
-                # By its number, since an id may be any text.
+                # The file is named by the box's number, since an id may be any text.
                 saved["mask"] = pictures.save(
                     arguments.masks, image, f"mask-{place}", functools.partial(_save_mask, found, row)
                 )
             label = {"label": model.class_names[found.labels[row]]}
-            odds = {"probabilities": dict(zip(model.class_names, map(rounded, found.probabilities[row]), strict=True))}
-            yield columns | label | measures_of(one, row, model) | odds | saved
+            probabilities = {
+                "probabilities": dict(zip(model.class_names, map(rounded, found.probabilities[row]), strict=True))
+            }
+            yield columns | label | measures_of(one, row, model) | probabilities | saved
 
 
 def _save_mask(found: FrameExplanation, row: int, target: Path) -> None:

@@ -27,7 +27,7 @@ def check(arguments: Namespace) -> None:
     if "thresholds" in given and arguments.thresholds[0] > arguments.thresholds[1]:
         raise ValueError(f"--thresholds must be two rising shares. Received: {arguments.thresholds}")
 
-    # Last, since these make folders.
+    # These checks come last, since they make folders.
     if arguments.command == "export":
         _check_export(arguments.out)
     elif arguments.command == "audit" and arguments.out.is_file():

@@ -15,7 +15,7 @@ from . import inputs
 from .checkpoints import Checkpoints, fingerprint
 
 # These do not change the fitted weights (pictures are compared by content). Any other option prevents a resume.
-_INCIDENTAL = {
+_IGNORED_ON_RESUME = {
     "data",
     "frames",
     "columns",
@@ -62,7 +62,7 @@ def _train(arguments: Namespace, output: Output) -> str:
         _check_rejection_rate(arguments.reject, sum(len(labels) for _, labels in splits.validation))
     print(f"{len(splits.class_names)} class{'es' * (len(splits.class_names) > 1)} in {source}: {splits.class_names}")
 
-    settings = {name: value for name, value in vars(arguments).items() if name not in _INCIDENTAL}
+    settings = {name: value for name, value in vars(arguments).items() if name not in _IGNORED_ON_RESUME}
     checkpoints = Checkpoints(
         arguments.out, fingerprint(settings, splits, map(Path, [arguments.backbone, arguments.weights, *pictures]))
     )
@@ -83,7 +83,7 @@ def _train(arguments: Namespace, output: Output) -> str:
 
 
 def _check_rejection_rate(rate: float, held_out: int) -> None:
-    """`calibrate_rejection` would say so too, but only after the training."""
+    """Refuses too few validation images now, since `calibrate_rejection` would do so only after the training."""
     if (held_out + 1) * rate < 1 - 1e-9:
         raise ValueError(
             f"--reject {rate} needs about {1 / rate:.0f} validation images, but there are {held_out}. "
@@ -120,7 +120,7 @@ def _fit(
             epochs=arguments.epochs,
             initial_epoch=done,
             callbacks=[keras.callbacks.LambdaCallback(on_epoch_end=checkpoint)],
-            # A checkpoint does not hold the pictures.
+            # A checkpoint does not hold the occluder pictures, so a resumed run needs them again.
             occluders=occluders if resumed and arguments.occluders else None,
             cache=cache,
             verbose=verbose,

@@ -1,4 +1,4 @@
-"""What one would do instead of a CompNet: logistic regression on pooled features."""
+"""The linear-probe baseline: logistic regression on the backbone's pooled features."""
 
 import math
 from collections.abc import Callable, Iterable
@@ -22,8 +22,8 @@ from keras_compnet.structures.batches import Batch, in_groups, join
 POOLING = {"average": keras.layers.GlobalAveragePooling2D, "max": keras.layers.GlobalMaxPooling2D}
 NAME = "keras_compnet_pooled_baseline"
 # A small training set is occluded several times over, or the baseline would be needlessly weak.
-FEWEST_OCCLUDED = 800
-INVERSE_PENALTY = 100.0
+_MIN_OCCLUDED_IMAGES = 800
+_INVERSE_PENALTY = 100.0
 
 
 def cached_predictor(baseline: keras.Model, cache: FeatureCache) -> Callable[[np.ndarray], np.ndarray]:
@@ -44,7 +44,7 @@ def extractor_of(model_or_extractor: keras.Model) -> keras.Model:
 
 
 def training_data(model_or_extractor: keras.Model, x: DataSource) -> tuple[DataSource, list[str] | None]:
-    """`x` in the class order of a CompNet, so that its baseline has that too, and the names if any are known."""
+    """`x` in a CompNet's class order, which its baseline must share, and the class names if they are known."""
     names = getattr(model_or_extractor, "class_names", None)
     x = as_inputs(x if names is None else in_order_of(names, x), None, streams.letterbox_of(model_or_extractor))
     return x, DataClasses.of(x).names or names
@@ -64,7 +64,7 @@ def class_count(model_or_extractor: keras.Model, labels: np.ndarray) -> int:
 
 
 def _logistic_weights(features: np.ndarray, labels: np.ndarray) -> list[np.ndarray]:
-    fitted = LogisticRegression(C=INVERSE_PENALTY, max_iter=1000).fit(features, labels)
+    fitted = LogisticRegression(C=_INVERSE_PENALTY, max_iter=1000).fit(features, labels)
     kernel, bias = fitted.coef_.T, fitted.intercept_
     if len(bias) == 1:  # Two classes come back as one log-odds.
         kernel, bias = np.pad(kernel, ((0, 0), (1, 0))), np.pad(bias, (1, 0))
@@ -128,9 +128,9 @@ def pooled_baseline(
         # The longer key keeps these occluders apart from those that `evaluate` draws with the same seed.
         occluded_features, occluded_labels = encode(
             streams.occlude(one, cell, LEVELS[cell[0]], generator, seed, repeat)
-            for repeat in range(math.ceil(FEWEST_OCCLUDED / len(labels)))
+            for repeat in range(math.ceil(_MIN_OCCLUDED_IMAGES / len(labels)))
             for one, cell in zip(
-                streams.read(x, y, batch_size), streams.deal(KINDS, LEVELS, seed + repeat), strict=False
+                streams.read(x, y, batch_size), streams.shuffled_cycle(KINDS, LEVELS, seed + repeat), strict=False
             )
         )
         features, labels = np.concatenate([features, occluded_features]), np.concatenate([labels, occluded_labels])

@@ -6,11 +6,11 @@ import numpy as np
 from scipy.special import logit
 
 RESAMPLES = 2000
-TAIL = 0.025
+TAIL_PROBABILITY = 0.025
 CALIBRATION_BINS = 15
 # Maps saturate near 0 and 1, so pixels are counted in equal steps of log-odds. 0.5 is the middle edge.
 MAP_BINS = 1024
-LARGEST_LOG_ODDS = 16.0
+MAX_LOG_ODDS = 16.0
 
 
 class Estimate(NamedTuple):
@@ -34,19 +34,19 @@ class Localisation(NamedTuple):
 
 
 def resampled_mean(values: np.ndarray, sources: np.ndarray) -> Estimate:
-    """Percentile bootstrap that keeps the copies of one source image together, as they are not independent."""
+    """The mean with a cluster bootstrap interval, since the copies of one source image are not independent."""
     groups = np.unique(sources, return_inverse=True)[1]
     totals = np.column_stack([np.bincount(groups, values), np.bincount(groups)])
     # Images with the same totals are interchangeable, so the cost does not grow with the test set.
     distinct, counts = np.unique(totals, axis=0, return_counts=True)
     draws = np.random.default_rng(0).multinomial(len(totals), counts / len(totals), RESAMPLES) @ distinct
-    low, high = np.quantile(draws[:, 0] / draws[:, 1], [TAIL, 1 - TAIL])
+    low, high = np.quantile(draws[:, 0] / draws[:, 1], [TAIL_PROBABILITY, 1 - TAIL_PROBABILITY])
     return Estimate(float(values.mean()), float(low), float(high))
 
 
 def accuracy(correct: np.ndarray, sources: np.ndarray) -> Estimate:
-    # Resampling a perfect score would claim certainty, so those get the exact binomial bound.
-    bound = TAIL ** (1 / len(np.unique(sources)))
+    # A bootstrap of all-right or all-wrong answers would claim certainty, so they get the Clopper-Pearson bound.
+    bound = TAIL_PROBABILITY ** (1 / len(np.unique(sources)))
     if correct.all():
         return Estimate(1.0, bound, 1.0)
     return resampled_mean(correct, sources) if correct.any() else Estimate(0.0, 0.0, 1 - bound)
@@ -59,7 +59,7 @@ def calibration_error(confidence: np.ndarray, correct: np.ndarray) -> float:
 
 def pixel_counts(occlusion: np.ndarray, hidden: np.ndarray) -> np.ndarray:
     """Histograms of the map's values, shape (2, MAP_BINS): on visible pixels, then on hidden ones."""
-    steps = logit(np.clip(occlusion.astype(np.float32), 0, 1)) * (MAP_BINS / 2 / LARGEST_LOG_ODDS)
+    steps = logit(np.clip(occlusion.astype(np.float32), 0, 1)) * (MAP_BINS / 2 / MAX_LOG_ODDS)
     bins = np.clip(np.ceil(steps) + (MAP_BINS // 2 - 1), 0, MAP_BINS - 1).astype(np.intp)
     return np.bincount((bins + MAP_BINS * hidden).ravel(), minlength=2 * MAP_BINS).reshape(2, MAP_BINS)
 

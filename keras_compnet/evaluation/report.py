@@ -158,7 +158,7 @@ class Report:
         return np.concatenate([self.outcomes[cell] for cell in self._cells(level, kind)])
 
     def _rows(self) -> list[Config]:
-        """One for each cell and margin of the table. None stands for all."""
+        """A row for each cell and margin of the table. A level or kind of None stands for all of them."""
         groups: list[tuple[str | None, str | None]] = [(CLEAN, CLEAN)]
         if self.kinds:
             groups += [(level, kind) for level in [*self.levels, None] for kind in [*self.kinds, None]]

@@ -30,7 +30,7 @@ from keras_compnet.occlusion.generator import (
 from keras_compnet.structures.batches import Batch, in_groups, join
 
 # With a cache, each call of `explain` hashes the backbone's weights, so it is given several batches at once.
-CACHED_BATCHES = 8
+_BATCHES_PER_CACHED_CALL = 8
 
 
 def _probabilities(outputs: Tensor, one_class: bool = False) -> np.ndarray:
@@ -49,7 +49,7 @@ def _probabilities(outputs: Tensor, one_class: bool = False) -> np.ndarray:
     return scores if normalised else softmax(scores, axis=1)
 
 
-class _Tally:
+class _Predictions:
     """One model's predictions so far. Maps are reduced to histograms as they come."""
 
     def __init__(
@@ -70,7 +70,7 @@ class _Tally:
         self.pixels: dict[Cell, np.ndarray] = {}
 
     def add(self, cells: Sequence[Cell], batch: Batch, plain: Batch, batch_size: int, classes: DataClasses) -> None:
-        """`plain` is `batch` with any padded crops stretched."""
+        """Records the predictions for `batch`. `plain` is the same batch with any padded crops stretched."""
         if hasattr(self.model, "explain"):
             inputs = (batch if streams.letterbox_of(self.model) else plain).inputs
             explanation = self.model.explain(inputs, batch_size=batch_size, cache=self.cache)
@@ -92,7 +92,7 @@ class _Tally:
 
 
 def _pixel_counts(cell: Cell, one: Batch, occlusion: np.ndarray) -> np.ndarray:
-    # No answer is right or wrong where the model was told it, or off the object, where there is nothing to hide.
+    # Pixels are not scored where the model was told of the occlusion, or off the object, where nothing is hidden.
     judged = np.ones(occlusion.shape, bool) if one.hidden is None else one.hidden < 0.5
     if cell[1] != CLEAN and one.object_masks is not None:
         judged &= one.object_masks > 0.5
@@ -149,7 +149,7 @@ def compare(
     per_image = len(generated) if copies is None else min(checks.count("copies", copies), len(generated))
     cells = [(CLEAN, CLEAN), *generated, *((level, REAL) for level in real)]
     cache = as_cache(cache)
-    tallies = {name: _Tally(model, cells, class_names, cache) for name, model in models.items()}
+    predictions = {name: _Predictions(model, cells, class_names, cache) for name, model in models.items()}
 
     image_size, occluder = streams.letterbox_of(*models.values()), generator_of(occluders)
     sources: Iterable[Batch] = streams.read(as_inputs(x, hidden, image_size), y, batch_size, object_masks)
@@ -157,7 +157,7 @@ def compare(
     if max_images is not None:
         sources = streams.subset(sources, checks.count("max_images", max_images), seed)
         count = len(sources)
-    numbers, dealer = itertools.count(-1, -1), streams.deal(kind_names, covers, seed)
+    numbers, next_cells = itertools.count(-1, -1), streams.shuffled_cycle(kind_names, covers, seed)
 
     def really_occluded(level: str, data: Tensor) -> Iterator[tuple[Cell, Batch]]:
         images, labels = data if isinstance(data, tuple | list) and len(data) == 2 else (data, None)
@@ -167,27 +167,27 @@ def compare(
     def generated_copies() -> Iterator[tuple[Cell, Batch]]:
         for one in tqdm(sources, "Evaluating", count, unit="image", disable=None if verbose == "auto" else not verbose):
             yield (CLEAN, CLEAN), one
-            for cell in itertools.islice(dealer, per_image):
+            for cell in itertools.islice(next_cells, per_image):
                 yield cell, streams.occlude(one, cell, covers[cell[0]], occluder, seed)
 
     # Real images go first, so that a mistake in them shows before the long part.
     all_streams = [*itertools.starmap(really_occluded, real.items()), generated_copies()]
     for stream, classes in zip(all_streams, map(DataClasses.of, [*real.values(), x]), strict=True):
-        for group in in_groups(stream, batch_size if cache is None else CACHED_BATCHES * batch_size):
+        for group in in_groups(stream, batch_size if cache is None else _BATCHES_PER_CACHED_CALL * batch_size):
             batch = join([one for _, one in group])
             plain = batch.stretched()
-            for tally in tallies.values():
-                tally.add([cell for cell, _ in group], batch, plain, batch_size, classes)
+            for own in predictions.values():
+                own.add([cell for cell, _ in group], batch, plain, batch_size, classes)
 
     reports = {}
-    for name, tally in tallies.items():
-        if not all(tally.outcomes.values()):
+    for name, own in predictions.items():
+        if not all(own.outcomes.values()):
             raise ValueError(
                 f"Each of the {len(generated)} pairs of kind and level needs an image; use more images or copies. "
-                f"Received: copies={copies}, images={len(tally.outcomes[CLEAN, CLEAN])}"
+                f"Received: copies={copies}, images={len(own.outcomes[CLEAN, CLEAN])}"
             )
-        outcomes = {cell: np.array(rows, OUTCOME) for cell, rows in tally.outcomes.items()}
-        reports[name] = Report(tally.class_names or [], kind_names, covers, outcomes, tally.pixels)
+        outcomes = {cell: np.array(rows, OUTCOME) for cell, rows in own.outcomes.items()}
+        reports[name] = Report(own.class_names or [], kind_names, covers, outcomes, own.pixels)
     return reports
 
 
@@ -236,6 +236,6 @@ def evaluate(
     >>> evaluate(model, images, labels, kinds=["fence"], levels=["L1"], verbose=0).kinds
     ('fence',)
     """
-    # Only the arguments are local here.
+    # At this point, `locals()` holds only the arguments.
     options = dict(locals())
     return compare({"model": options.pop("model")}, **options)["model"]

@@ -25,7 +25,7 @@ def letterbox_of(*models: keras.Model) -> Shape | None:
 
 
 def read(x: DataSource, y: Labels | None, batch_size: int, object_masks: Masks | None = None) -> Iterator[Batch]:
-    """Checked images, numbered as their own `sources`."""
+    """The checked images, one at a time, each with its index in `sources`."""
     count = 0
     for batch in reading.read(x, y, batch_size):
         nothing = np.broadcast_to(False, batch.images.shape[:3])
@@ -44,20 +44,20 @@ def read(x: DataSource, y: Labels | None, batch_size: int, object_masks: Masks |
 
 
 def subset(images: Iterable[Batch], size: int, seed: int) -> Batch:
-    """A uniform sample, in the order of the source: the first images of a folder would all be of one class."""
+    """A uniform sample in the source's order. The first images would not do, since a folder's are all of one class."""
     unweighted = (one.replace(sample_weight=None) for one in images)
     kept = batches.join(batches.reservoirs(unweighted, size, np.random.default_rng(seed))[0])
     return kept[np.argsort(kept.parts["sources"])]
 
 
-def deal(kinds: Iterable[str], levels: Iterable[str], seed: int) -> Iterator[Cell]:
+def shuffled_cycle(kinds: Iterable[str], levels: Iterable[str], seed: int) -> Iterator[Cell]:
     """The cells in a shuffled order that repeats, so that each gets an equal share of the images."""
     cells = list(itertools.product(levels, kinds))
     return itertools.cycle([cells[index] for index in np.random.default_rng(seed).permutation(len(cells))])
 
 
 def occlude(one: Batch, cell: Cell, cover: Cover, generator: OcclusionGenerator, *key: int) -> Batch:
-    """The occluder does not depend on the batch size, on the other cells or on the generator's earlier use."""
+    """An occluded copy, which does not depend on the batch size, the other cells or the generator's earlier use."""
     key = (*key, int(one.parts["sources"][0]), KINDS.index(cell[1]), zlib.crc32(cell[0].encode()))
     crop = one.cropped()
     region = None if crop.object_masks is None else crop.object_masks[0]

@@ -1,4 +1,4 @@
-"""What someone with a GPU would do instead of a CompNet: fine-tune the backbone on occluded images."""
+"""The fine-tuned baseline: a copy of the backbone, trained on occluded images."""
 
 from collections.abc import Iterator
 
@@ -17,14 +17,14 @@ from keras_compnet.structures.batches import Batch
 _OCCLUDED_SHARE = 0.75
 
 
-def _draws(
+def _training_batches(
     images: Batch, generator: OcclusionGenerator, batch_size: int, seed: int
 ) -> Iterator[tuple[np.ndarray, np.ndarray]]:
     """Endless batches in which all classes are equally likely."""
     rng, labels = np.random.default_rng(seed), images.parts["labels"]
-    odds = 1 / np.bincount(labels)[labels]
+    weights = 1 / np.bincount(labels)[labels]
 
-    def varied(image: np.ndarray) -> np.ndarray:
+    def augmented(image: np.ndarray) -> np.ndarray:
         image = image[:, :: rng.choice([-1, 1])]
         if rng.random() >= _OCCLUDED_SHARE:
             return image
@@ -32,8 +32,8 @@ def _draws(
         return generator.occlude(image, kind, level, key=[int(rng.integers(2**32))])[0]
 
     while True:
-        rows = rng.choice(len(labels), batch_size, p=odds / odds.sum())
-        yield np.stack([varied(images.images[row]) for row in rows]).astype("float32"), labels[rows]
+        rows = rng.choice(len(labels), batch_size, p=weights / weights.sum())
+        yield np.stack([augmented(images.images[row]) for row in rows]).astype("float32"), labels[rows]
 
 
 def fine_tuned_baseline(
@@ -53,8 +53,8 @@ def fine_tuned_baseline(
     Args:
         model_or_extractor: As for `pooled_baseline`. Pass it before a CompNet's `fit` has changed its backbone.
         x, y: Training images and labels, as for `evaluate`. At most `steps * batch_size` are kept, in memory.
-        steps: Of AdamW, with a warm-up and cosine decay.
-        learning_rate: At its peak. The default suits a ResNet; a transformer needs far less.
+        steps: The number of AdamW steps, with a warm-up and cosine decay.
+        learning_rate: The peak rate. The default suits a ResNet; a transformer needs far less.
         occluders: Your own textures and cut-outs. Give it others than the test uses.
         batch_size: Images in each step.
         seed: Picks the images and the occluders. By default as for `build_compnet`.
@@ -84,9 +84,10 @@ def fine_tuned_baseline(
         for layer in copy.layers:
             set_trainable(layer, True)
     hub.freeze_unsaveable(baseline)
-    rise = steps // 10
-    rate = keras.optimizers.schedules.CosineDecay(0.0, steps - rise, warmup_target=peak, warmup_steps=rise)
+    warmup = steps // 10
+    rate = keras.optimizers.schedules.CosineDecay(0.0, steps - warmup, warmup_target=peak, warmup_steps=warmup)
     baseline.compile(keras.optimizers.AdamW(rate), "sparse_categorical_crossentropy", metrics=["accuracy"])
-    baseline.fit(_draws(images, generator, batch_size, seed), steps_per_epoch=steps, shuffle=False, verbose=verbose)
+    batches = _training_batches(images, generator, batch_size, seed)
+    baseline.fit(batches, steps_per_epoch=steps, shuffle=False, verbose=verbose)
     baseline.class_names = names
     return baseline

@@ -4,7 +4,7 @@ import textwrap
 
 # Layout takes tens of milliseconds a panel, and a larger figure cannot be read.
 MAX_PANELS = 100
-# Without this, matplotlib reads a name with two dollar signs as a formula.
+# Without these options, matplotlib reads a name with two dollar signs as a formula.
 PLAIN: dict = {"parse_math": False, "usetex": False}
 
 

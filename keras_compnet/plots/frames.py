@@ -14,23 +14,23 @@ from keras_compnet.plots.common import PLAIN, short
 from keras_compnet.structures import geometry, letterbox
 from keras_compnet.structures.explanations import FrameExplanation
 
-_INCHES, _POINTS = 11, 8
-# Enough for 200 dots an inch. Matplotlib takes some fifty bytes for each pixel.
+_FIGURE_INCHES, _FONT_POINTS = 11, 8
+# This is enough for 200 dots an inch. It is capped since Matplotlib takes some fifty bytes for each pixel.
 _LONGEST_SIDE = 2200
-_MOST_CAPTIONS, _MOST_COVERED, _WORTH_SAYING = 24, 0.25, 0.03
-_HIDDEN = np.array([255, 0, 153])
-# Without the pink, which is the colour of what is hidden, and the grey.
+_MAX_CAPTIONS, _MAX_COVERED_SHARE, _MIN_CAPTIONED_SHARE = 24, 0.25, 0.03
+_HIDDEN_COLOUR = np.array([255, 0, 153])
+# The palette omits its grey, and its pink, which marks what is hidden.
 _COLOURS = np.delete(colormaps["tab10"](np.arange(10)), [6, 7], axis=0)
 
 
 def _striped(image: np.ndarray, found: FrameExplanation) -> np.ndarray:
-    """With the hidden parts in stripes, so that the occluder still shows."""
+    """A copy of the image with the hidden parts in stripes, so that the occluder still shows."""
     canvas = image.copy()
     for row in range(len(found)):
         window, _, hidden = found.masks_of(row)
         period = max(4, min(hidden.shape) // 12)
         stripes = hidden & (np.add(*np.indices(hidden.shape)) % period < period / 2)
-        canvas[window][stripes] = 0.25 * canvas[window][stripes] + 0.75 * _HIDDEN
+        canvas[window][stripes] = 0.25 * canvas[window][stripes] + 0.75 * _HIDDEN_COLOUR
     return canvas
 
 
@@ -39,27 +39,29 @@ def _caption(model: CompNet, found: FrameExplanation, row: int, name: str | None
     hidden, cut = found.occluded_fraction[row], found.truncated_fraction[row]
     verdict = f"{short(model.class_names[label])} {found.probabilities[row, label]:.0%}"
     verdict = short(name) if name else "rejected" if found.rejected[row] else verdict
-    remarks = [f"{hidden:.0%} hidden" + f" by {front}" * int(front >= 0)] * int(hidden >= _WORTH_SAYING)
-    remarks += [f"{cut:.0%} cut off"] * int(cut >= _WORTH_SAYING)
+    remarks = [f"{hidden:.0%} hidden" + f" by {front}" * int(front >= 0)] * int(hidden >= _MIN_CAPTIONED_SHARE)
+    remarks += [f"{cut:.0%} cut off"] * int(cut >= _MIN_CAPTIONED_SHARE)
     return f"{row}: {verdict}\n{', '.join(remarks)}".strip()
 
 
 def _free_place(box: np.ndarray, size: np.ndarray, taken: np.ndarray, frame: np.ndarray) -> np.ndarray | None:
-    """Right above or below the box, where it covers little of what is `taken`."""
+    """A caption's place right above or below the box that covers little of what is `taken`, or None."""
     corners = [(left, top) for top in (box[1] - size[1], box[3]) for left in (box[0], box[2] - size[0])]
     corners = np.clip(corners, 0, np.maximum(frame - size, 0))
     places = np.hstack([corners, corners + size])
     covered = geometry.shared_area(places[:, None], taken).sum(axis=1) / size.prod()
-    return places[covered.round(2).argmin()] if covered.min() <= _MOST_COVERED else None
+    return places[covered.round(2).argmin()] if covered.min() <= _MAX_COVERED_SHARE else None
 
 
 def _placed_captions(texts: Mapping[int, str], found: FrameExplanation) -> dict[int, np.ndarray]:
-    """Where those captions go that find room, the most hidden objects' first."""
+    """The places of the captions that find room. The most hidden objects choose first."""
     frame, boxes = np.array(found.frame_size[::-1]), found.mask_boxes
     placed: dict[int, np.ndarray] = {}
-    for row in sorted(texts, key=lambda row: -found.occluded_fraction[row])[:_MOST_CAPTIONS]:
+    for row in sorted(texts, key=lambda row: -found.occluded_fraction[row])[:_MAX_CAPTIONS]:
         lines = texts[row].splitlines()
-        size = np.array([0.6 * max(map(len, lines)), 1.35 * len(lines)]) * _POINTS / 72 * frame.max() / _INCHES
+        size = (
+            np.array([0.6 * max(map(len, lines)), 1.35 * len(lines)]) * _FONT_POINTS / 72 * frame.max() / _FIGURE_INCHES
+        )
         # A far larger box loses little to a caption, and one caption must not lie on another.
         small = (geometry.area(boxes) < 8 * size.prod()) & (np.arange(len(boxes)) != row)
         taken = np.vstack([boxes[small], *[*placed.values()] * 5])
@@ -98,7 +100,10 @@ def frame(
     if isinstance(names, str) or len(names) != len(found):
         raise ValueError(f"`names` must have an entry for each of {len(found)} boxes. Received: {str(names)[:80]}")
     height, width = found.frame_size
-    figure = Figure(figsize=(_INCHES, np.clip(_INCHES * height / width, 2, _INCHES) + 0.4), layout="constrained")
+    figure = Figure(
+        figsize=(_FIGURE_INCHES, np.clip(_FIGURE_INCHES * height / width, 2, _FIGURE_INCHES) + 0.4),
+        layout="constrained",
+    )
     panel = figure.add_subplot()
     size = letterbox.fitted_size(found.frame_size, (min(_LONGEST_SIDE, max(height, width)),) * 2)
     scale = np.tile(np.divide(size, found.frame_size)[::-1], 2)
@@ -118,11 +123,15 @@ def frame(
         for edges, style in ((whole, "--"), (box, "-")):
             panel.add_patch(Rectangle(edges[:2], *(edges[2:] - edges[:2]), fill=False, color=colour, ls=style, lw=1))
         text, corner = (texts[row], placed[row][:2]) if row in placed else (str(row), found.mask_boxes[row, :2])
-        pad, points = (1.5, _POINTS) if row in placed else (0.5, _POINTS - 1)
-        plate = {"fc": colour, "ec": "none", "pad": pad}
-        panel.text(corner[0], corner[1], text, color="white", size=points, va="top", bbox=plate, clip_on=True, **PLAIN)
+        pad, points = (1.5, _FONT_POINTS) if row in placed else (0.5, _FONT_POINTS - 1)
+        background = {"fc": colour, "ec": "none", "pad": pad}
+        panel.text(
+            corner[0], corner[1], text, color="white", size=points, va="top", bbox=background, clip_on=True, **PLAIN
+        )
     panel.set(xlim=(0, width), ylim=(height, 0))
     panel.set_axis_off()
-    key = Patch(facecolor="none", edgecolor=tuple(_HIDDEN / 255), hatch="/////", label="hidden part of an object")
+    key = Patch(
+        facecolor="none", edgecolor=tuple(_HIDDEN_COLOUR / 255), hatch="/////", label="hidden part of an object"
+    )
     figure.legend(handles=[key], loc="outside lower center", frameon=False)
     return figure

@@ -130,12 +130,12 @@ def _patch(image: np.ndarray, cell: tuple, grid: tuple) -> np.ndarray:
 
 
 def _keep_best(heap: list, count: int, score: float, index: int, picture: np.ndarray) -> None:
-    # The index breaks ties, so pictures are never compared. The copy lets go of the batch.
+    # The index breaks ties, so pictures are never compared. Copying lets the batch be freed.
     (heapq.heappush if len(heap) < count else heapq.heappushpop)(heap, (score, -index, picture.copy()))
 
 
 def _tile_rows(rows: list[tuple[str, list]], count: int) -> Figure:
-    """One mosaic, since an `Axes` for each tile takes seconds to lay out."""
+    """A figure of all tiles as one mosaic, since an `Axes` for each tile takes seconds to lay out."""
     pitch = _TILE + 4
     mosaic = Image.new("RGB", (count * pitch, len(rows) * pitch), "white")
     for row, (_, heap) in enumerate(rows):

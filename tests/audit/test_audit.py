@@ -76,7 +76,7 @@ def home(tmp_path_factory):
         return halves.explain_half(model, number, frame, rows) if number >= 156 else dict.fromkeys(rows, blank)
 
     with pytest.MonkeyPatch.context() as patch:
-        for module, name, value in (halves, "_SAMPLES", 16), (halves, "_MOST_FRAMES", 12), (mask_head, "_EPOCHS", 1):
+        for module, name, value in (halves, "_SAMPLES", 16), (halves, "_MAX_FRAMES", 12), (mask_head, "_EPOCHS", 1):
             patch.setattr(module, name, value)
         patch.setattr(passes, "explain_half", stop)
         assert audit(home) == 130 and [path.name for path in (home / "out").iterdir()] == [".audit-progress"]
@@ -183,7 +183,7 @@ def test_a_tools_default_visibility_is_filled_in_and_peoples_is_kept(tmp_path):
     assert found == [[0.2, 0.2], [1, 0.7]]
 
 
-@pytest.mark.parametrize(("frames", "grades"), [(2, [0, 0]), (filling._TOO_MANY_ZEROS // 2, [1, 1])])
+@pytest.mark.parametrize(("frames", "grades"), [(2, [0, 0]), (filling._MIN_PLACEHOLDER_BOXES // 2, [1, 1])])
 @pytest.mark.filterwarnings("ignore:No box of")
 def test_many_boxes_of_which_none_is_occluded_are_ungraded(frames, grades, tmp_path):
     annotations = data.read_boxes(write("cvat", tmp_path / "set", {str(at): CARS for at in range(frames)}))

@@ -23,8 +23,10 @@ def audited(signal, said=NOBODY):
     cues = np.where((truth ^ (rng.random(300) < 0.05))[:, None], 0.2, 0.005) * np.ones(2)
     said = np.where(np.isnan(said), np.nan, truth ^ (said > 0))
     found = judges.grade_probabilities(features, 0 * cues, cues, np.column_stack([said, NOBODY]), FOLDS)[:, 0]
-    cued = judges.cue_odds(cues, 0) > 0
-    final, reasons = evidence.for_grades(found, said, cues, cued, judges.odds_by_looks(features, cued, FOLDS), SURE)
+    cued = judges.cue_log_odds(cues, 0) > 0
+    final, reasons = evidence.for_grades(
+        found, said, cues, cued, judges.appearance_log_odds(features, cued, FOLDS), SURE
+    )
     return truth, final, reasons == ""
 
 
