@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from typing import Any
 
 import numpy as np
 from keras import activations, backend, ops
@@ -21,6 +22,11 @@ _DEBYE_TERMS = np.array(
         [0, 0, 0, 4465125, 0, -94121676, 0, 349922430, 0, -446185740, 0, 185910725],
     ]
 ) / np.array([[24], [1152], [414720], [39813120]])
+
+
+def namespace(*arrays: Tensor) -> Any:
+    """NumPy for its own arrays, and otherwise `keras.ops`, whose functions have the same names."""
+    return np if all(isinstance(one, np.ndarray | np.generic) for one in arrays) else ops
 
 
 def size_of(maps: Tensor) -> tuple[int, int]:
@@ -196,7 +202,8 @@ def soft_assignment(planes: Tensor, count: int) -> Tensor:
 
 def weighted_mean(maps: Tensor, weights: Tensor) -> Tensor:
     """Over the last two axes. It is zero where nothing has weight."""
-    return ops.sum(ops.multiply(maps, weights), axis=(-2, -1)) / ops.maximum(ops.sum(weights, axis=(-2, -1)), 1e-6)
+    xp = namespace(maps, weights)
+    return xp.sum(xp.multiply(maps, weights), axis=(-2, -1)) / xp.maximum(xp.sum(weights, axis=(-2, -1)), 1e-6)
 
 
 def product(grid: Tensor, matrix: Tensor) -> Tensor:

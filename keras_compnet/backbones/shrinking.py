@@ -1,5 +1,7 @@
 """The same backbone for smaller images, which it passes sooner."""
 
+import functools
+from collections.abc import Callable
 from types import SimpleNamespace
 
 import keras
@@ -13,16 +15,27 @@ from keras_compnet.backbones.extractor import unwrapped
 _SHARE, _SMALLEST = 4 / 7, 128
 
 
+def cached_by_size(build: Callable[..., keras.Model]) -> Callable[..., keras.Model]:
+    """A decorator that runs `build(extractor, size)` once for each size. The model lives as long as the extractor."""
+
+    @functools.wraps(build)
+    def cached(extractor: keras.Model, size: tuple[int, ...]) -> keras.Model:
+        models = vars(extractor).setdefault("_by_size", SimpleNamespace(models={})).models
+        with BUILDING:
+            if (build, size) not in models:
+                models[build, size] = build(extractor, size)
+        return models[build, size]
+
+    return cached
+
+
+@cached_by_size
 def at_size(extractor: keras.Model, size: tuple[int, ...]) -> keras.Model:
-    """It shares the weights of `extractor`, and lives as long."""
+    """A model that shares the weights of `extractor`, and takes images of `size`."""
     if size == tuple(extractor.inputs[0].shape[1:3]):
         return extractor
-    known = vars(extractor).setdefault("_sizes", SimpleNamespace(models={})).models
-    with BUILDING:
-        if size not in known:
-            plain, images = unwrapped(extractor), keras.Input((*size, 3), dtype="float32")
-            known[size] = keras.models.clone_model(plain, images, clone_function=lambda layer: layer)
-    return known[size]
+    plain, images = unwrapped(extractor), keras.Input((*size, 3), dtype="float32")
+    return keras.models.clone_model(plain, images, clone_function=lambda layer: layer)
 
 
 def context_size(extractor: keras.Model) -> tuple[int, ...]:

@@ -1,30 +1,21 @@
 """A backbone's early stages beside its feature grids, for the mask head."""
 
-from types import SimpleNamespace
-
 import keras
 import numpy as np
 
-from keras_compnet._backend.compiling import BUILDING
 from keras_compnet._core.types import Tensor
 from keras_compnet.backbones.extractor import unwrapped
+from keras_compnet.backbones.shrinking import cached_by_size
 
 _STRIDES = 4, 8
 
 
+@cached_by_size
 def with_stages(extractor: keras.Model, size: tuple[int, ...]) -> keras.Model:
-    """It gives the last grids that lie nearest to `_STRIDES`, then the finest and the coarsest of `extractor`'s own.
+    """A model that gives the last grids nearest to `_STRIDES`, then the finest and the coarsest of `extractor`.
 
     It takes images of `size`, shares the weights of `extractor`, and lives as long. Saved models rely on the choice.
     """
-    known = vars(extractor).setdefault("_stages", SimpleNamespace(models={})).models
-    with BUILDING:
-        if size not in known:
-            known[size] = _cut(extractor, size)
-    return known[size]
-
-
-def _cut(extractor: keras.Model, size: tuple[int, ...]) -> keras.Model:
     images, found = keras.Input((*size, 3), dtype="float32"), []
 
     def record(layer: keras.Operation, *args: Tensor, **kwargs: Tensor) -> Tensor:

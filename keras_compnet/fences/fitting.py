@@ -12,10 +12,9 @@ from keras_compnet._backend.compiling import program_of
 from keras_compnet._core.types import Tensor
 from keras_compnet.fences.finder import SEGMENTER, FenceFinder
 from keras_compnet.fences.segmenter import FenceSegmenter
-from keras_compnet.occlusion.copies import occluded_copies
 from keras_compnet.occlusion.pictures import OwnPictures
 from keras_compnet.occlusion.recipes import BUSH, FENCE, PAINTED, SOLID, WIRE
-from keras_compnet.occlusion.sampler import OccluderSampler
+from keras_compnet.occlusion.sampler import OccluderSampler, occluded_copies
 from keras_compnet.structures import letterbox
 
 _STEPS_PER_SIDE, _BATCH, _PIECE, _RATE = 10, 4, 128, 0.012

@@ -8,7 +8,7 @@ from keras import ops
 
 from keras_compnet._core import math
 from keras_compnet._core.types import Tensor
-from keras_compnet.layers.base import Float32Layer
+from keras_compnet.layers.base import UNet
 
 # A cell holds this many pixels each way as channels, since wide products are the fast ones. Sides divide by STRIDE.
 _BLOCK, STRIDE = 4, 16
@@ -46,10 +46,6 @@ def _regrouped(values: Tensor, shape: tuple[int, int, int], result: tuple[int, .
     return ops.reshape(ops.swapaxes(ops.reshape(values, (-1, *shape)), 1, 2), (-1, *result))
 
 
-def _doubled(grid: Tensor) -> Tensor:
-    return ops.image.resize(grid, [2 * int(side) for side in grid.shape[1:3]], "nearest", data_format="channels_last")
-
-
 def likeness(planes: list[Tensor], guess: Tensor) -> Tensor:
     """How near each pixel's colour is to that of the guessed fence. A fence is of one stuff, wherever it runs."""
     cells = int(np.prod(guess.shape[1:]))
@@ -62,7 +58,7 @@ def likeness(planes: list[Tensor], guess: Tensor) -> Tensor:
     return ops.reshape(4 / (2 + distance) - 0.7, (-1, *guess.shape[1:]))
 
 
-class FenceSegmenter(Float32Layer):
+class FenceSegmenter(UNet):
     """Two `(B, H, W)` maps of logits: a first guess, and a second that takes the fence's colour from it.
 
     Its third output is the `MEANS` of its own features. Only with a `seed` can it be trained.
@@ -72,20 +68,10 @@ class FenceSegmenter(Float32Layer):
 
     def __init__(self, seed: int | None = None, **kwargs: Any) -> None:
         super().__init__(**kwargs)
-        learns, seeds = seed is not None, np.random.default_rng(seed).integers(2**31, size=len(_LAYERS)).tolist()
-        for (name, (taps, inputs, outputs)), own_seed in zip(_LAYERS.items(), seeds, strict=True):
-            start = keras.initializers.VarianceScaling(1.0, seed=own_seed)
-            # As matrices, which is what Muon takes.
-            kernel = self.add_state(f"{name}_kernel", (taps * inputs, outputs), start if learns else "zeros", learns)
-            setattr(self, f"{name}_kernel", kernel)
-            setattr(self, f"{name}_bias", self.add_state(f"{name}_bias", (outputs,), "zeros", learns))
+        # Kernels are stored as matrices, which is what the Muon optimizer takes.
+        shapes = {name: (taps * inputs, outputs) for name, (taps, inputs, outputs) in _LAYERS.items()}
+        self.add_layers(shapes, seed, lambda _, seed: keras.initializers.VarianceScaling(1.0, seed=seed))
         self.built = True
-
-    def _linear(self, name: str, grid: Tensor, strides: int = 1) -> Tensor:
-        kernel, bias, (taps, *sizes) = getattr(self, f"{name}_kernel"), getattr(self, f"{name}_bias"), _LAYERS[name]
-        if taps == 1:
-            return math.product(grid, kernel) + bias
-        return ops.conv(grid, ops.reshape(kernel, (3, 3, *sizes)), strides, "same", data_format="channels_last") + bias
 
     def call(self, images: Tensor) -> list[Tensor]:
         rows, columns = (int(side) // _BLOCK for side in images.shape[1:3])
@@ -103,8 +89,9 @@ class FenceSegmenter(Float32Layer):
         gist = ops.relu(self._linear("gist", ops.mean(coarse, axis=(1, 2), keepdims=True)))
         means = ops.concatenate([ops.mean(grid, axis=(1, 2)) for grid in (fine, middle, coarse, gist)], axis=1)
 
-        middle = (middle + _doubled(self._linear("to_middle", coarse))) * (1 + self._linear("middle_gain", gist))
-        fine = fine + _doubled(self._linear("to_fine", ops.relu(self._linear("merged", middle))))
+        middle = middle + self._doubled(self._linear("to_middle", coarse), "nearest")
+        middle = middle * (1 + self._linear("middle_gain", gist))
+        fine = fine + self._doubled(self._linear("to_fine", ops.relu(self._linear("merged", middle))), "nearest")
         fine = fine * (1 + self._linear("fine_gain", gist))
 
         active = ops.relu(fine)

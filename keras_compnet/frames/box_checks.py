@@ -4,6 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from keras_compnet._core.math import weighted_mean
 from keras_compnet._core.types import Tensor
 from keras_compnet.structures import geometry
 
@@ -31,12 +32,8 @@ class Claims(NamedTuple):
 def cannot_hide(others: Claims, own: Claims, visible_only: bool) -> Tensor:
     """`(B, K)`, for `B` boxes with `K` others each: whether the other is no occluder of this object."""
     xp, size, boxes = geometry.namespace(others.boxes), own.seen.shape[1:], own.boxes[:, None]
-
-    def mean(values: Tensor, weights: Tensor) -> Tensor:
-        return xp.sum(values * weights, axis=(2, 3)) / (xp.sum(weights, axis=(2, 3)) + 1e-6)
-
-    covered = mean(geometry.resampled(others.amodal, others.boxes, boxes, size), own.seen[:, None])
-    plainly = mean(own.seen[:, None], geometry.coverage(others.boxes, boxes, size)) > _PLAINLY_SEEN
+    covered = weighted_mean(geometry.resampled(others.amodal, others.boxes, boxes, size), own.seen[:, None])
+    plainly = weighted_mean(own.seen[:, None], geometry.coverage(others.boxes, boxes, size)) > _PLAINLY_SEEN
     lead = own.unknown[:, None] - others.unknown
     rules = [
         (geometry.iou(boxes, others.boxes) > _NEAR_COPY, lead < _LEAD_OVER_COPY),

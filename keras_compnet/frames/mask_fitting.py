@@ -7,7 +7,7 @@ from typing import NamedTuple
 import keras
 import numpy as np
 from keras import ops
-from scipy import linalg
+from scipy import linalg, special
 from sklearn.exceptions import ConvergenceWarning
 from sklearn.linear_model import LogisticRegression
 from tqdm.auto import tqdm
@@ -19,13 +19,12 @@ from keras_compnet.frames.copy_paste import Sample
 from keras_compnet.frames.mask_head import GRID, MARGIN, MaskHead, to_deltas
 from keras_compnet.frames.projection import Projection, compressed
 from keras_compnet.structures import geometry
+from keras_compnet.structures.frames import GRADE_BORDERS
 
 _EPOCHS, _BATCH, _RATE, _FEWEST_TO_CLASSIFY = 8, 16, 4e-3, 48
 _WITH_MASKS, _WITHOUT_CLASS = 0.25, 0.1
 # An edge cuts the object if that goes on by this share of the box.
 _CUT = 0.08
-# The hidden shares at which people begin to say partly and largely occluded.
-_BORDERS = np.array([0.1, 0.45], "float32")
 _GRADE_WEIGHT, _PROJECTION_WEIGHT, _EDGE_WEIGHT = 0.05, 0.05, 0.25
 
 
@@ -39,7 +38,7 @@ class Truth(NamedTuple):
     whole_box: Tensor  # if the box is known to be tight around the whole object, and the mask is not known
     cut: Tensor  # for each edge, or -1
     deltas: Tensor
-    above: Tensor  # whether the hidden share is above each of `_BORDERS`, or -1
+    above: Tensor  # whether the hidden share is above each of `GRADE_BORDERS`, or -1
 
     @classmethod
     def of(cls, sample: Sample, weight: float, highest_grade: int) -> "Truth":
@@ -67,7 +66,7 @@ class Example(NamedTuple):
 
 def fit_projection(layer: Projection, features: np.ndarray) -> list[np.ndarray]:
     """Its centre and its axes."""
-    vectors = devices.to_numpy(compressed(features[..., : layer.channels]))
+    vectors = compressed(features[..., : layer.channels])
     vectors = vectors.reshape(-1, size := vectors.shape[-1])
     mean, units = vectors.mean(axis=0), min(size, layer.units)
     covariance = ((vectors - mean).T @ (vectors - mean) / len(vectors)).astype("float64")
@@ -96,7 +95,7 @@ def loss_of(logits: Tensor, edges: Tensor, truth: Truth) -> Tensor:
         for axis in (1, 2)
     )
     share = math.weighted_mean(hidden / (visible + hidden), amodal)
-    past_borders = ops.subtract(math.logit(share[:, None], 1e-3), np.log(_BORDERS / (1 - _BORDERS)))
+    past_borders = ops.subtract(math.logit(share[:, None], 1e-3), special.logit(GRADE_BORDERS).astype("float32"))
     grades = _known_crossentropy(truth.above, 2 * past_borders)
     deltas = ops.mean(ops.relu(truth.cut) * ops.abs(edges[:, 4:] - truth.deltas), axis=1)
     of_edges = _known_crossentropy(truth.cut, edges[:, :4]) + 3 * deltas

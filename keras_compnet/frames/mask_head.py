@@ -10,7 +10,7 @@ from keras import ops
 from keras_compnet._core import math
 from keras_compnet._core.types import Shape, Tensor
 from keras_compnet.frames.depth_order import prior_odds, same_object
-from keras_compnet.layers.base import Float32Layer
+from keras_compnet.layers.base import UNet
 from keras_compnet.structures import geometry
 
 MARGIN = 0.25
@@ -75,11 +75,12 @@ def to_growth(deltas: Tensor) -> Tensor:
     return ops.sign(deltas) * (ops.exp(ops.minimum(ops.abs(deltas), 2.2)) - 1)
 
 
-def _doubled(grid: Tensor) -> Tensor:
-    return ops.image.resize(grid, (2 * int(grid.shape[1]),) * 2, data_format="channels_last")
+def _initializer(name: str, seed: int) -> keras.Initializer:
+    scale = 0.05 if name in ("maps", "edges") else 1.0
+    return keras.initializers.VarianceScaling(scale, distribution="uniform", seed=seed)
 
 
-class MaskHead(Float32Layer):
+class MaskHead(UNet):
     """It takes a projection for each of `SIDES`, `colours`, `Layout.planes`, `given_planes`, and one-hot classes.
 
     In the last two, zeros say nothing. It gives the logits of each cell, and for each edge the log odds that it cuts
@@ -99,23 +100,11 @@ class MaskHead(Float32Layer):
         shapes |= {"gist": (cells * widths[-1], _GIST), "shape": (_GIST, cells * widths[-1])}
         shapes |= {"maps": (widths[0], 3), "edges": (_GIST + cells * widths[1], 8)}
         learns = seed is not None
-        seeds = np.random.default_rng(seed).integers(2**31, size=len(shapes)).tolist()
-        for (name, shape), own_seed in zip(shapes.items(), seeds, strict=True):
-            scale = 0.05 if name in ("maps", "edges") else 1.0
-            start = keras.initializers.VarianceScaling(scale, distribution="uniform", seed=own_seed)
-            kernel = self.add_state(f"{name}_kernel", shape, start if learns else "zeros", learns)
-            setattr(self, f"{name}_kernel", kernel)
-            setattr(self, f"{name}_bias", self.add_state(f"{name}_bias", shape[-1:], "zeros", learns))
+        self.add_layers(shapes, seed, _initializer)
         # A gain and a shift of each level's channels.
         self.embeddings = self.add_state("embeddings", (num_classes, 2, sum(widths)), "zeros", learns)
         self.seed_generator = keras.random.SeedGenerator(seed) if learns else None
         self.built = True
-
-    def _linear(self, name: str, x: Tensor, strides: int = 1) -> Tensor:
-        kernel, bias = getattr(self, f"{name}_kernel"), getattr(self, f"{name}_bias")
-        if len(kernel.shape) == 4:
-            return ops.conv(x, kernel, strides, "same", data_format="channels_last") + bias
-        return math.product(x, kernel) + bias
 
     def _dropped(self, x: Tensor) -> Tensor:
         if self.seed_generator is None:
@@ -137,7 +126,7 @@ class MaskHead(Float32Layer):
         gist = ops.relu(self._linear("gist", self._dropped(ops.reshape(grid, (-1, SIDES[-1] ** 2 * _WIDTHS[-1])))))
         grid = grid + ops.reshape(self._linear("shape", gist), (-1, *grid.shape[1:]))
         for level in (3, 2, 1):
-            grid = skips[level - 1] + _doubled(self._linear(f"narrow_{level}", grid))
+            grid = skips[level - 1] + self._doubled(self._linear(f"narrow_{level}", grid), "bilinear")
             grid = skips[level - 1] = ops.relu(self._linear(f"up_{level}", grid))
         step = SIDES[1] // SIDES[-1]
         pooled = ops.average_pool(skips[1], step, step, data_format="channels_last")

@@ -10,7 +10,8 @@ from keras_compnet.layers.base import Float32Layer
 
 
 def compressed(features: Tensor) -> Tensor:
-    return ops.sign(features) * ops.sqrt(ops.abs(features))
+    xp = math.namespace(features)
+    return xp.sign(features) * xp.sqrt(xp.abs(features))
 
 
 class Projection(Float32Layer):

@@ -17,7 +17,7 @@ from keras_compnet.head.presence import Presence
 from keras_compnet.head.settings import HOOKS, HeadSettings
 from keras_compnet.head.whitening import Whitening
 from keras_compnet.layers.base import Float32Layer, LayerList
-from keras_compnet.layers.occlusion_reasoning import OcclusionReasoning
+from keras_compnet.layers.occlusion_reasoning import OcclusionReasoning, judged_or_best
 from keras_compnet.layers.own_layers import OWN_LAYERS
 from keras_compnet.layers.part_model import Likelihoods, PartModel
 from keras_compnet.saving import migrations
@@ -37,12 +37,6 @@ def _enlarge(values: Tensor, grid: Shape) -> Tensor:
         if values.shape[axis] != size:
             values = math.gather(values, math.nearest_cells(values.shape[axis], size), axis)
     return values
-
-
-def _or_best(judged: Tensor, scores: Tensor) -> Tensor:
-    """One-hot classes: those of `judged`, and the best where it has none."""
-    best = math.first_maximum(scores)
-    return best if judged is None else judged + (1 - ops.sum(judged, axis=1, keepdims=True)) * best
 
 
 def _mean_distance(closest: Tensor, hidden: Tensor) -> Tensor:
@@ -170,7 +164,7 @@ class CompNetHead(Float32Layer):
         """`OcclusionReasoning.reason` for all groups, with a `winner` and `winning_occluder` for each feature layer."""
         if len(groups) > 1:
             # Every group explains the class that they choose together.
-            judged = _or_best(judged, sum(self.reasoning.scores(*group, hidden) for group in groups))
+            judged = judged_or_best(judged, sum(self.reasoning.scores(*group, hidden) for group in groups))
         found = [self.reasoning.reason(*group, hidden, judged, revive) for group in groups]
         result = {name: sum(one[name] for one in found) for name in ("scores", "visible_likelihood", "evidence")}
         result |= {
@@ -241,7 +235,7 @@ class CompNetHead(Float32Layer):
         evidence = result["evidence"]
         if pooled is not None:
             # The maps are those of the class that both terms choose together.
-            result = self.reason(groups, hidden, _or_best(judged, scores))
+            result = self.reason(groups, hidden, judged_or_best(judged, scores))
             evidence = self.discriminant.evidence(pooled, result["is_class"], result["evidence"])
         maps = self._maps(*self.surfaces(levels, norms, vectors, result), result, hidden)
         mismatch = self.novelty.mismatch(self.parts[-1], vectors[-1], result)

@@ -7,7 +7,7 @@ from keras import ops
 
 from keras_compnet._backend.compiling import compiled, padded_rows
 from keras_compnet._backend.devices import to_numpy
-from keras_compnet._core.math import first_maximum, unit
+from keras_compnet._core.math import first_maximum, index_of_maximum, unit
 from keras_compnet._core.types import Tensor
 
 _ROUNDS, _TRIES = 8, 4
@@ -29,17 +29,22 @@ class Starts(NamedTuple):
         return cls(rows, 1e-4 * rng.standard_normal((count, tries, depth), dtype="float32"))
 
 
-def spherical_kmeans(vectors: Tensor, starts: Starts, rounds: int = _ROUNDS) -> Tensor:
-    """`(tries, centres, D)` unit centres for unit `vectors`, however few or alike. A zero vector has no say."""
+def lloyd_rounds(vectors: Tensor, first: Tensor, anchors: Tensor = None, rounds: int = _ROUNDS) -> Tensor:
+    """The `(tries, centres, D)` centres that Lloyd's algorithm reaches from `first`. `anchors` add to their sums."""
 
     def step(_: Tensor, centres: Tensor) -> Tensor:
-        cosines = ops.einsum("tkd,nd->tkn", centres, vectors)
-        members = ops.cast(cosines >= ops.max(cosines, axis=1, keepdims=True), "float32")
+        nearest = index_of_maximum(ops.einsum("tkd,nd->tnk", centres, vectors))[..., None]
+        members = ops.cast(ops.equal(nearest, ops.arange(ops.shape(centres)[1], dtype="int32")), "float32")
         # An empty cluster keeps its centre.
-        return unit(ops.einsum("tkn,nd->tkd", members, vectors) + 1e-3 * centres)
+        return unit(ops.einsum("tnk,nd->tkd", members, vectors) + (1e-3 * centres if anchors is None else anchors))
 
+    return ops.fori_loop(0, rounds, step, first)
+
+
+def spherical_kmeans(vectors: Tensor, starts: Starts, rounds: int = _ROUNDS) -> Tensor:
+    """`(tries, centres, D)` unit centres for unit `vectors`, however few or alike. A zero vector has no effect."""
     first = unit(ops.add(ops.take(vectors, starts.rows, axis=0), starts.jitter))
-    return ops.fori_loop(0, rounds, step, ops.swapaxes(first, 0, 1))
+    return lloyd_rounds(vectors, ops.swapaxes(first, 0, 1), rounds=rounds)
 
 
 def memberships(descriptors: Tensor, present: Tensor, starts: Starts) -> Tensor:

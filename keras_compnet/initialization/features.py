@@ -42,6 +42,11 @@ class Level:
         visible = (1 - self.hidden[rows]) * self.weight[rows, None, None]
         return visible * self.norms[rows] / self.norms[rows].mean(axis=(1, 2), keepdims=True) if by_norm else visible
 
+    def sample(self, rows: np.ndarray, count: int, by_norm: bool, rng: np.random.Generator) -> Tensor:
+        """`count` unit vectors of the images `rows`, drawn in proportion to their `weights`."""
+        images, places = divmod(draw(self.weights(rows, by_norm), count, rng), cells := self.norms[0].size)
+        return unit_cells(self.vectors, rows[images] * cells + places)
+
 
 @compiled("values", "rows")
 def take(values: Tensor, rows: Tensor) -> Tensor:

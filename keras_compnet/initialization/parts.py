@@ -11,8 +11,8 @@ from keras_compnet._backend.devices import to_numpy
 from keras_compnet._core.types import Tensor
 from keras_compnet.head.compnet_head import CompNetHead
 from keras_compnet.head.settings import HeadSettings
-from keras_compnet.initialization.clustering import Starts, cluster, draw, spherical_kmeans
-from keras_compnet.initialization.features import Level, in_chunks, take, unit_cells
+from keras_compnet.initialization.clustering import Starts, cluster, spherical_kmeans
+from keras_compnet.initialization.features import Level, in_chunks, take
 from keras_compnet.layers.own_layers import Stock
 from keras_compnet.layers.vmf_kernel import PAPER_CONCENTRATION, VMFKernel
 
@@ -50,10 +50,8 @@ _centres = compiled("vectors", "starts")(spherical_kmeans)
 
 
 def fit_kernels(level: Level, rows: np.ndarray, count: int, by_norm: bool, rng: np.random.Generator) -> np.ndarray:
-    cells = level.norms[0].size
-    images, places = divmod(draw(level.weights(rows, by_norm), _VECTORS_PER_KERNEL * count, rng), cells)
-    starts = Starts.among(len(images), count, level.vectors.shape[-1], rng, tries=1)
-    return to_numpy(_centres(unit_cells(level.vectors, rows[images] * cells + places), starts))[0]
+    vectors = level.sample(rows, size := _VECTORS_PER_KERNEL * count, by_norm, rng)
+    return to_numpy(_centres(vectors, Starts.among(size, count, level.vectors.shape[-1], rng, tries=1)))[0]
 
 
 def occluder_kernel_count(num_kernels: int) -> int:

@@ -4,19 +4,17 @@ import dataclasses
 from collections.abc import Sequence
 
 import numpy as np
-from keras import ops
 
 from keras_compnet._backend.compiling import compiled
 from keras_compnet._backend.devices import to_numpy
-from keras_compnet._core.math import unit
 from keras_compnet._core.types import Tensor
-from keras_compnet.initialization.clustering import draw
+from keras_compnet.initialization.clustering import lloyd_rounds
 from keras_compnet.initialization.counts import Counts
-from keras_compnet.initialization.features import Level, unit_cells
+from keras_compnet.initialization.features import Level
 from keras_compnet.initialization.mixtures import ClassFit
 from keras_compnet.initialization.result import Parts
 
-_ROUNDS, _VECTORS_PER_KERNEL = 8, 24
+_VECTORS_PER_KERNEL = 24
 # Of the mean count of a position. Background has less than the object, but no less than this.
 _PLAINLY_SEEN = 0.25
 
@@ -24,13 +22,7 @@ _PLAINLY_SEEN = 0.25
 @compiled("vectors")
 def _centres(vectors: Tensor, old: Tensor, weights: Tensor) -> Tensor:
     """Spherical k-means from the `old` centres, each of which counts as `weights` vectors in its own cluster."""
-
-    def step(_: Tensor, centres: Tensor) -> Tensor:
-        cosines = ops.matmul(centres, ops.transpose(vectors))
-        members = ops.cast(cosines >= ops.max(cosines, axis=0), "float32")
-        return unit(ops.matmul(members, vectors) + weights[:, None] * old)
-
-    return ops.fori_loop(0, _ROUNDS, step, old)
+    return lloyd_rounds(vectors, old[None], weights[:, None] * old)[0]
 
 
 def _kernel_use(parts: Parts, images: np.ndarray) -> np.ndarray:
@@ -51,10 +43,9 @@ def moved_kernels(
     rng: np.random.Generator,
 ) -> Tensor:
     """`rows` are a sample of `added` images, and each class has had `known` ones."""
-    count, cells = _VECTORS_PER_KERNEL * len(parts.directions), level.norms[0].size
-    images, places = divmod(draw(level.weights(rows, by_norm), count, rng), cells)
+    count = _VECTORS_PER_KERNEL * len(parts.directions)
     weights = _kernel_use(parts, known) * count / added + 1e-3
-    return _centres(unit_cells(level.vectors, rows[images] * cells + places), parts.directions, weights)
+    return _centres(level.sample(rows, count, by_norm, rng), parts.directions, weights)
 
 
 def as_counts(parts: Sequence[Parts], known: np.ndarray) -> list[ClassFit]:

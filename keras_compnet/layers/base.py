@@ -9,6 +9,7 @@ import keras
 import numpy as np
 from keras import ops
 
+from keras_compnet._core.math import product
 from keras_compnet._core.types import Config, Hook, Shape, Tensor
 from keras_compnet.constraints import ScaledSimplex
 from keras_compnet.saving import migrations
@@ -125,6 +126,31 @@ class LayerList(Float32Layer):
 
     def __getitem__(self, index: int) -> keras.Layer:
         return getattr(self, self.places[index])
+
+
+class UNet(Float32Layer):
+    """The base of the small U-Nets, whose dense layers and 3x3 convolutions are weights NAME_kernel and NAME_bias."""
+
+    def add_layers(self, shapes: Mapping[str, Shape], seed: int | None, initializer: Callable[..., Hook]) -> None:
+        """Each kernel starts from `initializer(name, seed)`. Without a `seed`, all weights are zero and frozen."""
+        learns, seeds = seed is not None, np.random.default_rng(seed).integers(2**31, size=len(shapes)).tolist()
+        for (name, shape), own_seed in zip(shapes.items(), seeds, strict=True):
+            start = initializer(name, own_seed) if learns else "zeros"
+            setattr(self, f"{name}_kernel", self.add_state(f"{name}_kernel", shape, start, learns))
+            setattr(self, f"{name}_bias", self.add_state(f"{name}_bias", shape[-1:], "zeros", learns))
+
+    def _linear(self, name: str, x: Tensor, strides: int = 1) -> Tensor:
+        """A dense layer if the kernel has one row for each channel of `x`, and otherwise a convolution."""
+        kernel, bias, channels = getattr(self, f"{name}_kernel"), getattr(self, f"{name}_bias"), int(x.shape[-1])
+        if tuple(kernel.shape[:-1]) == (channels,):
+            return product(x, kernel) + bias
+        kernel = ops.reshape(kernel, (3, 3, channels, kernel.shape[-1]))
+        return ops.conv(x, kernel, strides, "same", data_format="channels_last") + bias
+
+    @staticmethod
+    def _doubled(grid: Tensor, interpolation: str) -> Tensor:
+        size = [2 * int(side) for side in grid.shape[1:3]]
+        return ops.image.resize(grid, size, interpolation, data_format="channels_last")
 
 
 class CoefficientLayer(Float32Layer):

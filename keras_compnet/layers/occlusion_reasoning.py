@@ -21,6 +21,12 @@ class _Contest(NamedTuple):
     scores: Tensor  # (B, C)
 
 
+def judged_or_best(judged: Tensor, scores: Tensor) -> Tensor:
+    """One-hot classes: those of `judged`, and the best where it has none."""
+    best = first_maximum(scores)
+    return best if judged is None else judged + (1 - ops.sum(judged, axis=1, keepdims=True)) * best
+
+
 def _revivable(evidence: Tensor, margin: Tensor) -> Tensor:
     """`evidence`, with the gradient of a softened mean `margin` where it is zero.
 
@@ -133,9 +139,7 @@ class OcclusionReasoning(Float32Layer):
         _, height, width, classes, mixtures = objects.shape
         contest, positions = self._compete(objects, occluders, importance, hidden, revive), height * width
         objects, baselines, share, visible, by_occluder, by_mixture, scores = contest
-        is_best, is_class = first_maximum(by_mixture), first_maximum(scores)
-        if judged is not None:
-            is_class = judged + (1 - ops.sum(judged, axis=1, keepdims=True)) * is_class
+        is_best, is_class = first_maximum(by_mixture), judged_or_best(judged, scores)
         is_winner = ops.reshape(is_class[..., None] * is_best, (-1, classes * mixtures, 1))
         if baselines.shape[-1] > 1:
             chosen = ops.swapaxes(first_maximum(ops.swapaxes(by_occluder, 1, 2)), 1, 2)

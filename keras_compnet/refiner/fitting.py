@@ -10,9 +10,8 @@ from sklearn.preprocessing import StandardScaler
 
 from keras_compnet._backend.devices import to_numpy
 from keras_compnet._core.types import Tensor
-from keras_compnet.occlusion.copies import occluded_copies
 from keras_compnet.occlusion.recipes import BUSH, FENCE, SOLID
-from keras_compnet.occlusion.sampler import OccluderSampler
+from keras_compnet.occlusion.sampler import OccluderSampler, occluded_copies
 from keras_compnet.refiner.map_refiner import INPUTS, UNITS, MapRefiner
 
 _SAMPLES, _PIXELS_EACH, _CHUNK, _ITERATIONS = 256, 64, 16, 100

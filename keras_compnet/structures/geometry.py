@@ -4,19 +4,14 @@ But for those that take a picture, the functions serve NumPy arrays and a backen
 """
 
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
 from keras import ops
 from PIL import Image
 
+from keras_compnet._core.math import namespace
 from keras_compnet._core.types import Tensor
 from keras_compnet.structures.letterbox import PADDING
-
-
-def namespace(*arrays: Tensor) -> Any:
-    """NumPy for its own arrays, and otherwise `keras.ops`, whose functions have the same names."""
-    return np if all(isinstance(one, np.ndarray | np.generic) for one in arrays) else ops
 
 
 def sides(boxes: Tensor) -> Tensor:

@@ -1,6 +1,8 @@
 """What `adapt`, `fit` and `recalibrate` learn without the optimizer, and in which order."""
 
 import contextlib
+import heapq
+import math
 import warnings
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -9,8 +11,8 @@ import numpy as np
 from tqdm.auto import tqdm
 
 from keras_compnet._backend.devices import from_first_process, to_numpy
-from keras_compnet._core.types import Config, DataSource
-from keras_compnet._inputs import reading
+from keras_compnet._core.types import Config, DataSource, Shape
+from keras_compnet._inputs import reading, sketch
 from keras_compnet.backbones.caching import feature_function
 from keras_compnet.fences.finder import SEGMENTER
 from keras_compnet.fences.fitting import fit_finder
@@ -20,13 +22,18 @@ from keras_compnet.frames.network import FrameNetwork
 from keras_compnet.inference.explaining import unrefined
 from keras_compnet.initialization.driver import adapt_head, recalibrate_head, update_head
 from keras_compnet.initialization.result import HeadFit
+from keras_compnet.initialization.sampling import weighted_crops
+from keras_compnet.occlusion.layer import occlusion_suspended
 from keras_compnet.occlusion.sampler import OccluderSampler
 from keras_compnet.refiner.fitting import fit_refiner
+from keras_compnet.structures import letterbox
 from keras_compnet.structures.batches import Batch
 from keras_compnet.training.new_images import new_images_in
-from keras_compnet.training.photos import sample_photos
 from keras_compnet.training.session import FitSession
 from keras_compnet.training.source import Source
+
+# The fence finder and the refiner learn from this many training images.
+_PHOTOS = 256
 
 
 @contextlib.contextmanager
@@ -76,6 +83,18 @@ def _assign_frames(network: FrameNetwork, found: Config | None) -> None:
         network.box_head.assign(found)
         if network.head.settings.learn_presence:
             presence.assign(np.where(np.isnan(masks), to_numpy(presence), masks))
+
+
+def _lot(one: Batch) -> float:
+    """Drawn from the pixels, so that a resumed run, whose data is shuffled otherwise, gets the same sample."""
+    return -math.log(float(sketch.hash_of(one)) + 1e-12) / one.weight
+
+
+@occlusion_suspended()
+def sample_photos(source: Source, image_shape: Shape) -> list[np.ndarray]:
+    # Copies, since a view would keep its whole batch in memory.
+    sample = heapq.nsmallest(_PHOTOS, (one[[0]] for one in weighted_crops(source.read())), key=_lot)
+    return [letterbox.resize(one.images[0], image_shape) for one in sample]
 
 
 def _learn_finder(network: FrameNetwork, photos: list[np.ndarray], source: Source) -> None:

@@ -110,7 +110,7 @@ def test_the_loss_is_that_of_a_float64_reference():
     expected = np.mean(-truth.weight * (shares * np.log(chances)).sum(axis=-1), axis=(1, 2))
     for axis in (1, 2):
         expected[1:] -= 0.05 * np.log((1 - background)[1:, 5:20, 8:30].max(axis) + 0.01).sum(axis=1) / GRID[0]
-    odds = np.log(hidden.sum(axis=(1, 2)) / visible.sum(axis=(1, 2)))[:, None] - special.logit([0.1, 0.45])
+    odds = np.log(hidden.sum(axis=(1, 2)) / visible.sum(axis=(1, 2)))[:, None] - special.logit([0.08, 0.4])
     errors = np.mean((truth.cut == 1) * np.abs(edges[:, 4:] - truth.deltas), axis=1)
     expected += mask_head._GRADE_WEIGHT * crossentropy(truth.above, 2 * odds)
     expected += 0.25 * (crossentropy(truth.cut, edges[:, :4]) + 3 * errors)
