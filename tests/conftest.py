@@ -166,7 +166,7 @@ def fresh_model(adapted_model):
 @pytest.fixture
 def few_samples(monkeypatch):
     """For tests of what `learn_scenes` is joined to, and not of what it learns."""
-    monkeypatch.setattr(box_head, "_MOST_SAMPLES", 32)
+    monkeypatch.setattr(box_head, "_MAX_SAMPLES", 32)
     monkeypatch.setattr(box_head, "_SAMPLES_EACH", 4)
     monkeypatch.setattr(mask_head, "_EPOCHS", 1)
 
@@ -191,7 +191,7 @@ def framed():
     """A model that has learnt from frames."""
     model = make_model()
     with in_graph_mode() as patch:
-        patch.setattr(box_head, "_MOST_SAMPLES", 512)
+        patch.setattr(box_head, "_MAX_SAMPLES", 512)
         patch.setattr(mask_head, "_EPOCHS", 6)
         model.adapt(Crops(drawn_frames(0, 40)), verbose=0)
     return model

@@ -40,7 +40,7 @@ def with_frames(model: CompNet, setup: Setup) -> CompNet:
     rng = np.random.default_rng(1)
     with (
         tempfile.TemporaryDirectory() as folder,
-        mock.patch.object(box_head, "_MOST_SAMPLES", 64),
+        mock.patch.object(box_head, "_MAX_SAMPLES", 64),
         mock.patch.object(mask_head, "_EPOCHS", 1),
     ):
         frames = save_frames((draw_frame(rng, 3, (192, 384), 96, classes=2) for _ in range(8)), Path(folder))

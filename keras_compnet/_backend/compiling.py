@@ -15,9 +15,9 @@ import numpy as np
 from keras_compnet._backend import fusing
 from keras_compnet._core.types import Tensor
 
-# Of one function. On JAX every size of data has its own, and a process may adapt any number of times.
-_MOST_PROGRAMS = 64
-# Held while a graph is built, so that threads which need the same one wait for it and do not each build it.
+# A function keeps this many programs. JAX compiles one for each size of data, and `adapt` may run many times.
+_MAX_PROGRAMS = 64
+# This lock is held while a graph is built, so that threads which need the same one do not each build it.
 BUILDING = threading.RLock()
 
 
@@ -45,7 +45,7 @@ def _on_jax(function: Callable, tensors: Sequence[Tensor], _: Sequence[tuple], w
 
 
 def _run(program: Callable, tensors: Sequence[Tensor]) -> Tensor:
-    """By itself, so that a benchmark can time it."""
+    """Runs a program. It is a function of its own so that a benchmark can time it."""
     return program(*tensors)
 
 
@@ -72,14 +72,14 @@ class Compiled:
                 if _is_data(leaf):
                     tensors.append(_as_tensor(leaf))
                     shapes.append((None, *leaf.shape[1:]) if free else tuple(leaf.shape))
-                # With its type, since True, 1 and 1.0 are equal.
+                # The key holds the type too, since True, 1 and 1.0 are equal.
                 plain = None if _is_data(leaf) else (type(leaf), getattr(leaf, "signature", leaf))
                 key.append((name, path, plain or (shapes[-1], tensors[-1].dtype)))
 
         def flat(*inputs: Tensor) -> Tensor:
             stream = iter(inputs)
 
-            # Not by `map_structure`, which on PyTorch walks a dict in another order than `flatten` does.
+            # `map_structure` would not do: on PyTorch it walks a dict in another order than `flatten` does.
             def fill(value: Any) -> Any:
                 leaves = [next(stream) if _is_data(leaf) else leaf for leaf in keras.tree.flatten(value)]
                 return keras.tree.pack_sequence_as(value, leaves)
@@ -100,7 +100,7 @@ class Compiled:
                     build = _on_jax if keras.backend.backend() == "jax" else _on_tensorflow
                     program = build(flat, tensors, shapes, [one for layer in self.layers for one in layer.variables])
                     self.programs[key] = program
-                    while len(self.programs) > _MOST_PROGRAMS:
+                    while len(self.programs) > _MAX_PROGRAMS:
                         self.programs.popitem(last=False)
         with contextlib.suppress(KeyError):  # Another thread has just dropped it.
             self.programs.move_to_end(key)
@@ -133,14 +133,14 @@ def kept_program(
     owner: keras.Layer, key: Hashable, function: Callable[..., Tensor], layers: Sequence[keras.Layer]
 ) -> Callable[..., Tensor]:
     """A function of the weights of `layers`, which lives as long as `owner`."""
-    # In a namespace, since Keras would track, and search on every save, a dict set directly on a layer.
+    # The dict is in a namespace, since Keras would track one set directly on a layer, and search it on every save.
     programs = vars(owner).setdefault("_compiled", SimpleNamespace(programs={})).programs
     if key not in programs:
-        programs.setdefault(key, _by_rows(Compiled(function, layers)))
+        programs.setdefault(key, _with_padded_rows(Compiled(function, layers)))
     return programs[key]
 
 
-def _by_rows(program: Compiled) -> Callable[..., Tensor]:
+def _with_padded_rows(program: Compiled) -> Callable[..., Tensor]:
     def run(*args: Any, **kwargs: Any) -> Tensor:
         count = next(filter(_is_data, keras.tree.flatten((args, kwargs)))).shape[0]
         rows = padded_rows(np.arange(count))

@@ -11,8 +11,8 @@ import numpy as np
 
 from keras_compnet._core.types import T, Tensor
 
-# One row in this many counts as few.
-_FEW = 8
+# `only_for` has a cheaper branch for when at most one row in this many is chosen.
+_ROWS_PER_CHOSEN = 8
 
 
 def to_numpy(value: Tensor) -> Tensor:
@@ -26,7 +26,7 @@ def to_numpy(value: Tensor) -> Tensor:
 
 
 def has_values(value: Tensor) -> bool:
-    """False for the stand-ins that a model is traced on."""
+    """Whether `value` holds numbers, which the symbolic tensors that a model is traced on do not."""
     if _on_jax():
         import jax
 
@@ -62,7 +62,7 @@ def shape_errors() -> tuple[type[Exception], ...]:
 
 
 def only_if(condition: Tensor, compute: Callable[[], Tensor], otherwise: Tensor) -> Tensor:
-    """Spares a computation that would give `otherwise`. PyTorch's export would keep only the branch that it saw."""
+    """`compute()` if `condition`, or else `otherwise`. A PyTorch export keeps one branch, so it always computes."""
     if keras.backend.backend() == "torch":
         import torch
 
@@ -83,7 +83,7 @@ def only_for(chosen: Tensor, function: Callable[..., list], rows: list[Tensor], 
         return [ops.where(ops.reshape(chosen, (-1, *[1] * (len(new.shape) - 1))), new, old) for new, old in pairs]
 
     count, places = ops.shape(flags)[0], ops.cumsum(ops.ones_like(flags)) - 1
-    room = (count + _FEW - 1) // _FEW
+    room = (count + _ROWS_PER_CHOSEN - 1) // _ROWS_PER_CHOSEN
 
     def on_few() -> list[Tensor]:
         first = ops.argsort(ops.cast(places - count * flags, "float32"))[:room]
@@ -118,7 +118,7 @@ def replicas(model: keras.Model) -> int:
 
 
 def scope_of(model: keras.Model) -> contextlib.AbstractContextManager:
-    """Where variables must be made to join a model under `tf.distribute`."""
+    """The scope in which variables must be made to join a model under `tf.distribute`."""
     strategy = getattr(model, "distribute_strategy", None)
     return strategy.scope() if strategy else contextlib.nullcontext()
 
@@ -143,7 +143,7 @@ def is_multiprocess() -> bool:
 
 
 def from_first_process(weights: T) -> T:
-    """Workers may have read their data in different orders, and must start from the same weights."""
+    """The first process's `weights`. Workers may have read their data in different orders, but must start alike."""
     if not is_multiprocess():
         return weights
     from jax import tree

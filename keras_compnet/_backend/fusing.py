@@ -13,13 +13,13 @@ import keras
 from keras_compnet._core.types import Tensor
 
 # Below this many entries, compiling takes longer than it saves.
-_LARGE = 2**21
+_MIN_ENTRIES = 2**21
 _suspended = contextvars.ContextVar("suspended", default=False)
 
 
 @contextlib.contextmanager
 def suspended() -> Iterator[None]:
-    """For a graph that serves batches of many sizes, since XLA compiles anew for each."""
+    """Turns fusing off, for a graph that serves batches of many sizes, since XLA compiles anew for each."""
     token = _suspended.set(True)
     try:
         yield
@@ -28,7 +28,7 @@ def suspended() -> Iterator[None]:
 
 
 def _is_worth_it(weight: Tensor) -> bool:
-    if keras.backend.backend() != "tensorflow" or math.prod(weight.shape) < _LARGE or _suspended.get():
+    if keras.backend.backend() != "tensorflow" or math.prod(weight.shape) < _MIN_ENTRIES or _suspended.get():
         return False
     import tensorflow as tf
 
@@ -36,7 +36,7 @@ def _is_worth_it(weight: Tensor) -> bool:
 
 
 def fused(weight: Tensor) -> contextlib.AbstractContextManager:
-    """For a batched product with `weight`, which is several times slower where TensorFlow leaves oneDNN off."""
+    """An XLA scope for a batched product with `weight`, which is several times slower without it or oneDNN."""
     if not _is_worth_it(weight):
         return contextlib.nullcontext()
     import tensorflow as tf

@@ -1,4 +1,4 @@
-"""What an optimizer remembers of earlier steps."""
+"""Resets, saves and restores an optimizer's state, such as its momentum."""
 
 import functools
 import re
@@ -44,7 +44,7 @@ def _is_schedule_free(optimizer: keras.Optimizer) -> bool:
 
 
 def reset_optimizer(model: keras.Model) -> None:
-    """As before its first step. Momentum and averages of weights that were replaced would pull the new ones back."""
+    """Restores the optimizer's initial state. The momentum and averages of old weights would pull new ones back."""
     if not getattr(getattr(model, "optimizer", None), "built", False):
         return
     with devices.scope_of(model):
@@ -91,7 +91,7 @@ def _optimizers(model: keras.Model) -> dict[str, keras.Optimizer]:
 
 
 def state_names(model: keras.Model) -> dict[str, np.ndarray]:
-    """To save beside the state of the model's optimizers, which Keras files by position."""
+    """The names of the variables of the model's optimizers, to save beside them, since Keras files them by position."""
     return {at: np.frombuffer("\n".join(_state(x, model)).encode(), "uint8") for at, x in _optimizers(model).items()}
 
 

@@ -1,4 +1,4 @@
-"""All that leans on the private names of Keras, TensorFlow or KerasTuner, for want of a public way."""
+"""Every use of a private name of Keras, TensorFlow or KerasTuner, where there is no public way."""
 
 import contextlib
 import warnings

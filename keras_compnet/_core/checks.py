@@ -15,7 +15,7 @@ def count(name: str, value: object, minimum: int = 1) -> int:
 
 
 def between(name: str, value: object, low: float, high: float = math.inf, *, closed: bool = False) -> float:
-    """`closed` admits the lower bound itself."""
+    """`value` as a float, if it lies strictly between the bounds. `closed` also admits the lower bound."""
     if not isinstance(value, Real) or not (low < float(value) < high or (closed and value == low)):
         rule = f"{'at least' if closed else 'above'} {low}" + (f" and below {high}" if high < math.inf else "")
         raise ValueError(f"`{name}` must be a finite number, {rule}. Received: {name}={value!r}")

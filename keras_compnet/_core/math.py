@@ -13,7 +13,7 @@ from keras_compnet._core.types import Shape, Tensor
 TINY = 1e-30
 # From this Bessel order up, four terms of Debye's expansion are exact to float32.
 _DEBYE_ORDER = 7
-# Their polynomials, as coefficients of t to t^12.
+# The rows are the polynomials of those terms, as coefficients of t to t^12.
 _DEBYE_TERMS = np.array(
     [
         [3, 0, -5, 0, 0, 0, 0, 0, 0, 0, 0, 0],
@@ -201,19 +201,19 @@ def soft_assignment(planes: Tensor, count: int) -> Tensor:
 
 
 def weighted_mean(maps: Tensor, weights: Tensor) -> Tensor:
-    """Over the last two axes. It is zero where nothing has weight."""
+    """The weighted mean over the last two axes of arrays or tensors. It is zero where nothing has weight."""
     xp = namespace(maps, weights)
     return xp.sum(xp.multiply(maps, weights), axis=(-2, -1)) / xp.maximum(xp.sum(weights, axis=(-2, -1)), 1e-6)
 
 
 def product(grid: Tensor, matrix: Tensor) -> Tensor:
-    """Over the last axis, as one flat matrix product."""
+    """The product of the last axis of `grid` with `matrix`, computed as one flat matrix product."""
     flat = ops.matmul(ops.reshape(grid, (-1, matrix.shape[0])), matrix)
     return ops.reshape(flat, (-1, *grid.shape[1:-1], matrix.shape[1]))
 
 
 def dot(values: Tensor, weights: Tensor) -> Tensor:
-    """Over the last axis. As a matrix product, since LiteRT loses the batch in a multiplication by all zeros."""
+    """The dot product over the last axis. It uses `matmul`, since LiteRT loses the batch in multiplying by zeros."""
     return ops.reshape(product(values, ops.reshape(weights, (values.shape[-1], 1))), (-1, *values.shape[1:-1]))
 
 

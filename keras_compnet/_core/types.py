@@ -1,4 +1,4 @@
-"""The few kinds of value that cross the library's borders."""
+"""The type aliases that the library's packages and its public functions share."""
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from os import PathLike

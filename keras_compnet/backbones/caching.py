@@ -22,7 +22,7 @@ _NAME_KEYS = {"name", "keras_history", "shared_object_id", "input_layers", "outp
 
 
 def run_extractor(extractor: keras.Model, images: np.ndarray) -> list[Tensor]:
-    """float32 features, on the device."""
+    """The float32 features of `images`, which stay on the device."""
     return program_of(extractor, features_of)(images)
 
 
@@ -38,7 +38,7 @@ def _without_names(config: object) -> object:
 
 
 def fingerprint_of(extractor: keras.Model) -> bytes:
-    """Covers layers, options and weights. Names differ between equal models, so they are left out."""
+    """A hash of the layers, options and weights. Names differ between equal models, so they are left out."""
     config = _without_names(keras.saving.serialize_keras_object(extractor))
     shapes = [output.shape for output in extractor.outputs]
     digest = hashlib.sha256(json.dumps([config, shapes], sort_keys=True, default=str).encode())
@@ -87,7 +87,7 @@ class FeatureCache:
         return Path(self.directory or "", f"{key}.npz")
 
     def read(self, key: str) -> list[np.ndarray] | None:
-        """None if the entry is missing or damaged."""
+        """The features that are stored under `key`, or None if the entry is missing or damaged."""
         if not self.directory:
             return self._entries.get(key)
         try:
@@ -100,7 +100,7 @@ class FeatureCache:
         if not self.directory:
             self._entries[key] = levels
             return
-        # Without waiting for the disk: an entry that a power cut damages is only computed again.
+        # The file is not synced to disk, since an entry that a power cut damages is only computed again.
         with blaming(self._path(key)), tempfile.TemporaryDirectory(prefix=".partial-", dir=self.directory) as folder:
             np.savez(partial := Path(folder, "entry.npz"), *levels)
             partial.replace(self._path(key))
@@ -143,7 +143,7 @@ def as_cache(cache: Cache) -> FeatureCache | None:
 
 
 def feature_function(extractor: keras.Model, cache: FeatureCache | None) -> Callable[[np.ndarray], list[Tensor]]:
-    """Images to features, for as long as the extractor's weights stay as they are."""
+    """A function from images to features, which is valid for as long as the extractor's weights do not change."""
     if cache is None:
         return lambda images: run_extractor(extractor, images)
     fingerprint = fingerprint_of(extractor)

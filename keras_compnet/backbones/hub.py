@@ -12,9 +12,9 @@ from keras_compnet._core.types import Config
 from keras_compnet.backbones.graph import Step
 from keras_compnet.backbones.scaling import MODES, PixelScaling, is_learnt
 
-# By the start of the class's name, which the layers of a backbone that was cut have too.
+# The keys are the starts of class names, which the layers of a backbone that was cut have too.
 _SCALING_BY_CLASS = {"ResNet": "torch", "DINOV2": "torch", "DINOV3": "torch", "ViTBackbone": "tf", "ViTPatch": "tf"}
-# What keras-hub 0.32 converts.
+# These are the timm families that keras-hub 0.32 converts.
 _TIMM_FAMILIES = (
     "resnet (18, 26, 34, 50, 101, 152), resnetv2 (50, 101, 152), vgg (11, 13, 16, 19), densenet (121, 169, 201), "
     "efficientnet, mobilenetv3 (small_050, small_100, large_100), mobilenetv5, cspresnet50, cspresnext50, "
@@ -23,7 +23,7 @@ _TIMM_FAMILIES = (
 
 
 def is_preset(name: object) -> bool:
-    """A URI, a preset's folder, or a built-in name such as 'dinov2_small'. 'mobilenet_v2' is a misspelt application."""
+    """Whether it is a URI, a preset's folder or a name like 'dinov2_small'. 'mobilenet_v2' misspells an application."""
     if not isinstance(name, str):
         return False
     if "://" in name or Path(name, "config.json").is_file():
@@ -77,7 +77,7 @@ def load(preset: str, shape: tuple | None, weights: str | None) -> keras.Model:
 
 
 def _json_of(preset: str, name: str) -> Config:
-    """A file of a folder or of a Hugging Face repository. Empty if there is none."""
+    """A JSON file from a folder or a Hugging Face repository, or an empty dict if there is none."""
     path = Path(preset, name)
     if preset.startswith("hf://"):
         import huggingface_hub

@@ -53,7 +53,7 @@ def scales_pixels(steps: list[graph.Step], source: Tensor, last: graph.Step | No
 
 
 def refuse_if_trained_on_scaled(steps: list[graph.Step], source: Tensor) -> None:
-    """For a backbone of unknown origin, whose first batch normalisation remembers the size of its inputs."""
+    """Raises if the statistics of an unknown backbone's first batch normalisation show that it had scaled pixels."""
     norms = (at for at, step in enumerate(steps) if isinstance(step.operation, keras.layers.BatchNormalization))
     at = next(norms, 0)
     if sum(is_learnt(step.operation) for step in steps[:at]) != 1 or steps[at - 1].output is not steps[at].args[0]:

@@ -9,7 +9,7 @@ from keras import ops
 
 from keras_compnet._core.types import Config, Tensor
 
-# Mean and deviation in 0..255, and whether the channels are reversed first.
+# Each mode has a mean and a deviation in 0..255, and says whether the channels are reversed first.
 MODES = {
     "caffe": ([103.939, 116.779, 123.68], [1.0] * 3, True),
     "tf": ([127.5] * 3, [127.5] * 3, False),

@@ -1,4 +1,4 @@
-"""The same backbone for smaller images, which it passes sooner."""
+"""The same backbone for smaller images, on which it runs faster."""
 
 import functools
 from collections.abc import Callable
@@ -12,7 +12,7 @@ from keras_compnet._backend.devices import shape_errors
 from keras_compnet.backbones.caching import run_extractor
 from keras_compnet.backbones.extractor import unwrapped
 
-_SHARE, _SMALLEST = 4 / 7, 128
+_SIDE_SHARE, _MIN_SIDE = 4 / 7, 128
 
 
 def cached_by_size(build: Callable[..., keras.Model]) -> Callable[..., keras.Model]:
@@ -39,10 +39,10 @@ def at_size(extractor: keras.Model, size: tuple[int, ...]) -> keras.Model:
 
 
 def context_size(extractor: keras.Model) -> tuple[int, ...]:
-    """The mask head does as well on a third of the pixels, if the backbone takes them. Only running it tells."""
+    """The size of the mask head's crops: a third of the pixels does as well, if a test run of the backbone works."""
     own = tuple(extractor.inputs[0].shape[1:3])
-    size = tuple(32 * round(side * _SHARE / 32) for side in own)
-    if min(size) < _SMALLEST:
+    size = tuple(32 * round(side * _SIDE_SHARE / 32) for side in own)
+    if min(size) < _MIN_SIDE:
         return own
     try:
         grids = run_extractor(at_size(extractor, size), np.zeros((1, *size, 3), "uint8"))

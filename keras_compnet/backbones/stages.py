@@ -27,6 +27,6 @@ def with_stages(extractor: keras.Model, size: tuple[int, ...]) -> keras.Model:
     grids = [one for one, shape in shapes if len(shape) == 4 and all(shape[1:])]
     strides = np.array([size[0] / one.shape[1] for one in grids])
     early = [grids[np.abs(np.log(strides / wanted)).argmin()] for wanted in _STRIDES]
-    # An output of its own for each, since a stage may stand for several.
+    # Each gets an output of its own, since one grid may be chosen for several stages.
     stages = [keras.layers.Identity()(grid) for grid in (*early, outputs[0], outputs[-1])]
     return keras.Model(images, stages)

@@ -13,15 +13,15 @@ from keras_compnet.fences.segmenter import MEANS, STRIDE, FenceSegmenter
 from keras_compnet.layers.base import Float32Layer, Store
 from keras_compnet.structures import letterbox
 
-# The values of `learnt`. Models of formats 4 to 9 found fences by their colours alone, as `legacy` still does.
+# These are the values of `learnt`. Formats 4 to 9 found fences by their colours alone, as `legacy` still does.
 NOTHING, BY_COLOUR, SEGMENTER = range(3)
 # In a smaller image the bars of a fence are narrower than a pixel.
 SMALLEST_SIDE = 64
-_LARGEST_SIDE = 224
-# Most images have no fence, so a strip of this share of the width is asked first.
-_STRIP, _BLOCKS = 0.43, (4, 2)
+_MAX_SIDE = 224
+# Most images have no fence, so a strip of this share of the width is checked first.
+_STRIP_SHARE, _BLOCKS = 0.43, (4, 2)
 # What is left of a wire misleads the backbone more than a few lost pixels do, so inpainting starts early.
-_FAINTEST, _STEEPNESS = 0.12, 4.0
+_MIN_COVER, _COVER_GAIN = 0.12, 4.0
 
 
 class FenceFinder(Float32Layer):
@@ -30,9 +30,9 @@ class FenceFinder(Float32Layer):
     def __init__(self, image_shape: Shape, **kwargs: Any) -> None:
         super().__init__(**kwargs)
         self.image_size = tuple(image_shape[:2])
-        self.size = tuple(min(round(side / STRIDE) * STRIDE, _LARGEST_SIDE) for side in self.image_size)
+        self.size = tuple(min(round(side / STRIDE) * STRIDE, _MAX_SIDE) for side in self.image_size)
         self.learnt = self.add_state("learnt", (), "zeros")
-        # Against no occluder, and against those of other kinds. A fence passes both.
+        # Two linear classifiers tell a fence from no occluder, and from other occluders. A fence passes both.
         self.gates = self.add_state("gates", (MEANS + 3, 2), "zeros")
         self.gate_thresholds = self.add_state("gate_thresholds", (2,), "zeros")
         self.segmenter = FenceSegmenter(name="segmenter")
@@ -59,8 +59,8 @@ class FenceFinder(Float32Layer):
         return ops.transpose(planes, (0, 2, 3, 1))
 
     def summarize(self, images: Tensor) -> Tensor:
-        """What the `gates` read, from a strip down the middle of images of `size`."""
-        width = STRIDE * round(_STRIP * self.size[1] / STRIDE)
+        """The features that the `gates` classify, from a strip down the middle of images of `size`."""
+        width = STRIDE * round(_STRIP_SHARE * self.size[1] / STRIDE)
         left = (self.size[1] - width) // 2
         _, logits, means = self.segmenter(ops.cast(images[:, :, left : left + width], "float32"))
         # A fence is in every block, and a grille or a spoked wheel is not.
@@ -76,7 +76,7 @@ class FenceFinder(Float32Layer):
             return math.resize(ops.sigmoid(self.segmenter(resized)[1]), self.image_size)
 
         def inpainted(images: Tensor, fence: Tensor, sizes: Tensor) -> Tensor:
-            cover = ops.clip(_STEEPNESS * (letterbox.unstretch(fence, sizes) - _FAINTEST), 0, 1)
+            cover = ops.clip(_COVER_GAIN * (letterbox.unstretch(fence, sizes) - _MIN_COVER), 0, 1)
             return backbone_pixels(images, cover, sizes)
 
         def cleared(images: Tensor, resized: Tensor, sizes: Tensor = None) -> list[Tensor]:
@@ -95,7 +95,7 @@ class FenceFinder(Float32Layer):
     def clear(self, images: Tensor, sizes: Tensor, is_learnt: bool, is_exported: bool) -> list[Tensor]:
         """The images without their fences, and the `(B, H, W)` maps of those.
 
-        Unless it `is_learnt` for sure, the graph asks the weights, so that one trace serves before `fit` and after.
+        Unless `is_learnt`, the graph reads `learnt` as it runs, so that one trace serves before `fit` and after.
         """
         images = ops.cast(images, "float32")
         no_fence = ops.zeros((ops.shape(images)[0], *self.image_size), "float32")

@@ -10,16 +10,16 @@ from keras_compnet._core import math
 from keras_compnet._core.types import Tensor
 from keras_compnet.layers.base import UNet
 
-# A cell holds this many pixels each way as channels, since wide products are the fast ones. Sides divide by STRIDE.
+# Space-to-depth makes channels of blocks of this side, as wide products are fast. Image sides must divide by STRIDE.
 _BLOCK, STRIDE = 4, 16
 _PIXELS, _STEM, _FINE, _COARSE = _BLOCK**2, 24, 32, 48
-# Brightness, red against blue, and green against both.
-_AXES = np.array([[1 / 3, 1 / 3, 1 / 3], [0.7, 0, -0.7], [-0.5, 1, -0.5]]) / 48
-_TO_PLANES = [np.kron(np.eye(_PIXELS), axis[:, None]).astype("float32") for axis in _AXES]
+# The opponent colour axes are brightness, red against blue, and green against both.
+_COLOUR_AXES = np.array([[1 / 3, 1 / 3, 1 / 3], [0.7, 0, -0.7], [-0.5, 1, -0.5]]) / 48
+_TO_PLANES = [np.kron(np.eye(_PIXELS), axis[:, None]).astype("float32") for axis in _COLOUR_AXES]
 _DETAILS = [(matrix - matrix.mean(axis=1, keepdims=True)) for matrix in _TO_PLANES]
 _TINTS = np.hstack([matrix.mean(axis=1, keepdims=True) for matrix in _TO_PLANES])
 MEANS = _FINE + 3 * _COARSE
-# The taps, inputs and outputs of each layer.
+# Each layer has this many kernel taps, input channels and output channels.
 _LAYERS = {
     "detail": (1, 3 * _PIXELS, _STEM),
     "tint": (1, 4, _STEM),
@@ -47,7 +47,7 @@ def _regrouped(values: Tensor, shape: tuple[int, int, int], result: tuple[int, .
 
 
 def likeness(planes: list[Tensor], guess: Tensor) -> Tensor:
-    """How near each pixel's colour is to that of the guessed fence. A fence is of one stuff, wherever it runs."""
+    """The similarity of each pixel's colour to that of the guessed fence, which is of one material throughout."""
     cells = int(np.prod(guess.shape[1:]))
     flat = ops.reshape(guess, (-1, cells))
     weights, distance = flat * flat * flat, 0.0
@@ -77,7 +77,7 @@ class FenceSegmenter(UNet):
         rows, columns = (int(side) // _BLOCK for side in images.shape[1:3])
         cells = _regrouped(images, (_BLOCK, columns, 3 * _BLOCK), (rows, columns, 3 * _PIXELS))
         details, tints = math.product(cells, np.hstack(_DETAILS)), math.product(cells, _TINTS)
-        # A wire is as plain against a dull ground as against a busy one.
+        # Contrast normalisation makes a wire as clear against a dull background as against a busy one.
         contrast = math.product(ops.square(details), np.full((3 * _PIXELS, 1), 1 / (3 * _PIXELS), "float32")) + 0.02
         gain = 0.6 * ops.rsqrt(contrast)
         tints = ops.concatenate([tints - ops.mean(tints, axis=(1, 2), keepdims=True), ops.log(contrast) / 2 + 1], -1)

@@ -1,4 +1,4 @@
-"""A second opinion on a box's class: a linear one, but on its visible cells, and learnt from occluded boxes too."""
+"""A second, linear classifier of a box's visible cells, which is trained on occluded boxes too."""
 
 from collections.abc import Sequence
 from typing import Any

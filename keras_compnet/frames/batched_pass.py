@@ -18,11 +18,11 @@ from keras_compnet.inference.network import Outputs
 from keras_compnet.structures import geometry, letterbox
 from keras_compnet.structures.explanations import FrameExplanation
 
-# Keeps a sliver between two outlines that nearly agree from counting as hidden.
-_SLIVER = 0.05
-# The mask head's maps are generous, for want of what a given mask tells.
-_CAUTION = 0.5
-# For a box without pixels. Its other values are zero.
+# This keeps a sliver between two outlines that nearly agree from counting as hidden.
+_BACKGROUND_FLOOR = 0.05
+# The mask head overestimates what is hidden when it has no mask to go by, so a given mask scales that down by this.
+_HIDDEN_DISCOUNT = 0.5
+# A box without pixels gets these values, and zero for the others.
 _NOT_KNOWN = {"labels": -1, "occluded_by": -1, "rejected": True} | dict.fromkeys(
     ("occluded_fraction", "truncated_fraction", "unknown_score"), np.nan
 )
@@ -51,9 +51,9 @@ class BatchedFramePass(FramePass):
             return masks
         pairs = zip(rows, masks.boxes, strict=True)
         seen = np.stack([geometry.crop(self.masks[row], box, masks.amodal.shape[1:]) for row, box in pairs])
-        # Of what is not seen, the share that is the object.
-        unseen = _CAUTION * masks.amodal * masks.hidden
-        unseen = (1 - seen) * unseen / (unseen + 1 - masks.amodal + _SLIVER)
+        # This is the probability that a pixel which is not seen belongs to the object.
+        unseen = _HIDDEN_DISCOUNT * masks.amodal * masks.hidden
+        unseen = (1 - seen) * unseen / (unseen + 1 - masks.amodal + _BACKGROUND_FLOOR)
         amodal, hidden = seen + unseen, unseen / np.maximum(seen + unseen, 1e-6)
         return InstanceMasks(masks.boxes, self.kept(amodal, masks.amodal, rows), self.kept(hidden, masks.hidden, rows))
 
@@ -61,7 +61,7 @@ class BatchedFramePass(FramePass):
         return settled if self.masks is None else np.where(self.known[rows], completed, settled)
 
     def crop(self, boxes: Tensor, canvas: Sequence[int], sizes: Tensor = None) -> Tensor:
-        """By Pillow itself, since a graph would be compiled for each size of frame on JAX."""
+        """The crops, cut by Pillow, since on JAX a graph would be compiled for each size of frame."""
         sizes = [canvas] * len(boxes) if sizes is None else sizes.astype(int)
         crops = (geometry.crop(self.frame, box, size) for box, size in zip(boxes, sizes, strict=True))
         return np.stack([letterbox.pad(one, canvas) for one in crops])
@@ -94,7 +94,7 @@ def explain_boxes(
     visible_only: bool,
     batch_size: int,
 ) -> FrameExplanation:
-    """The frame, the boxes and the masks are as the user gave them."""
+    """The explanation of a frame's boxes. It checks the frame, the boxes and the masks, which come from the user."""
     frame, batch_size = checked_frame(frame), checks.count("batch_size", batch_size)
     detections = boxes if hasattr(boxes, "xyxy") else None
     boxes = checked_boxes(boxes, frame)

@@ -17,17 +17,17 @@ from keras_compnet.frames.projection import Projection
 from keras_compnet.layers.base import Float32Layer
 from keras_compnet.structures import geometry
 
-# The values of `learnt`, each with the weights that it leaves unused. Formats 6 to 8 learnt only coarse maps.
+# These are the values of `learnt`, and the weights that each leaves unused. Formats 6 to 8 learnt only coarse maps.
 NOTHING, COARSE_MAPS, MASKS = range(3)
 _UNUSED = {NOTHING: ("",), COARSE_MAPS: ("mask_head.", "early_", "visible_only"), MASKS: ()}
 _RETIRED = "coarse_head.", "shape_priors."
 _BY_CLASS = ("trained_on", "shape_priors.", "classifier.", "mask_head.embeddings")
-# Room for an early stage, whose channels are not known until the backbone is cut there.
+# An early stage may have up to this many channels. Its own number is not known until the backbone is cut there.
 _EARLY_CHANNELS = 512
 
 
 class BoxHead(Float32Layer):
-    """`frames.fitting` sets its weights. No gradient of `fit` reaches it."""
+    """The layers that judge a frame's boxes. `frames.fitting` sets their weights, and `fit` sends them no gradient."""
 
     def __init__(self, num_classes: int, shapes: Sequence[Shape], **kwargs: Any) -> None:
         """`shapes` are those of the feature grids, finest first."""
@@ -88,12 +88,12 @@ class BoxHead(Float32Layer):
         return {name: one for name, one in named.items() if kind is None or not name.startswith(_UNUSED[kind])}
 
     def arrays(self, used_only: bool = False) -> dict[str, np.ndarray]:
-        """Its weights by name."""
+        """The box head's weights by name."""
         weights = self._named_weights(self.kind if used_only else None)
         return {name: np.array(to_numpy(weight)) for name, weight in weights.items()} | dict(self.retired)
 
     def assign(self, arrays: Mapping[str, np.ndarray]) -> None:
-        """They must hold the weights that their kind uses."""
+        """Sets the weights from `arrays`, which must hold all those that their value of `learnt` uses."""
         retired = {name: value for name, value in arrays.items() if name.startswith(_RETIRED)}
         arrays = {name: value for name, value in arrays.items() if name not in retired}
         weights, kind = self._named_weights(), int(arrays.get("learnt", -1))

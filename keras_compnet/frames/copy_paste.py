@@ -1,4 +1,4 @@
-"""Small scenes made of the training frames' own objects and background, in which it is known what hides what."""
+"""Copy-paste augmentation: scenes of the training frames' objects and background, with known occlusion."""
 
 import functools
 from collections.abc import Sequence
@@ -68,7 +68,7 @@ class CopyPaste:
         box = window = geometry.grown(sample.box, spread * rng.normal(size=4) * (one.beyond == 0))
         growth = geometry.growth(sample.box, sample.whole)
         if growth.max() > 0.1 and rng.random() < 0.5:
-            # The second look, at the box that the first one has estimated.
+            # This imitates the second pass, which looks at the box that the first has estimated.
             window = geometry.grown(box, growth * np.exp(rng.normal(0, 0.3, 4)))
         inside = geometry.intersection(np.stack([box, window]), geometry.bounds(sample.pixels))
         sample = sample._replace(pixels=_relit(sample.pixels, rng), box=inside[0], window=inside[1])
@@ -79,7 +79,7 @@ class CopyPaste:
     def _pasted_on(self, index: int, sample: Sample) -> Sample:
         rng, pixels, amodal, others, neighbours = self.rng, sample.pixels, sample.visible, sample.others, []
         covered = np.zeros_like(amodal)
-        # Without one behind, anything pasted would be in front.
+        # Some pieces go behind the object, or the head would learn that anything pasted is in front.
         for in_front in [False] * (rng.random() < 0.35) + [True] * rng.choice(3, p=(0.25, 0.62, 0.13)):
             cover = (0.04, rng.choice([0.4, 0.85])) if in_front else (0.1, 0.6)
             if (piece := self._placed(index, cover, in_front)) is None:
@@ -104,9 +104,9 @@ class CopyPaste:
         )
 
     def _placed(self, index: int, cover: tuple[float, float], in_front: bool) -> _Piece | None:
-        """Something that overlaps that share of the object."""
+        """A piece that overlaps a share of the object in the range `cover`, or None if no try does."""
         other, amodal = functools.partial(self._other_object, in_front=in_front), self.masks[index]
-        draw = (other, self._surface, self._slab)[self.rng.choice(3, p=(0.6, 0.15, 0.25))]
+        draw = (other, self._surface, self._wall_or_post)[self.rng.choice(3, p=(0.6, 0.15, 0.25))]
         pieces = (draw(index) for _ in range(_TRIES))
         low, high = amodal.sum() * np.array(cover)
         return next((one for one in pieces if low <= (one.occluder.mask * amodal).sum() <= high), None)
@@ -114,7 +114,7 @@ class CopyPaste:
     def _other_object(self, index: int, in_front: bool) -> _Piece:
         rng, pixels, box = self.rng, self.objects[index].pixels, self.objects[index].box
         scale = self.scales[index] + rng.uniform(-0.4, 0.7)
-        # One of about that size already, which is as sharp as its new surroundings.
+        # An object of about that size is preferred, since it is as sharp as its new surroundings.
         distances = np.abs(self.scales - scale) + 2 * rng.random(len(self.scales)) + 20 * ~self.clear
         distances[index] += 10
         other = int(distances.argmin())
@@ -140,7 +140,7 @@ class CopyPaste:
         mask, paint = self.occluders.draw(CLUTTER, self.objects[index].pixels.shape[:2])
         return _Piece(Occluder(mask.astype("float32"), paint))
 
-    def _slab(self, index: int) -> _Piece:
+    def _wall_or_post(self, index: int) -> _Piece:
         """A wall or a hedge that reaches in from one side, or a post across the object."""
         rng, pixels, box = self.rng, self.objects[index].pixels, self.objects[index].box
         shares, side, size = rng.uniform(0.05, 0.6, 4), int(rng.integers(4)), pixels.shape[:2]
@@ -175,7 +175,7 @@ def _visible_box(whole: np.ndarray, amodal: np.ndarray, covered: np.ndarray) -> 
 
 
 def _truncated(sample: Sample, rng: np.random.Generator) -> Sample:
-    """With the frame's edge through the object."""
+    """The sample, cropped so that the frame's edge cuts through the object."""
     side, frame = int(rng.integers(4)), geometry.bounds(sample.pixels)
     frame[side] = np.rint(sample.box[side] + rng.uniform(0.0, 0.85) * (sample.box[side - 2] - sample.box[side]))
     left, top, right, bottom = frame.astype(int)

@@ -14,20 +14,20 @@ from keras_compnet.structures import geometry
 LEVEL_GROUND = np.array([0.0, 0.0, 0.0, 2.0, 0.0], "float32")
 # A box is compared with this many others, those that overlap it most, so that the cost is linear.
 NEIGHBOURS = 16
-_SAMPLES, _NEAR, _APPEARANCE_WEIGHT, _WITHIN = (12, 12), 0.1, 0.5, 4.0
-# Log odds that move a mask head's maps: hidden where a nearer object is seen, not so where a farther one lies, and
-# there at all where a nearer object leaves no background to be seen.
-_UNDER_NEARER, _OVER_FARTHER, _GOES_ON = 8.0, 3.0, 2.0
-# Under a nearer object, a mask head is never surer than this of seeing its own.
-_LEAST_DOUBT = 0.003
+_OVERLAP_GRID, _EDGE_SCALE, _APPEARANCE_WEIGHT, _NESTED_ODDS = (12, 12), 0.1, 0.5, 4.0
+# These log odds shift a mask head's maps: to hidden where a nearer object is seen, to visible over a farther one,
+# and to present where a nearer object leaves no background to be seen.
+_HIDDEN_ODDS, _VISIBLE_ODDS, _AMODAL_ODDS = 8.0, 3.0, 2.0
+# Under a nearer object, the probability of being hidden is at least this.
+_MIN_HIDDEN = 0.003
 # A box is named as the occluder if it covers this share of an object. Learnt masks run small, so any touch counts.
-_LEAST_COVER = 0.002
+_MIN_COVER = 0.002
 # Boxes with a higher IoU are a detector's two reports of one object.
-_SAME_OBJECT = 0.9
+_SAME_OBJECT_IOU = 0.9
 
 
 class InstanceMasks(NamedTuple):
-    """Both maps span the box."""
+    """The masks of some objects, as two maps that span each box."""
 
     boxes: Tensor
     amodal: Tensor  # the probability that the object is there, seen or not
@@ -35,7 +35,7 @@ class InstanceMasks(NamedTuple):
 
 
 def same_object(first: Tensor, second: Tensor) -> Tensor:
-    return geometry.iou(first, second) > _SAME_OBJECT
+    return geometry.iou(first, second) > _SAME_OBJECT_IOU
 
 
 def overlap(first: Tensor, second: Tensor) -> Tensor:
@@ -45,19 +45,20 @@ def overlap(first: Tensor, second: Tensor) -> Tensor:
 
 
 def layout_features(first: Tensor, second: Tensor) -> Tensor:
-    """Which box's each edge lies further on, and which is larger. Swapping the boxes changes the sign."""
+    """The differences of two boxes' edges and of their log areas. Swapping the boxes changes the sign."""
     xp = geometry.namespace(first, second)
-    scale = _NEAR * (geometry.sides(first) + geometry.sides(second)) / 2
+    scale = _EDGE_SCALE * (geometry.sides(first) + geometry.sides(second)) / 2
     edges = (first - second) / xp.concatenate([scale, scale], axis=-1)
     larger = xp.log(geometry.area(first) / geometry.area(second))
     return xp.tanh(xp.concatenate([edges, larger[..., None]], axis=-1))
 
 
 def prior_odds(first: Tensor, second: Tensor, kernel: Tensor, visible_only: Tensor) -> Tensor:
-    """That the first is in front. What is seen all within another's box is seldom behind that."""
+    """The prior log odds that the first is in front. What is seen wholly within another's box is seldom behind it."""
     xp, shared = geometry.namespace(first, second, kernel), geometry.shared_area(first, second)
     within = [xp.square(xp.square(shared / geometry.area(box))) for box in (first, second)]
-    return xp.sum(layout_features(first, second) * kernel, axis=-1) + _WITHIN * visible_only * (within[0] - within[1])
+    by_layout = xp.sum(layout_features(first, second) * kernel, axis=-1)
+    return by_layout + _NESTED_ODDS * visible_only * (within[0] - within[1])
 
 
 def appearance_odds(first: InstanceMasks, second: InstanceMasks) -> Tensor:
@@ -65,8 +66,8 @@ def appearance_odds(first: InstanceMasks, second: InstanceMasks) -> Tensor:
     shared = geometry.intersection(first.boxes, second.boxes)
     weights, odds = 1.0, []
     for boxes, amodal, hidden in (first, second):
-        weights = weights * geometry.resampled(amodal, boxes, shared, _SAMPLES)
-        odds.append(math.logit(geometry.resampled(hidden, boxes, shared, _SAMPLES), 1e-4))
+        weights = weights * geometry.resampled(amodal, boxes, shared, _OVERLAP_GRID)
+        odds.append(math.logit(geometry.resampled(hidden, boxes, shared, _OVERLAP_GRID), 1e-4))
     return _APPEARANCE_WEIGHT * math.weighted_mean(odds[1] - odds[0], weights + 1e-3)
 
 
@@ -86,7 +87,7 @@ class DepthOrder(Float32Layer):
     def call(
         self, own: InstanceMasks, neighbours: InstanceMasks, numbers: Tensor, visible_only: Tensor = None
     ) -> dict[str, Tensor]:
-        """For `B` boxes with `(B, K)` neighbours, which have `numbers`. Only a mask head's come with `visible_only`.
+        """Orders `B` boxes against `(B, K)` neighbours, which have `numbers`. Only a mask head passes `visible_only`.
 
         It gives each one's maps, where it is `covered` by the others, and the one that hides most of it, or -1.
         """
@@ -107,8 +108,8 @@ class DepthOrder(Float32Layer):
             seen = ops.square(ops.square(neighbours.amodal * (1 - neighbours.hidden)))
             under = ops.max(meets * surely * geometry.resampled(seen, neighbours.boxes, one.boxes, size), axis=1)
             over = ops.max(theirs * (1 - surely), axis=1)
-            amodal = _moved(own.amodal, _GOES_ON * under)
-            hidden = _moved(ops.maximum(own.hidden, _LEAST_DOUBT * under), _UNDER_NEARER * under - _OVER_FARTHER * over)
+            amodal = _moved(own.amodal, _AMODAL_ODDS * under)
+            hidden = _moved(ops.maximum(own.hidden, _MIN_HIDDEN * under), _HIDDEN_ODDS * under - _VISIBLE_ODDS * over)
             # Two masks may stop short of each other, and what is hidden in a nearer box is most likely hidden by it.
             claims = in_front + 0.2 * meets * nearer * geometry.coverage(neighbours.boxes, one.boxes, size) * one.hidden
         shares = math.weighted_mean(claims, one.amodal)
@@ -117,5 +118,5 @@ class DepthOrder(Float32Layer):
             "amodal": amodal,
             "hidden": hidden,
             "covered": ops.max(in_front, axis=1),
-            "occluded_by": ops.where(ops.max(shares, axis=1) >= _LEAST_COVER, occluder, -1.0),
+            "occluded_by": ops.where(ops.max(shares, axis=1) >= _MIN_COVER, occluder, -1.0),
         }

@@ -11,7 +11,7 @@ from keras_compnet.inference.exporting import Serving, Signature
 from keras_compnet.inference.network import Outputs
 from keras_compnet.structures import geometry
 
-_FAR = 1e9
+_MAX_COORDINATE = 1e9
 
 
 def frame_model(network: FrameNetwork, signature: Signature) -> tuple[list[Tensor], Outputs]:
@@ -20,11 +20,11 @@ def frame_model(network: FrameNetwork, signature: Signature) -> tuple[list[Tenso
     def serve(frame: Tensor, boxes: Tensor) -> Outputs:
         count, (height, width) = ops.shape(boxes)[0], ops.shape(frame)[:2]
         bounds = ops.cast(ops.stack([0, 0, width, height]), "float32")
-        # The stages take no empty batch, and a graph cannot refuse a box. A speck, which hides nothing, stands in.
+        # The stages take no empty batch, and a graph cannot refuse a box, so a tiny box that hides nothing stands in.
         boxes = ops.concatenate([boxes, bounds[None]])[: ops.maximum(count, 1)]
-        finite = ops.sum(ops.abs(boxes), axis=1) < _FAR
+        finite = ops.sum(ops.abs(boxes), axis=1) < _MAX_COORDINATE
         # tf2onnx makes a product of `where`, which lets NaN and infinity through, unless it tests `isnan`.
-        boxes = ops.clip(ops.where(ops.isnan(boxes), 0.0, boxes), -_FAR, _FAR)
+        boxes = ops.clip(ops.where(ops.isnan(boxes), 0.0, boxes), -_MAX_COORDINATE, _MAX_COORDINATE)
         valid = ops.logical_and(finite, geometry.shared_area(boxes, bounds) > 0)
         boxes = ops.where(valid[:, None], boxes, np.array([0, 0, 1e-3, 1e-3], "float32"))
         found = FramePass(network, learnt, frame, bounds)(boxes, None, signature.visible_only)

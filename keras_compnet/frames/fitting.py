@@ -27,13 +27,13 @@ from keras_compnet.structures import geometry
 from keras_compnet.structures.batches import in_groups
 from keras_compnet.structures.frames import UNGRADED
 
-_MOST_SAMPLES, _SAMPLES_EACH, _TO_PROJECT = 4096, 16, 128
+_MAX_SAMPLES, _SAMPLES_EACH, _PCA_OBJECTS = 4096, 16, 128
 # Of a class's ungraded boxes, this share counts as unoccluded.
 _CLEAR_SHARE = 0.5
 # With this many labelled masks, a class hardly uses the estimated ones.
-_ENOUGH_MASKS, _BESIDE_MASKS = 8, 0.15
-# Thin parts are lost more often than background is gained.
-_GENEROSITY = 1.0
+_ENOUGH_MASKS, _ESTIMATE_WEIGHT = 8, 0.15
+# These log odds are added to an estimated mask, since it loses thin parts more often than it gains background.
+_MASK_BIAS = 1.0
 _OCCLUDED_ODDS, _OCCLUDED_WEIGHT, _FRONT_ODDS = 0.5, 0.5, 2.0
 
 
@@ -46,7 +46,7 @@ class Options(NamedTuple):
 
 
 def clear_objects(objects: Sequence[InstanceCrop], typicality: np.ndarray) -> np.ndarray:
-    """Those that are graded unoccluded, and the ungraded ones that are most typical of their class. None is cut."""
+    """Which objects count as unoccluded: those graded so, and the most typical ungraded ones. None is truncated."""
     labels, grades, truncated = np.array([(one.label, one.grade, one.truncated) for one in objects]).T
     clear = (grades == 0) & (truncated == 0)
     for label in np.unique(labels):
@@ -72,14 +72,12 @@ def layout_of(crops: Sequence[Sample | InstanceCrop]) -> Layout:
 
 
 def visible_mask(crop: InstanceCrop, found: PseudoMask) -> np.ndarray:
-    """On the crop's pixels: the labelled one, or else the estimate, less what the boxes in front may hold."""
+    """The visible mask on the crop's pixels: the labelled one, or else the estimate less what boxes in front hold."""
     if crop.mask is not None:
         return crop.mask.astype("float32")
     spans = geometry.grown(crop.box, MARGIN), geometry.bounds(crop.pixels), crop.pixels.shape[:2]
     front = layout_of([crop]).planes(LEVEL_GROUND)[0, ..., 0] * (crop.grade != 0)
-    odds = (
-        geometry.resampled(found.odds + 9, *spans) - 9 + _GENEROSITY - _FRONT_ODDS * geometry.resampled(front, *spans)
-    )
+    odds = geometry.resampled(found.odds + 9, *spans) - 9 + _MASK_BIAS - _FRONT_ODDS * geometry.resampled(front, *spans)
     return special.expit(2 * odds).astype("float32")
 
 
@@ -92,7 +90,7 @@ class _Fit:
 
     def __init__(self, network: FrameNetwork, bank: InstanceBank, options: Options) -> None:
         self.classes, self.bank, self.options = network.head.num_classes, bank, options
-        self.grid, self.samples = network.head.grid, options.samples or _MOST_SAMPLES
+        self.grid, self.samples = network.head.grid, options.samples or _MAX_SAMPLES
         self.head = head = BoxHead(self.classes, network.head.shapes)
         self.rng, self.present = np.random.default_rng(options.seed), np.isin(np.arange(self.classes), bank.labels)
         old = network.box_head
@@ -119,7 +117,7 @@ class _Fit:
             yield from zip(group, zip(*parts, strict=True), strict=True)
 
     def projections(self) -> None:
-        chosen = [self.bank.objects[row] for row in self.rng.permutation(len(self.bank.objects))[:_TO_PROJECT]]
+        chosen = [self.bank.objects[row] for row in self.rng.permutation(len(self.bank.objects))[:_PCA_OBJECTS]]
         groups = (map(to_numpy, self._stages(group)[0]) for group in in_groups(chosen, self.options.batch_size))
         for layer, grids in zip(self.head.projections, zip(*groups, strict=True), strict=True):
             layer.set_weights(fit_projection(layer, checks.finite_features(np.concatenate(grids))))
@@ -132,15 +130,15 @@ class _Fit:
         return CopyPaste(self.bank, masks, clear, self.options.pictures(), self.rng)
 
     def examples(self, copy_paste: CopyPaste) -> tuple[list[Example], np.ndarray]:
-        """With their windows."""
+        """The mask head's training examples, and the window of each."""
         objects, labels, clear = self.bank.objects, self.bank.labels, copy_paste.clear
         labelled = np.array([one.mask is not None for one in objects])
         needless = ~labelled & (np.bincount(labels, labelled) >= _ENOUGH_MASKS)[labels]
         graded = np.array([one.grade in (1, 2) for one in objects])
         # Rare classes get more than their share, but not an equal one, which a few objects could not fill.
         odds = np.bincount(labels)[labels] ** -0.5 * np.where(clear, 1, _OCCLUDED_ODDS)
-        odds *= np.where(needless & ~graded, _BESIDE_MASKS, 1)
-        weights = np.where(clear | labelled, 1, _OCCLUDED_WEIGHT) * np.where(needless & graded, _BESIDE_MASKS, 1)
+        odds *= np.where(needless & ~graded, _ESTIMATE_WEIGHT, 1)
+        weights = np.where(clear | labelled, 1, _OCCLUDED_WEIGHT) * np.where(needless & graded, _ESTIMATE_WEIGHT, 1)
         chosen = self.rng.choice(len(odds), min(self.samples, _SAMPLES_EACH * len(odds)), p=odds / odds.sum())
         progress = tqdm(chosen, "copy-paste", unit=" images", disable=not self.options.verbose)
         examples, windows, highest = [], [], 2 if any(one.grade == 2 for one in objects) else 1
@@ -191,7 +189,7 @@ def fit_box_head(network: FrameNetwork, bank: InstanceBank, options: Options) ->
 
 
 def update_box_head(network: FrameNetwork, bank: InstanceBank, options: Options) -> dict[str, np.ndarray]:
-    """Only if the box head lacks something, and `bank` has all the classes that it was trained on."""
+    """The weights of a new fit if the box head is stale, or lacks something and `bank` has all of its classes."""
     head = network.box_head
     trained_on, present = to_numpy(head.trained_on) > 0, np.isin(np.arange(network.head.num_classes), bank.labels)
     lacks = head.kind != MASKS or (present & ~trained_on).any() or bank.visible_only != to_numpy(head.visible_only)

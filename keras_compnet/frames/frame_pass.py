@@ -24,14 +24,14 @@ from keras_compnet.inference.network import Outputs
 from keras_compnet.structures import geometry, letterbox
 
 # A visible box grows over an edge that is at least this likely to cut the object.
-_LIKELY_CUT = 0.3
+_MIN_CUT_PROBABILITY = 0.3
 # A box is scored again if others cover this share of it, and if this much would be left to score.
-_WORTH_RESCORING, _LEAST_LEFT = 0.05, 0.1
-# The second look at a visible box moves an edge by at most this share.
-_MOST_CORRECTION = 0.2
-# Between these sides, in pixels, a box's own pixels begin to say what is hidden.
-_TOO_SMALL, _LARGE_ENOUGH = 4, 10
-# The compositional head's map is the weaker of the two, but its mistakes are other ones.
+_MIN_COVERED, _MIN_LEFT = 0.05, 0.1
+# The second pass over a visible box moves an edge by at most this share.
+_MAX_CORRECTION = 0.2
+# As a box's shorter side grows between these lengths, in pixels, its hidden map fades in.
+_MIN_SIDE, _FULL_SIDE = 4, 10
+# The compositional head's map is the weaker of the two, but it makes different mistakes.
 _EVIDENCE_WEIGHT = 0.15
 # Real occluders are harder to tell from background than pasted ones, and blurred masks leave some doubt everywhere.
 _AMODAL_BIAS, _SHARPENING = 1.25, 1.5
@@ -54,7 +54,7 @@ def _classify(network: FrameNetwork, images: Tensor, sizes: Tensor, judged: Tens
 def _inspect(
     network: FrameNetwork, images: Tensor, sizes: Tensor, judged: Tensor, contexts: Tensor, boxes: Tensor
 ) -> Outputs:
-    """Without a mask head. `contexts` are the boxes with their margins, if there is a coarse head."""
+    """The first pass's outputs without a mask head. `contexts` are the boxes with margins, for a coarse head."""
     seen, best = _classify(network, images, sizes, judged)
     return network.without_mask_head(seen, best, contexts, boxes)
 
@@ -77,7 +77,7 @@ def _outline(
 def _describe(
     network: FrameNetwork, images: Tensor, sizes: Tensor, judged: Tensor, contexts: Tensor, windows: Tensor
 ) -> Outputs:
-    """All that the backbone gives the mask head."""
+    """The first pass's outputs, with the mask head's inputs from the backbone."""
     seen, best = _classify(network, images, sizes, judged)
     stages = features_of(with_stages(network.extractor, tuple(contexts.shape[1:3])), contexts)
     looks = network.box_head.looks(stages, contexts)
@@ -106,7 +106,7 @@ def _seen_alone(
 
 
 def _maps(network: FrameNetwork, seen: Outputs, boxes: Tensor, spans: Tensor) -> list[Tensor]:
-    """The mask head's, over `spans`."""
+    """The mask head's amodal and hidden maps, resampled over `spans`."""
     windows = seen["windows"]
     logits = geometry.resampled(seen["maps"], geometry.grown(windows, MARGIN)[:, None], spans[:, None], SIZE)
     background, visible, hidden = ops.unstack(logits, 3, axis=1)
@@ -114,21 +114,21 @@ def _maps(network: FrameNetwork, seen: Outputs, boxes: Tensor, spans: Tensor) ->
     odds = hidden - visible + _EVIDENCE_WEIGHT * math.logit(best, 1e-2)
     amodal = ops.sigmoid(visible - background + ops.softplus(odds + _AMODAL_BIAS))
     hidden = 1 - ops.sigmoid(-_SHARPENING * odds) * (1 - unexplained)
-    legible = (ops.min(geometry.sides(boxes), axis=1) - _TOO_SMALL) / (_LARGE_ENOUGH - _TOO_SMALL)
+    legible = (ops.min(geometry.sides(boxes), axis=1) - _MIN_SIDE) / (_FULL_SIDE - _MIN_SIDE)
     return [amodal, hidden * ops.clip(legible, 0, 1)[:, None, None]]
 
 
-def _settle(
+def _order(
     network: FrameNetwork, own: InstanceMasks, neighbours: InstanceMasks, numbers: Tensor, layout: Layout
 ) -> Outputs:
     return network.box_head.depth_order(own, neighbours, numbers, None if layout is None else layout.visible_only)
 
 
 def _rescore(network: FrameNetwork, features: Tensor, covered: Tensor, judged: Tensor, logits: Tensor) -> Outputs:
-    """Without the pixels of the objects in front."""
+    """The logits and the unknown score, computed again without the pixels of the objects in front."""
     hidden = math.resize(covered, network.image_shape[:2], letterbox.resize_matrix)
     found = network.judge(features, hidden, None, judged, explain=True)
-    # The first score keeps half of its say, since the order or a mask may be wrong.
+    # The first score keeps half of the weight, since the order or a mask may be wrong.
     return {"logits": (logits + found["logits"]) / 2, "unknown_score": found["unknown_score"]}
 
 
@@ -145,7 +145,7 @@ def _conclude(
 
 
 class Learnt(NamedTuple):
-    """What decides the graph, and so is read before it is traced."""
+    """The box head's state that decides the graph's shape, and so is read before it is traced."""
 
     kind: int
     context_size: tuple[int, ...]
@@ -156,7 +156,7 @@ class Learnt(NamedTuple):
 
 
 class FramePass:
-    """As one graph, for an export. `network` has `learnt`, and `head` says what its box head has."""
+    """The pass as one graph, for an export. `network` comes from `Network.learnt`; `head` describes its box head."""
 
     def __init__(self, network: FrameNetwork, head: Learnt, frame: Tensor, bounds: Tensor) -> None:
         self.network = network if head.kind == NOTHING else network.replace(refiner=None)
@@ -167,7 +167,7 @@ class FramePass:
         return BoxCrop(canvas)(self.frame, boxes, sizes)
 
     def run(self, function: Callable, *rows: Tensor) -> Tensor:
-        """`function(network, *rows)`."""
+        """The result of `function(network, *rows)`. A subclass may compile it."""
         return function(self.network, *rows)
 
     def by_rows(self, function: Callable, *rows: Tensor) -> Tensor:
@@ -175,7 +175,7 @@ class FramePass:
         return function(*rows)
 
     def where(self, chosen: Tensor, function: Callable, rows: Sequence[Tensor], otherwise: Outputs) -> Outputs:
-        """`by_rows` for the rows that are `chosen`."""
+        """The result of `by_rows` in the rows that are `chosen`, and `otherwise` in the rest."""
 
         def merged(new: Tensor, old: Tensor) -> Tensor:
             return ops.where(ops.reshape(chosen, (-1, *[1] * (len(new.shape) - 1))), new, old)
@@ -183,20 +183,20 @@ class FramePass:
         return keras.tree.map_structure(merged, function(*rows), otherwise)
 
     def given(self, rows: Tensor, contexts: Tensor) -> Tensor:
-        """`given_planes`. A graph takes no masks."""
+        """The `given_planes` of the boxes, which are zero here, since a graph takes no masks."""
         return 0 * contexts[:, :1, None, None] + np.zeros((*GRID, 2), "float32")
 
     def completed(self, masks: InstanceMasks, rows: Tensor) -> InstanceMasks:
-        """In agreement with the given masks."""
+        """`masks`, corrected to agree with the masks that the user gave."""
         return masks
 
     def kept(self, completed: Tensor, settled: Tensor, rows: Tensor) -> Tensor:
-        """The first for the boxes that were given a mask."""
+        """`completed` for the boxes that were given a mask, and `settled` for the others."""
         return settled
 
-    def _look(self, windows: Tensor, layout: Layout | None, judged: Tensor) -> Outputs:
+    def _run_backbone(self, windows: Tensor, layout: Layout | None, judged: Tensor) -> Outputs:
         xp, size = geometry.namespace(windows), self.network.image_shape[:2]
-        # As the loaders cut them, to the nearest pixel, unless that leaves none.
+        # Crops are cut to the nearest pixel, as the loaders cut them, unless that leaves none.
         nearest = xp.round(windows)
         cuts = xp.where(geometry.area(nearest)[:, None] > 0, nearest, geometry.whole_pixels(windows))
         sizes = None
@@ -208,27 +208,27 @@ class FramePass:
         contexts = None if self.head.kind == NOTHING else self.crop(margins, self.head.context_size)
         return self.run(_inspect if layout is None else _describe, *crops, contexts, windows)
 
-    def _read(
+    def _run_mask_head(
         self, function: Callable, looks: Sequence[Tensor], labels: Tensor, layout: Layout, rows: Tensor
     ) -> Tensor:
         return self.run(function, looks, labels, layout, self.given(rows, geometry.grown(layout.windows, MARGIN)))
 
     def _segmented(self, seen: Outputs, layout: Layout | None, rows: Tensor) -> Outputs:
-        """With the mask head's outputs in the place of its inputs."""
+        """`seen`, with the mask head's outputs in the place of its inputs."""
         if layout is None:
             return seen
         inputs = seen["looks"], seen["labels"], layout._replace(windows=seen["windows"]), rows
-        read = self.by_rows(functools.partial(self._read, _segment), *inputs)
+        read = self.by_rows(functools.partial(self._run_mask_head, _segment), *inputs)
         return {name: part for name, part in seen.items() if name != "looks"} | read
 
-    def _look_again(self, windows: Tensor, layout: Layout | None, judged: Tensor, rows: Tensor) -> Outputs:
-        return self._segmented(self._look(windows, layout, judged), layout, rows)
+    def _second_pass(self, windows: Tensor, layout: Layout | None, judged: Tensor, rows: Tensor) -> Outputs:
+        return self._segmented(self._run_backbone(windows, layout, judged), layout, rows)
 
     def _claims(self, seen: Outputs, boxes: Tensor, layout: Layout | None, rows: Tensor) -> Claims:
         if layout is None or not self.network.check_boxes:
             return Claims(boxes, 1 + 0 * seen["hidden"], 1 - seen["hidden"], seen["unknown_score"])
         amodal, visible = self.by_rows(
-            functools.partial(self._read, _seen_alone), seen["looks"], seen["labels"], layout, rows
+            functools.partial(self._run_mask_head, _seen_alone), seen["looks"], seen["labels"], layout, rows
         )
         return Claims(boxes, amodal, visible, seen["unknown_score"])
 
@@ -262,7 +262,7 @@ class FramePass:
         return self.by_rows(nearest, boxes, claims)
 
     def _layout(self, boxes: Tensor, visible_only: bool) -> Layout | None:
-        """As yet without neighbours."""
+        """The boxes' `Layout`, still without neighbours, or None if there is no mask head."""
         if self.head.kind != MASKS:
             return None
         far = 0 * boxes[:, None] + np.tile(FAR_BOX, (NEIGHBOURS, 1))
@@ -273,13 +273,13 @@ class FramePass:
         is_near = nearness(layout.boxes[:, None], near)[..., None] > 0
         return layout._replace(neighbours=xp.where(is_near, near, layout.neighbours))
 
-    def _settle(self, masks: InstanceMasks, layout: Layout | None, claims: Claims, visible_only: bool) -> Outputs:
+    def _order(self, masks: InstanceMasks, layout: Layout | None, claims: Claims, visible_only: bool) -> Outputs:
         xp, (numbers, near) = geometry.namespace(masks.boxes), self._nearest(overlap, masks.boxes, claims, visible_only)
         others = [xp.concatenate([maps, *[0 * maps[:1]] * NEIGHBOURS]) for maps in masks[1:]]
 
         def settle(own: InstanceMasks, numbers: Tensor, near: Tensor, layout: Layout | None) -> Outputs:
             neighbours = InstanceMasks(near, *(xp.take(part, numbers, axis=0) for part in others))
-            return self.run(_settle, own, neighbours, numbers, layout)
+            return self.run(_order, own, neighbours, numbers, layout)
 
         meets = xp.max(overlap(masks.boxes[:, None], near), axis=1) > 0
         alone = {"amodal": masks.amodal, "hidden": masks.hidden, "covered": 0 * masks.hidden}
@@ -291,20 +291,20 @@ class FramePass:
         xp, cut = geometry.namespace(boxes), geometry.cut_sides(boxes, self.bounds)
         spans = inside = geometry.intersection(boxes, self.bounds)
         layout = self._layout(inside, visible_only)
-        seen = self.by_rows(self._look, inside, layout, judged)
+        seen = self.by_rows(self._run_backbone, inside, layout, judged)
         claims = self._claims(seen, inside, layout, rows)
         layout = layout and self._among_neighbours(layout, claims, visible_only)
         seen = self._segmented(seen, layout, rows)
         # Beyond the frame's edge a box is believed if it reaches there, and otherwise estimated.
         stated = geometry.growth(inside, boxes)
-        estimated = xp.where(seen["truncation"] > _LIKELY_CUT, xp.maximum(seen["growth"], 0.0), 0.0)
+        estimated = xp.where(seen["truncation"] > _MIN_CUT_PROBABILITY, xp.maximum(seen["growth"], 0.0), 0.0)
         growth = xp.where(stated > 0, stated, estimated if visible_only else xp.where(cut, estimated, 0.0))
         wholes, amodal_boxes = geometry.grown(inside, growth), boxes
         if visible_only:
             spans, grew = geometry.intersection(wholes, self.bounds), xp.where(cut, 0.0, growth) > 0
-            seen = self.where(xp.any(grew, axis=1), self._look_again, (spans, layout, judged, rows), seen)
+            seen = self.where(xp.any(grew, axis=1), self._second_pass, (spans, layout, judged, rows), seen)
             if self.head.kind == MASKS:
-                again = geometry.grown(spans, xp.clip(seen["growth"], -_MOST_CORRECTION, _MOST_CORRECTION))
+                again = geometry.grown(spans, xp.clip(seen["growth"], -_MAX_CORRECTION, _MAX_CORRECTION))
                 moved = xp.logical_and(grew, geometry.growth(spans, wholes) <= 0)
                 growth = xp.where(moved, xp.maximum(geometry.growth(inside, again), 0.0), growth)
                 wholes = geometry.grown(inside, growth)
@@ -312,13 +312,13 @@ class FramePass:
             amodal_boxes = xp.where(stated > 0, boxes, spans)
         maps = {name: part for name, part in seen.items() if name != "features"}
         masks = self.completed(self.by_rows(self._masks, maps, boxes, spans, wholes), rows)
-        settled = self._settle(masks, layout, claims, visible_only)
+        settled = self._order(masks, layout, claims, visible_only)
         if visible_only and self.network.check_boxes:
             settled["hidden"] = self.by_rows(seen_at_edges, settled["hidden"], inside, spans)
         settled["hidden"] = self.kept(masks.hidden, settled["hidden"], rows)
         share = xp.mean(settled["covered"], axis=(1, 2))
         scores = self.where(
-            xp.logical_and(share > _WORTH_RESCORING, share < 1 - _LEAST_LEFT),
+            xp.logical_and(share > _MIN_COVERED, share < 1 - _MIN_LEFT),
             functools.partial(self.run, _rescore),
             (seen["features"], settled["covered"], judged, seen["logits"]),
             {"logits": seen["logits"], "unknown_score": seen["unknown_score"]},

@@ -60,7 +60,7 @@ def checked_boxes(boxes: Tensor, frame: np.ndarray) -> np.ndarray:
 
 
 def checked_masks(masks: Tensor, boxes: np.ndarray, frame: np.ndarray) -> np.ndarray | None:
-    """None if they say nothing."""
+    """The masks as booleans, or None if there are none or all are empty."""
     if masks is None or not (len(boxes) or len(masks)):
         return None
     masks, shape = to_numpy(masks), (len(boxes), *frame.shape[:2])
@@ -100,7 +100,7 @@ def _banks(dataset: Any, class_names: Sequence[str], label_names: Sequence[str])
 
 
 def instance_bank_of(source: Any, class_names: Sequence[str]) -> InstanceBank | None:
-    """From all datasets of `from_boxes` that `source` is made of, labelled as a model of `class_names` does."""
+    """The objects of all the `from_boxes` datasets that `source` is made of, labelled by `class_names`."""
     banks = list(_banks(getattr(source, "train", source), class_names, ()))
     if not any(bank.objects for bank in banks):
         return None

@@ -29,7 +29,7 @@ class InstanceCrop(NamedTuple):
     def of(
         cls, frame: np.ndarray, box: np.ndarray, others: np.ndarray, mask: np.ndarray | None, *facts: object
     ) -> "InstanceCrop":
-        """Never enlarged, so that what is pasted on it later is as blurred as it is. `facts` are the next fields."""
+        """A crop that is never enlarged, so that what is pasted on it is as blurred. `facts` are the next fields."""
         window = geometry.whole_pixels(geometry.intersection(geometry.grown(box, _MARGIN), geometry.bounds(frame)))
         scale = min(1, LONGEST_SIDE / geometry.sides(box).max())
         size = np.maximum(np.rint(scale * geometry.sides(window)), 1).astype(int)
@@ -49,10 +49,10 @@ class InstanceBank(NamedTuple):
 
     @property
     def visible_only(self) -> bool:
-        """The kind of most of its boxes."""
+        """Whether most of its boxes hold only the visible part of their object."""
         return bool(np.mean([one.visible_only for one in self.objects]) > 0.5)
 
     def renumbered(self, numbers: Mapping[int, int]) -> "InstanceBank":
-        """With each label replaced by its entry in `numbers`, and without the classes that have none."""
+        """The bank with each label replaced by its entry in `numbers`, and without the classes that have none."""
         kept = [one._replace(label=int(numbers[one.label])) for one in self.objects if one.label in numbers]
         return InstanceBank(kept, self.backgrounds)

@@ -21,10 +21,10 @@ from keras_compnet.frames.projection import Projection, compressed
 from keras_compnet.structures import geometry
 from keras_compnet.structures.frames import GRADE_BORDERS
 
-_EPOCHS, _BATCH, _RATE, _FEWEST_TO_CLASSIFY = 8, 16, 4e-3, 48
-_WITH_MASKS, _WITHOUT_CLASS = 0.25, 0.1
-# An edge cuts the object if that goes on by this share of the box.
-_CUT = 0.08
+_EPOCHS, _BATCH_SIZE, _LEARNING_RATE, _MIN_CLASS_SAMPLES = 8, 16, 4e-3, 48
+_MASK_RATE, _CLASS_DROPOUT = 0.25, 0.1
+# An edge cuts the object if the object goes on beyond it by this share of the box.
+_MIN_CUT_GROWTH = 0.08
 _GRADE_WEIGHT, _PROJECTION_WEIGHT, _EDGE_WEIGHT = 0.05, 0.05, 0.25
 
 
@@ -46,7 +46,7 @@ class Truth(NamedTuple):
         visible, hidden = (geometry.crop(mask, context, GRID) for mask in (sample.visible, sample.hidden))
         in_box, in_frame = (geometry.coverage(box, context, GRID) for box in (sample.box, bounds))
         unsure = (1 + 0 * in_box if sample.visible_only else in_box) * (not sample.complete and sample.grade != 0)
-        cut = (geometry.growth(sample.box, sample.whole) > _CUT).astype(float)
+        cut = (geometry.growth(sample.box, sample.whole) > _MIN_CUT_GROWTH).astype(float)
         if not sample.complete:
             may_be_cut = geometry.cut_sides(sample.box, bounds) | (sample.visible_only and sample.grade != 0)
             cut[may_be_cut & (cut == 0)] = -1
@@ -65,7 +65,7 @@ class Example(NamedTuple):
 
 
 def fit_projection(layer: Projection, features: np.ndarray) -> list[np.ndarray]:
-    """Its centre and its axes."""
+    """The centre and the partly whitened principal axes of `features`, as the weights of `layer`."""
     vectors = compressed(features[..., : layer.channels])
     vectors = vectors.reshape(-1, size := vectors.shape[-1])
     mean, units = vectors.mean(axis=0), min(size, layer.units)
@@ -84,7 +84,7 @@ def _known_crossentropy(truth: Tensor, odds: Tensor) -> Tensor:
 
 
 def loss_of(logits: Tensor, edges: Tensor, truth: Truth) -> Tensor:
-    """For each sample."""
+    """The mask head's loss for each sample."""
     background, visible, hidden = ops.unstack(ops.softmax(logits) + 1e-6, 3, axis=-1)
     rest = ops.relu(1 - truth.visible - truth.hidden) * ops.log(background + truth.unsure * hidden)
     cells = -truth.weight * (truth.visible * ops.log(visible) + truth.hidden * ops.log(hidden) + rest)
@@ -103,11 +103,11 @@ def loss_of(logits: Tensor, edges: Tensor, truth: Truth) -> Tensor:
 
 
 def inputs_of(examples: Sequence[Example], classes: int, rng: np.random.Generator | None = None) -> list[np.ndarray]:
-    """With `rng`, some get their masks, and some no class."""
+    """A batch of the mask head's inputs. With `rng`, some examples get their masks, and some lose their class."""
     looks = [np.stack(part, dtype="float32") for part in zip(*(one.looks for one in examples), strict=True)]
     draws = np.ones((2, len(examples))) if rng is None else rng.random((2, len(examples)))
-    masks = np.stack([one.masks for one in examples], dtype="float32") * (draws[0] < _WITH_MASKS)[:, None, None, None]
-    labels = np.where(draws[1] < _WITHOUT_CLASS, -1, [one.label for one in examples])
+    masks = np.stack([one.masks for one in examples], dtype="float32") * (draws[0] < _MASK_RATE)[:, None, None, None]
+    labels = np.where(draws[1] < _CLASS_DROPOUT, -1, [one.label for one in examples])
     return [*looks, masks, (labels[:, None] == np.arange(classes)).astype("float32")]
 
 
@@ -115,7 +115,7 @@ def inputs_of(examples: Sequence[Example], classes: int, rng: np.random.Generato
 def fit_mask_head(
     examples: Sequence[Example], classes: int, start: list | None, rng: np.random.Generator, verbose: Verbosity
 ) -> list[np.ndarray]:
-    """From the weights `start`, or from random ones."""
+    """The mask head's weights, trained from the weights `start` or from random ones."""
     head = MaskHead(classes, [one.shape[-1] for one in examples[0].looks[:4]], int(rng.integers(2**31)))
     if start:
         head.set_weights(start)
@@ -123,17 +123,17 @@ def fit_mask_head(
     truth = [keras.Input(one.shape, dtype="float32") for one in examples[0].truth]
     loss = keras.layers.Lambda(lambda x: loss_of(x[0], x[1], Truth(*x[2:])), output_shape=(), dtype="float32")
     model = keras.Model([*inputs, *truth], loss([*head(inputs), *truth]))
-    steps = _EPOCHS * max(1, len(examples) // _BATCH)
-    rate = keras.optimizers.schedules.CosineDecay(1e-4, steps - steps // 10, 0, "rate", _RATE, steps // 10)
+    steps = _EPOCHS * max(1, len(examples) // _BATCH_SIZE)
+    rate = keras.optimizers.schedules.CosineDecay(1e-4, steps - steps // 10, 0, "rate", _LEARNING_RATE, steps // 10)
     optimizer = keras.optimizers.AdamW(rate, weight_decay=0.05, beta_2=0.99)
     model.compile(optimizer, lambda _, losses: losses, auto_scale_loss=False)
     order = np.concatenate([rng.permutation(len(examples)) for _ in range(_EPOCHS)])
 
     def batches() -> Iterator[tuple]:
-        for rows in tqdm(np.resize(order, (steps, _BATCH)), "mask head", unit=" steps", disable=not verbose):
+        for rows in tqdm(np.resize(order, (steps, _BATCH_SIZE)), "mask head", unit=" steps", disable=not verbose):
             batch = [examples[row] for row in rows]
             known = [np.stack(part, dtype="float32") for part in zip(*(one.truth for one in batch), strict=True)]
-            yield (*inputs_of(batch, classes, rng), *known), np.zeros(_BATCH, "float32")
+            yield (*inputs_of(batch, classes, rng), *known), np.zeros(_BATCH_SIZE, "float32")
 
     # One `fit` costs less than a `train_on_batch` for each step, which builds a pipeline every time.
     model.fit(batches(), steps_per_epoch=steps, shuffle=False, verbose=0)
@@ -141,10 +141,10 @@ def fit_mask_head(
 
 
 def fit_classifier(features: np.ndarray, labels: np.ndarray, classes: int) -> list[np.ndarray]:
-    """Its kernel, and which classes it knows: those with enough samples, if there are two."""
+    """The classifier's kernel, and which classes it knows: those with enough samples, if there are at least two."""
     kernel, known = (
         np.zeros((classes, features.shape[1])),
-        np.bincount(labels, minlength=classes) >= _FEWEST_TO_CLASSIFY,
+        np.bincount(labels, minlength=classes) >= _MIN_CLASS_SAMPLES,
     )
     if known.sum() < 2:
         return [kernel, np.zeros(classes)]

@@ -16,11 +16,11 @@ from keras_compnet.structures import geometry
 MARGIN = 0.25
 SIDES = (32, 16, 8, 4)
 GRID = SIDES[0], SIDES[0]
-# The last axis of its maps.
+# These index the last axis of the mask head's maps.
 BACKGROUND, VISIBLE, HIDDEN = range(3)
-# It stands for a missing neighbour.
+# This box stands for a missing neighbour.
 FAR_BOX = np.array([-1e5, -1e5, -9e4, -9e4], "float32")
-_WIDTHS, _GIST, _LAYOUT_PLANES, _COLOUR_PLANES, _DROPOUT = (24, 40, 64, 64), 96, 8, 12, 0.15
+_WIDTHS, _GLOBAL_UNITS, _LAYOUT_PLANES, _COLOUR_PLANES, _DROPOUT = (24, 40, 64, 64), 96, 8, 12, 0.15
 _ACROSS = np.tile(np.linspace(-1, 1, SIDES[0], dtype="float32"), (SIDES[0], 1))
 
 
@@ -54,7 +54,7 @@ def nearness(boxes: Tensor, others: Tensor) -> Tensor:
 
 
 def colours(images: Tensor) -> Tensor:
-    """Two by two pixels for each cell."""
+    """The colours of two by two pixels for each cell, as channels."""
     side = SIDES[0]
     pixels = math.regrid(ops.cast(images, "float32") / 64 - 2, 2 * side)
     blocks = ops.transpose(ops.reshape(pixels, (-1, 2, side, 6)), (0, 2, 1, 3))
@@ -62,7 +62,7 @@ def colours(images: Tensor) -> Tensor:
 
 
 def given_planes(own: np.ndarray, others: np.ndarray, known: np.ndarray | bool) -> np.ndarray:
-    """From a segmenter's visible masks: an object's `own`, if that is `known`, and those of the `others`."""
+    """Input planes from a segmenter's visible masks: an object's `own`, if that is `known`, and the `others`."""
     return np.stack([(2 * own - 1) * known, others], axis=-1)
 
 
@@ -97,11 +97,11 @@ class MaskHead(UNet):
                 shapes[f"down_{level}"] = 3, 3, widths[level - 1], width
                 shapes[f"narrow_{level}"] = width, widths[level - 1]
                 shapes[f"up_{level}"] = 3, 3, widths[level - 1], widths[level - 1]
-        shapes |= {"gist": (cells * widths[-1], _GIST), "shape": (_GIST, cells * widths[-1])}
-        shapes |= {"maps": (widths[0], 3), "edges": (_GIST + cells * widths[1], 8)}
+        shapes |= {"gist": (cells * widths[-1], _GLOBAL_UNITS), "shape": (_GLOBAL_UNITS, cells * widths[-1])}
+        shapes |= {"maps": (widths[0], 3), "edges": (_GLOBAL_UNITS + cells * widths[1], 8)}
         learns = seed is not None
         self.add_layers(shapes, seed, _initializer)
-        # A gain and a shift of each level's channels.
+        # Each class has a gain and a shift for every level's channels (FiLM conditioning).
         self.embeddings = self.add_state("embeddings", (num_classes, 2, sum(widths)), "zeros", learns)
         self.seed_generator = keras.random.SeedGenerator(seed) if learns else None
         self.built = True
@@ -113,7 +113,7 @@ class MaskHead(UNet):
 
     def call(self, inputs: Sequence[Tensor]) -> list[Tensor]:
         *stages, pixels, planes, given, classes = inputs
-        # Class by class, they take few steps, so these are longer.
+        # A class's embedding gets few updates, so this factor makes each of them larger.
         styles = 3 * ops.matmul(classes, ops.reshape(self.embeddings, (classes.shape[-1], -1)))
         gains, shifts = ops.split(styles[:, None, None], 2, axis=-1)
         grid, skips = ops.concatenate([pixels, 2 * planes, 2 * given], axis=-1), []

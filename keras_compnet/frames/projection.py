@@ -1,4 +1,4 @@
-"""Takes a feature layer to its leading axes, partly whitened."""
+"""Projects a feature layer on its principal axes, partly whitened."""
 
 from typing import Any
 

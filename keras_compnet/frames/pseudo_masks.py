@@ -21,14 +21,14 @@ SIZE = SIDE, SIDE
 _UNIT = np.array([0.0, 0.0, 1.0, 1.0])
 _CONTEXT = geometry.grown(_UNIT, MARGIN)
 _IN_BOX = geometry.coverage(_UNIT, _CONTEXT, SIZE).astype("float32")
-_PLAIN = _IN_BOX * (0.15 + 0.75 * np.outer(*geometry.plain_profiles(_UNIT, _CONTEXT, SIZE))).astype("float32")
+_SHAPE_PRIOR = _IN_BOX * (0.15 + 0.75 * np.outer(*geometry.plain_profiles(_UNIT, _CONTEXT, SIZE))).astype("float32")
 _RADII = np.square((np.arange(SIDE, dtype="float32") + 0.5 - SIDE / 2) * (2 + 4 * MARGIN) / SIDE)
-# A logistic regression on true masks gives about these, on streets and on a tabletop alike.
+# A logistic regression on true masks gives about these weights, on streets and on a tabletop alike.
 _PRIOR = -0.45 - 1.15 * np.add.outer(_RADII, _RADII)
 _GEODESIC, _COLOUR, _FEATURES, _CLASS_COLOUR, _CLASS_FEATURES = 0.87, 0.37, 0.5, 0.25, 0.19
 _ROUNDS, _CRF_ROUNDS, _CRF_WEIGHT, _CRF_REACH = 2, 5, 3.0, 2
-_AXES = np.array([[1 / 3, 1 / 3, 1 / 3], [1.5, 0, -1.5], [-1, 2, -1]], "float32")
-_COLOURS, _COLOUR_SPREAD, _NEAR = 32, 15.0, math.blur_matrix(SIDE, 0.15)
+_COLOUR_AXES = np.array([[1 / 3, 1 / 3, 1 / 3], [1.5, 0, -1.5], [-1, 2, -1]], "float32")
+_COLOURS, _COLOUR_SPREAD, _WIDE_BLUR = 32, 15.0, math.blur_matrix(SIDE, 0.15)
 
 
 class PseudoMask(NamedTuple):
@@ -47,7 +47,7 @@ def _enlarged(cells: np.ndarray) -> np.ndarray:
 
 
 def _geodesic(colours: np.ndarray, outside: np.ndarray) -> np.ndarray:
-    """The log of the least change of colour on a way from the margin."""
+    """The log of the geodesic distance from the margin: the least change of colour along any path."""
     cells = np.arange(SIDE**2).reshape(SIZE)
     ends = np.hstack([[cells[1:].ravel(), cells[:-1].ravel()], [cells[:, 1:].ravel(), cells[:, :-1].ravel()]])
     steps = np.linalg.norm(np.subtract(*colours.reshape(-1, 3)[ends]), axis=1) + 1e-3
@@ -82,7 +82,7 @@ def _log_ratio(first: np.ndarray, second: np.ndarray) -> np.ndarray:
 
 
 def _feature_odds(grid: np.ndarray, weights: np.ndarray) -> np.ndarray:
-    """By how like each cell is to the object's other cells and to the background's. Those beside it always agree."""
+    """Log odds from each cell's likeness to the object's cells and the background's. Adjacent cells are left out."""
     side = len(grid)
     cells, near = grid.reshape(side**2, -1), np.abs(np.subtract.outer(*[np.arange(side)] * 2)) <= 1
     cells = cells / (np.linalg.norm(cells, axis=1, keepdims=True) + 1e-6)
@@ -94,19 +94,19 @@ def _feature_odds(grid: np.ndarray, weights: np.ndarray) -> np.ndarray:
 class _Object:
     def __init__(self, crop: InstanceCrop, grids: Sequence[np.ndarray]) -> None:
         context, self.grids = geometry.grown(crop.box, MARGIN), grids
-        self.colours = geometry.crop(crop.pixels, context, SIZE).astype("float32") @ _AXES.T
+        self.colours = geometry.crop(crop.pixels, context, SIZE).astype("float32") @ _COLOUR_AXES.T
         self.in_frame = geometry.coverage(geometry.bounds(crop.pixels), context, SIZE).astype("float32")
         self.prior = _PRIOR + _GEODESIC * _geodesic(self.colours, (_IN_BOX < 0.5) & (self.in_frame > 0.5))
         self.known = None if crop.mask is None else geometry.crop(crop.mask, context, SIZE)
-        self.mask = _PLAIN if self.known is None else self.known
+        self.mask = _SHAPE_PRIOR if self.known is None else self.known
         rows, columns = geometry.plain_profiles(crop.neighbours, context, SIZE)
-        self.overlap = np.sum(np.minimum(rows.T @ columns, 1) * _PLAIN) / _PLAIN.sum()
+        self.overlap = np.sum(np.minimum(rows.T @ columns, 1) * _SHAPE_PRIOR) / _SHAPE_PRIOR.sum()
 
     def grid(self, level: int) -> np.ndarray:
         return self.grids[level].astype("float32")
 
     def members(self, palette: np.ndarray) -> np.ndarray:
-        """Each pixel's share in each colour. They are not kept, for the memory."""
+        """The soft assignment of each pixel to the colours of `palette`. It is not kept, to save memory."""
         logits = (
             palette @ self.colours.reshape(-1, 3).T - np.square(palette).sum(axis=1)[:, None] / 2
         ) / _COLOUR_SPREAD**2
@@ -115,18 +115,18 @@ class _Object:
 
     @property
     def weights(self) -> np.ndarray:
-        """Of the object, and of its background."""
+        """The weight of each cell as part of the object, and as part of its background."""
         return np.stack([self.mask, np.square(1 - self.mask)]) * self.in_frame
 
     def own_odds(self, members: np.ndarray) -> np.ndarray:
         weights = self.weights
-        own, near = np.tensordot(members, weights[0]) + 1e-3, _NEAR @ (members * weights[1]) @ _NEAR.T + 1e-5
+        own, near = np.tensordot(members, weights[0]) + 1e-3, _WIDE_BLUR @ (members * weights[1]) @ _WIDE_BLUR.T + 1e-5
         colour = _log_ratio(np.tensordot(own / own.sum(), members, 1), (members * near).sum(axis=0) / near.sum(axis=0))
         return _COLOUR * colour + _FEATURES * sum(_feature_odds(self.grid(level), weights) for level in (1, 2))
 
 
 def _discriminant(objects: Sequence[_Object], level: int) -> tuple[np.ndarray, float]:
-    """Between the cells of a class's objects and those of their backgrounds, with a diagonal covariance."""
+    """A diagonal linear discriminant between the cells of a class's objects and those of their backgrounds."""
     sums, totals, squares = 0.0, np.full((2, 1), 1e-6), []
     for one in objects:
         grid = one.grid(level)
@@ -151,7 +151,7 @@ def _one_round(objects: Sequence[_Object], palette: np.ndarray) -> list[PseudoMa
         odds = one.prior + one.own_odds(members) + _CLASS_FEATURES * np.clip(of_class, -10, 10)
         odds = _crf(odds + _CLASS_COLOUR * _log_ratio(*np.tensordot(histograms, members, 1)), one.colours)
         one.mask = special.expit(odds) * _IN_BOX if one.known is None else one.known
-        figures = one.mask.sum(), np.sum(of_class * _PLAIN), likeness, -one.overlap
+        figures = one.mask.sum(), np.sum(of_class * _SHAPE_PRIOR), likeness, -one.overlap
         found.append(PseudoMask(np.where(_IN_BOX > 0.5, odds, -9).astype("float32"), np.array(figures)))
     return found
 

@@ -13,25 +13,25 @@ from keras_compnet.frames.mask_head import nearness
 from keras_compnet.structures import geometry
 from keras_compnet.structures.frames import UNGRADED, Frame
 
-_OBJECTS, _LEAST_EACH, _BACKGROUNDS = 600, 4, 192
-_OVERLAP, _LEAST_SIDE, _TRIES = 0.15, 4, 16
+_OBJECTS, _MIN_PER_CLASS, _BACKGROUNDS = 600, 4, 192
+_OVERLAP, _MIN_SIDE, _TRIES = 0.15, 4, 16
 # A box that leaves the frame by less than this share was only drawn loosely.
-_OVERSHOOT, _LEAST_INSIDE = 0.08, 0.05
+_OVERSHOOT, _MIN_INSIDE = 0.08, 0.05
 # Each box that is looked at is compared with all others, so a crowded frame offers only some.
-_MOST_OF_A_CLASS = 128
+_MAX_PER_FRAME = 128
 
 
 def _beyond(frame: Frame, row: int) -> np.ndarray:
-    """By a box that reaches out of the frame, or else by the labelled truncation, evenly over the cut edges."""
+    """The growth of each edge past the frame: from a box that reaches out, or else from the labelled truncation."""
     box, bounds = frame.boxes[row], geometry.bounds(frame.image)
     cut, stated = geometry.cut_sides(box, bounds), geometry.growth(geometry.intersection(box, bounds), box)
-    inside = np.maximum(1 - np.broadcast_to(frame.truncation, len(frame.boxes))[row], _LEAST_INSIDE)
+    inside = np.maximum(1 - np.broadcast_to(frame.truncation, len(frame.boxes))[row], _MIN_INSIDE)
     return np.where(stated > _OVERSHOOT, stated, np.where(cut, inside ** (-1 / max(cut.sum(), 1)) - 1, 0))
 
 
 class InstanceSampler:
     def __init__(self, classes: int, seed: int, visible_only: bool) -> None:
-        self.quota, self.visible_only = max(_OBJECTS // classes, _LEAST_EACH), visible_only
+        self.quota, self.visible_only = max(_OBJECTS // classes, _MIN_PER_CLASS), visible_only
         self.rng = np.random.default_rng(seed)
         self.heaps: dict[Hashable, list[tuple]] = defaultdict(list)
         self.arrivals = itertools.count()
@@ -47,8 +47,8 @@ class InstanceSampler:
         rows: list[int] = []
         for label in np.unique(labels[labels >= 0]):
             members = np.flatnonzero(labels == label)
-            if len(members) > _MOST_OF_A_CLASS:
-                members = self.rng.choice(members, _MOST_OF_A_CLASS, replace=False)
+            if len(members) > _MAX_PER_FRAME:
+                members = self.rng.choice(members, _MAX_PER_FRAME, replace=False)
             rows += members.tolist()
         return sorted(rows)
 
@@ -70,7 +70,7 @@ class InstanceSampler:
         sources = np.broadcast_to(groups, len(labels)).tolist()
         image, grades, decoders = frame.image, frame.grades, frame.mask_decoders
         boxes = geometry.intersection(frame.boxes, geometry.bounds(image))
-        labels = np.where(geometry.sides(boxes).min(axis=1) < _LEAST_SIDE, -1, labels)
+        labels = np.where(geometry.sides(boxes).min(axis=1) < _MIN_SIDE, -1, labels)
         areas, single = np.maximum(geometry.area(boxes), 1), ~frame.ignored & (geometry.area(boxes) > 0)
 
         def instance(row: int) -> InstanceCrop:
@@ -87,13 +87,13 @@ class InstanceSampler:
             shared = geometry.shared_area(box, boxes) * single
             shared[row] = 0
             overlapped = grades[row] == UNGRADED and shared.max() > _OVERLAP * areas[row]
-            # Apart, so that neither kind crowds the other out. Those with masks come first.
+            # Clear and occluded objects have a heap each, so neither crowds the other out. Those with masks go first.
             kind = label, bool(_beyond(frame, row).any() or grades[row] > 0 or overlapped)
             self._offer(kind, self.quota, source, instance, row, rank=row not in decoders)
             self._offer("background", _BACKGROUNDS, source, self._background, image, boxes, box)
 
     def bank(self, without: Collection[int], classes: np.ndarray) -> InstanceBank:
-        """Of the groups that are not in `without`, with each label as its place in `classes`."""
+        """The bank of the groups that are not in `without`, with each label as its place in `classes`."""
 
         def kept(kind: Hashable) -> list:
             return [item for _, _, source, item in sorted(self.heaps[kind], reverse=True) if source not in without]

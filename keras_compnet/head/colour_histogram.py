@@ -6,10 +6,10 @@ from keras import ops
 from keras_compnet._core import math
 from keras_compnet._core.types import Shape, Tensor
 
-# Pixels each way in a cell, and bins along each axis of chroma and of brightness.
-_SAMPLES, _TINTS, _SHADES = 2, 8, 3
-BINS = _TINTS**2 * _SHADES
-# Logs of red against blue and of green against both, which a shadow leaves as they are. The floor calms dark pixels.
+# A cell is sampled at this many pixels each way, into this many bins for each chroma axis and for brightness.
+_SAMPLES, _CHROMA_BINS, _BRIGHTNESS_BINS = 2, 8, 3
+BINS = _CHROMA_BINS**2 * _BRIGHTNESS_BINS
+# Chroma is the log of red against blue and of green against both, which shadows keep. The floor damps dark noise.
 _CHROMA, _FLOOR = np.array([[1, -1], [0, 2], [-1, -1]], "float32") / 1.6, 16.0
 
 
@@ -31,8 +31,8 @@ def histograms(samples: Tensor) -> Tensor:
     pixels = ops.reshape(ops.cast(samples, "float32"), (-1, _SAMPLES, columns, 3 * _SAMPLES))
     pixels = ops.maximum(ops.reshape(ops.swapaxes(pixels, 1, 2), (-1, 3)), 0.0)
     chroma = ops.matmul(ops.log(pixels + _FLOOR), _CHROMA) + 0.5
-    first, second = (_soft_bins(chroma[:, axis, None], _TINTS) for axis in (0, 1))
-    shades = _soft_bins(ops.max(pixels, axis=1, keepdims=True) / 255, _SHADES)
-    rest = ops.concatenate([second * shades[:, at, None] for at in range(_SHADES)], axis=1)
+    first, second = (_soft_bins(chroma[:, axis, None], _CHROMA_BINS) for axis in (0, 1))
+    shades = _soft_bins(ops.max(pixels, axis=1, keepdims=True) / 255, _BRIGHTNESS_BINS)
+    rest = ops.concatenate([second * shades[:, at, None] for at in range(_BRIGHTNESS_BINS)], axis=1)
     first, rest = (ops.reshape(part, (-1, _SAMPLES**2, part.shape[1])) for part in (first, rest))
     return ops.reshape(ops.matmul(ops.swapaxes(first, 1, 2), rest) / _SAMPLES**2, (-1, rows, columns, BINS))

@@ -17,10 +17,10 @@ _TILES, _OVERLAP = 3, 0.35
 REGIONS = 1 + _TILES**2
 # A crop is centred on its object, while the things around it may be of the same class in every training image.
 _CENTRING = 2.0
-# Of coarser layers and of colour, beside the finest layer.
+# Coarser layers and colour have this weight beside the finest layer.
 _SCALE = 0.7
 # Scores shrink with this power of the visible share.
-_DOUBT = 0.25
+_EXPONENT = 0.25
 
 
 def _places(cells: int) -> np.ndarray:
@@ -82,7 +82,7 @@ def _by_region(values: Tensor, matrices: Tensor) -> Tensor:
 
 def _strengths(masses: Tensor) -> Tensor:
     parts = masses[:, :1], masses[:, 1:]
-    return ops.concatenate([x * (ops.sum(x, axis=1, keepdims=True) + 1e-6) ** (_DOUBT - 1) for x in parts], axis=1)
+    return ops.concatenate([x * (ops.sum(x, axis=1, keepdims=True) + 1e-6) ** (_EXPONENT - 1) for x in parts], axis=1)
 
 
 class Discriminant(Float32Layer):

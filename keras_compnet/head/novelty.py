@@ -8,7 +8,7 @@ from keras_compnet._core.types import Tensor
 from keras_compnet.layers.base import Float32Layer
 from keras_compnet.layers.part_model import PartModel
 
-# Above any score, so that a model rejects nothing until its threshold is calibrated.
+# This is above any score, so that a model rejects nothing until its threshold is calibrated.
 NO_THRESHOLD = 100.0
 # From this hidden share up, the score rises by one to that of an image with nothing to see.
 TOO_HIDDEN = 0.6
@@ -21,7 +21,7 @@ class Novelty(Float32Layer):
 
     def __init__(self, **kwargs: Any) -> None:
         super().__init__(**kwargs)
-        # How much a known object's mismatch grows with the share of it that is hidden.
+        # The allowance is how much a known object's mismatch grows with the share of it that is hidden.
         self.allowance = self.add_state("allowance", (), "zeros")
         self.threshold = self.add_state("threshold", (), NO_THRESHOLD)
         self.built = True

@@ -11,7 +11,7 @@ from keras_compnet.layers.part_model import Likelihoods
 
 ROUNDS = 2
 _BLUR = 0.05
-# Shrinks the mean feature of a region that covers about this share of the image or less.
+# The mean feature of a region is shrunk if the region covers about this share of the image or less.
 _SMALL_REGION = 0.05
 # Features spread in a few hops to cells that are near (as a share of the side) and alike (by a factor on the cosine).
 _HOPS, _REACH, _SIMILARITY = 3, 0.2, 10.0

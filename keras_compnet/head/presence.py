@@ -9,7 +9,7 @@ from keras_compnet._core.types import Shape, Tensor
 from keras_compnet.layers.base import Float32Layer
 
 _BLUR, _FLOOR = 0.1, 0.1
-# As log odds.
+# These log odds stand for a probability of one.
 CERTAIN = 30.0
 
 
@@ -54,6 +54,6 @@ class Presence(Float32Layer):
         return ops.sigmoid(math.dot(terms, self.kernel) + self.bias)
 
     def gate(self, surfaces: Tensor) -> Tensor:
-        """`(B, 1, 1)`, the say that the map of surfaces has."""
+        """The `(B, 1, 1)` weight of the map of surfaces in the final map."""
         odds = math.dot(self.gate_terms(surfaces), self.gate_kernel) + self.gate_bias
         return ops.sigmoid(odds)[:, None, None]

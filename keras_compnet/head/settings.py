@@ -12,7 +12,7 @@ from keras_compnet.layers.vmf_kernel import PAPER_CONCENTRATION
 
 # Above this many classes, coefficients are sparse unless the user sizes them.
 _DENSE_CLASSES = 64
-# The settings that go to the layers as they are.
+# These settings go to the layers as they are.
 HOOKS = (
     "kernel_regularizer",
     "kernel_constraint",

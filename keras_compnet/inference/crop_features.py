@@ -16,7 +16,7 @@ _align = compiled("grids", "extents")(letterbox.align)
 
 
 class CropFeatures:
-    """For a list of crops, any of which may be smaller than the network's input.
+    """Runs the backbone on a list of crops, any of which may be smaller than the network's input.
 
     The cache also keeps features under the recipe of their images, which then need not be drawn again.
     """

@@ -14,21 +14,21 @@ from keras_compnet.inference.network import MAPS, Network, Outputs
 from keras_compnet.structures.batches import Batch
 from keras_compnet.structures.explanations import Explanation
 
-_KEPT = "logits", "mixtures", "occlusion", "presence", "evidence", "parts", "part_similarity", "unknown_score"
+_OUTPUTS = "logits", "mixtures", "occlusion", "presence", "evidence", "parts", "part_similarity", "unknown_score"
 
 
 def _enlarged(network: Network, occlusion: Tensor) -> Tensor:
     return ops.clip(math.resize(occlusion, network.image_shape[:2]), 0, 1)
 
 
-def _at_once(network: Network, images: Tensor, judged: Tensor, hidden: Tensor = None, sizes: Tensor = None) -> Outputs:
+def _forward(network: Network, images: Tensor, judged: Tensor, hidden: Tensor = None, sizes: Tensor = None) -> Outputs:
     found = network.forward(images, hidden, sizes, judged, explain=True)
-    return {name: found[name] for name in _KEPT} | {"occlusion": _enlarged(network, found["occlusion"])}
+    return {name: found[name] for name in _OUTPUTS} | {"occlusion": _enlarged(network, found["occlusion"])}
 
 
 def _judge(network: Network, features: Tensor, judged: Tensor, hidden: Tensor = None, sizes: Tensor = None) -> Outputs:
     found = network.judge(features, hidden, sizes, judged, explain=True)
-    return {name: found[name] for name in (*_KEPT, *MAPS)}
+    return {name: found[name] for name in (*_OUTPUTS, *MAPS)}
 
 
 def _refine(
@@ -56,14 +56,14 @@ def _hidden_share(occlusion: np.ndarray, presence: np.ndarray) -> np.ndarray:
 
 
 def one_hot_or_none(labels: np.ndarray | None, classes: int) -> np.ndarray | None:
-    """A label of -1 gives a row of zeros."""
+    """One-hot rows for `labels`, if there are any. A label of -1 gives a row of zeros."""
     return None if labels is None else labels[:, None] == np.arange(classes)
 
 
 def explain(
     network: Network, source: Iterable[Batch], labels: np.ndarray | None, cache: FeatureCache | None
 ) -> Explanation:
-    """The maps are for the classes `labels`, unless -1."""
+    """The explanation of each image. Its maps are for its class in `labels`, or for its best class if that is -1."""
     extract, outputs, done = feature_function(network.extractor, cache), [], 0
     for batch in source:
         given, done = None if labels is None else labels[done : done + len(batch)], done + len(batch)
@@ -75,11 +75,11 @@ def explain(
             maps = {name: found.pop(name) for name in MAPS}
             found["occlusion"] = network.compiled(_refine)(batch.images, maps, found.pop("fence"), **batch.hints)
         else:
-            found = network.compiled(_at_once)(batch.images, judged, **batch.hints)
+            found = network.compiled(_forward)(batch.images, judged, **batch.hints)
         outputs.append(_on_host(found))
     if labels is not None and done != len(labels):
         raise ValueError(f"`labels` must hold a class for each image. Received: {len(labels)} labels")
-    found = {name: np.concatenate([one[name] for one in outputs]) for name in _KEPT}
+    found = {name: np.concatenate([one[name] for one in outputs]) for name in _OUTPUTS}
     logits, mixtures = found.pop("logits"), found.pop("mixtures")
     best = logits.argmax(axis=1)
     return Explanation(
@@ -101,7 +101,7 @@ def of_no_images(network: Network) -> Explanation:
 
 def rejection_threshold(network: Network, source: Iterable[Batch], rate: float) -> float:
     """The split-conformal quantile, whose false rejection rate holds for new images and not only for these."""
-    # Batch by batch, since the maps of a whole set may not fit in memory.
+    # It goes batch by batch, since the maps of a whole set may not fit in memory.
     scores = np.concatenate([explain(network, [batch], None, None).unknown_score for batch in source])
     rank = int(np.ceil((len(scores) + 1) * (1 - rate) - 1e-9))
     if rank > len(scores):

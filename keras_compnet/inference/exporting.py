@@ -18,7 +18,7 @@ from keras_compnet.layers.base import Float32Layer
 from keras_compnet.saving.files import write_whole
 
 FORMATS = {".onnx": "onnx", ".tflite": "litert"}
-# The first with `Einsum`, `Round` and broadcasting `Where`.
+# This is the first ONNX opset with `Einsum`, `Round` and broadcasting `Where`.
 OLDEST_OPSET = 12
 
 

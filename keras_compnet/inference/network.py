@@ -56,13 +56,13 @@ class Network:
         return dataclasses.replace(self, **parts)
 
     def learnt(self) -> Self:
-        """Without a finder or a refiner that `fit` has not trained yet."""
+        """The network without a finder or a refiner that `fit` has not trained yet."""
         finder, refiner = (one if one is not None and one.ready else None for one in (self.finder, self.refiner))
         return self.replace(finder=finder, refiner=refiner, is_learnt=True)
 
     @contextlib.contextmanager
     def on_one_device(self) -> Iterator[Self]:
-        """`learnt`, and copied if the model is distributed."""
+        """Yields the `learnt` network, which is a copy on one device if the model is distributed."""
         with devices.undistributed() as was_distributed:
             yield (self._copy() if was_distributed else self).learnt()
 
@@ -82,7 +82,7 @@ class Network:
 
     def compiled(self, function: Callable[..., Tensor]) -> Callable[..., Tensor]:
         """`function(network, ...)`, for batches of any size."""
-        # Every field, since the graph may depend on any of them.
+        # The key holds every field, since the graph may depend on any of them.
         fields = (id(one) if isinstance(one, keras.Layer) else one for one in vars(self).values())
         key = function, *fields, *(layer.retired for layer in self.layers[1:])
         return kept_program(self.head, key, functools.partial(function, self), self.layers)
@@ -100,7 +100,7 @@ class Network:
         return found | {"features": features}
 
     def pixels(self, images: Tensor, hidden: Tensor = None, sizes: Tensor = None) -> Tensor:
-        """With known occluders inpainted, and with blank padding."""
+        """The images with their known occluders inpainted, and with blank padding."""
         return backbone_pixels(images, hidden if self.fill_hidden else None, sizes)
 
     def without_fences(self, pixels: Tensor, sizes: Tensor = None) -> Sequence[Tensor]:
@@ -119,7 +119,7 @@ class Network:
         judged: Tensor = None,
         explain: bool = False,
     ) -> Outputs:
-        """The maps are those of the class that a one-hot row of `judged` names, or else of the best one."""
+        """The head's details. The maps are for the class that a one-hot row of `judged` names, or else the best one."""
         extents = None if sizes is None else letterbox.extents_of(sizes, self.image_shape)
         return self.head.details(features, hidden, extents, explain, judged)
 

@@ -19,7 +19,7 @@ from keras_compnet.initialization.discriminant import Moments
 from keras_compnet.initialization.features import Level
 from keras_compnet.initialization.regression import fit_blend, fit_logistic, fit_temperatures
 from keras_compnet.initialization.result import NOT_MEASURED, Analysis, Calibration, HeadFit, Parts
-from keras_compnet.initialization.trial import Form, HeldOut
+from keras_compnet.initialization.trial import HeadSpec, HeldOut
 
 # The first of each is the starting point. Concentrations are for the finest layer, prior log odds for each layer.
 _CONCENTRATIONS = (20.0, 14.0, 28.0)
@@ -28,11 +28,11 @@ _PRIOR_LOG_ODDS = (1.5, 0.5, 1.0, 2.0, 2.5)
 _COARSE_CONCENTRATION = 0.75
 # In the map's fit, all clean images together weigh this much beside the occluded ones.
 _CLEAN_WEIGHT = 0.1
-# Likewise for the map of objects in front, which would otherwise doubt every clean image.
-_CLEAR_OF_OBJECTS = 2.0
-# The head will have more images than the trial, and be right more often. Its temperature grows by this power of that.
-_GAIN_FROM_IMAGES = 0.25
-_MOST_CLEAN, _FEWEST_TO_SEARCH, _MANY_CLASSES = 192, 32, 4
+# The same weight for the map of objects in front is higher, or it would mark part of every clean image as hidden.
+_CLEAN_WEIGHT_FOR_OBJECTS = 2.0
+# The head gets more images than the trial fit, and is right more often. Its temperature grows by this power of that.
+_TEMPERATURE_POWER = 0.25
+_MAX_CLEAN, _MIN_SEARCH_IMAGES, _MANY_CLASSES = 192, 32, 4
 
 
 class Choice(NamedTuple):
@@ -62,7 +62,7 @@ def _log_concentrations(settings: HeadSettings, levels: int, finest: float) -> l
 
 
 def _candidates(settings: HeadSettings, levels: int, search: bool) -> tuple[Sequence[float], ...]:
-    """Concentrations, smoothings and prior log odds. Without `search`, only the starting points."""
+    """The concentrations, smoothings and prior log odds to try. Without `search`, only the starting points."""
     reach = None if search else 1
     priors = [(levels if settings.joint_layers else 1) * odds for odds in _PRIOR_LOG_ODDS[:reach]]
     return (
@@ -73,7 +73,7 @@ def _candidates(settings: HeadSettings, levels: int, search: bool) -> tuple[Sequ
 
 
 def _choose(
-    form: Form,
+    spec: HeadSpec,
     parts_at: Callable[[float], Sequence[Parts]],
     held: HeldOut,
     concentrations: Sequence[Sequence[float]],
@@ -85,7 +85,7 @@ def _choose(
     def attempt(scales: Sequence[Sequence[float]], amounts: Sequence[float]) -> tuple[Choice, Sequence[Parts]]:
         parts = [trial.as_stored(parts_at(amount)) for amount in amounts]
         weights = parts[0], [[one.mixtures for one in levels] for levels in parts], np.array(scales), np.array(priors)
-        [scores] = held.through(functools.partial(trial.scores, form, *weights))
+        [scores] = held.through(functools.partial(trial.scores, spec, *weights))
         losses, temperatures = map(to_numpy, fit_temperatures(scores, held.labels, held.levels[0].weight[held.rows]))
         amount, scale, prior = np.unravel_index(at := losses.argmin(), (len(amounts), len(scales), len(priors)))
         return Choice(losses[at], scales[scale], amounts[amount], priors[prior], temperatures[at]), parts[amount]
@@ -96,19 +96,19 @@ def _choose(
 
 
 def _image_weights(held: HeldOut, clean: float, surfaces: float, upright: float) -> np.ndarray:
-    """From what each kind of image weighs in all, as a number of images."""
+    """Each image's weight, from the total weight of each kind of image, which is given as a number of images."""
     sizes = np.array([held.clean, len(held.rows) - held.clean - held.upright, held.upright])
     return np.repeat(np.array([clean, surfaces, upright]) / np.maximum(sizes, 1), sizes)
 
 
-def _fit_map(form: Form, held: HeldOut, features: Tensor, maps: Tensor) -> tuple[np.ndarray, np.ndarray, Tensor]:
+def _fit_map(spec: HeadSpec, held: HeldOut, features: Tensor, maps: Tensor) -> tuple[np.ndarray, np.ndarray, Tensor]:
     """Fit each round on the maps of the round before. Returns the kernel, the bias and the last maps."""
     hidden, copies = held.levels[0].hidden[held.rows], len(held.rows) - held.clean - held.upright
     weights = _image_weights(held, _CLEAN_WEIGHT * copies, copies, 0)[:, None, None] * np.ones_like(hidden)
     kernels, biases = [], []
     for _ in range(ROUNDS):
         [terms] = held._replace(levels=held.levels[:1]).through(
-            functools.partial(trial.map_terms, form), features, maps
+            functools.partial(trial.map_terms, spec), features, maps
         )
         kernel, bias, maps = fit_logistic(terms, hidden, weights)
         kernels.append(to_numpy(kernel))
@@ -117,9 +117,9 @@ def _fit_map(form: Form, held: HeldOut, features: Tensor, maps: Tensor) -> tuple
 
 
 def _with_objects(scales: Calibration, held: HeldOut, terms: Tensor, surfaces: Tensor) -> Calibration:
-    """With the map of objects in front, and the gate between it and that of `surfaces`."""
+    """`scales`, with the map of objects in front and the gate between it and that of `surfaces`."""
     hidden, count = held.levels[0].hidden[held.rows], held.upright
-    weights = _image_weights(held, _CLEAR_OF_OBJECTS * count, 0, count)[:, None, None] * np.ones_like(hidden)
+    weights = _image_weights(held, _CLEAN_WEIGHT_FOR_OBJECTS * count, 0, count)[:, None, None] * np.ones_like(hidden)
     objects = fit_logistic(terms, hidden, weights)[:2]
     is_surface, weights = _image_weights(held, 0, 1, 0) > 0, _image_weights(held, 2 * count, 3 * count, count)
     gate = fit_logistic(Presence.gate_terms(surfaces), is_surface, weights)[:2]
@@ -128,15 +128,15 @@ def _with_objects(scales: Calibration, held: HeldOut, terms: Tensor, surfaces: T
 
 
 def _with_blend(
-    scales: Calibration, form: Form, analysis: Analysis, held: HeldOut, scores: np.ndarray, maps: Tensor
+    scales: Calibration, spec: HeadSpec, analysis: Analysis, held: HeldOut, scores: np.ndarray, maps: Tensor
 ) -> tuple[Calibration, np.ndarray]:
-    """With weights that suit the mixtures' own temperature, so that a given one keeps its meaning. And the logits."""
-    colours = [held.levels[0].colours[held.rows]] if form.head.settings.colour else []
-    [terms] = held.through(functools.partial(trial.discriminant_terms, form, analysis), maps, *colours)
+    """`scales` with the blend, and the logits. The blend is relative to the temperature, so a given one still holds."""
+    colours = [held.levels[0].colours[held.rows]] if spec.head.settings.colour else []
+    [terms] = held.through(functools.partial(trial.discriminant_terms, spec, analysis), maps, *colours)
     terms = np.concatenate([scores[:, None], to_numpy(terms)], axis=1)
     weights = held.levels[0].weight[held.rows]
     factors = fit_blend(terms, held.labels, weights, scales.temperature)
-    # Behind an object of another class either answer is fair, so those copies have no say in the confidence.
+    # Behind an object of another class either answer is fair, so those copies do not set the confidence.
     weights = weights * (_image_weights(held, 1, 1, 0) > 0)
     factors *= fit_blend((factors @ terms)[:, None], held.labels, weights, 1.0)
     blend = factors / scales.temperature
@@ -145,7 +145,7 @@ def _with_blend(
 
 def _with_explanations(
     scales: Calibration,
-    form: Form,
+    spec: HeadSpec,
     parts: Sequence[Parts],
     held: HeldOut,
     evidence: np.ndarray,
@@ -153,15 +153,15 @@ def _with_explanations(
 ) -> Calibration:
     """`scales`, with the maps, the blend, the unknown score's allowance and the accuracy that they give."""
     weights = parts, np.array(scales.log_concentrations), np.array(scales.prior_log_odds), evidence
-    scores, maps, features, terms, mismatches = held.through(functools.partial(trial.explanations, form, *weights))
-    if form.head.settings.calibrate_map:
-        kernel, bias, maps = _fit_map(form, held, features, maps)
+    scores, maps, features, terms, mismatches = held.through(functools.partial(trial.explanations, spec, *weights))
+    if spec.head.settings.calibrate_map:
+        kernel, bias, maps = _fit_map(spec, held, features, maps)
         scales = scales._replace(map_kernel=kernel, map_bias=bias)
     if held.upright:
         scales = _with_objects(scales, held, terms, maps)
     scores = to_numpy(scores)
     if analysis:
-        scales, scores = _with_blend(scales, form, analysis, held, scores, maps)
+        scales, scores = _with_blend(scales, spec, analysis, held, scores, maps)
     correct = (scores.argmax(axis=1) == held.labels)[: len(held.rows) - held.upright]
     if len(right := np.flatnonzero(correct)):
         shares = to_numpy(maps).mean(axis=(1, 2))[right]
@@ -174,7 +174,7 @@ def _with_explanations(
 
 
 def _held_out(levels: Sequence[Level], rows: Rows, first_class: int = 0) -> HeldOut:
-    clean = rows.held[:_MOST_CLEAN] if len(rows.held) else np.unique(rows.sources)
+    clean = rows.held[:_MAX_CLEAN] if len(rows.held) else np.unique(rows.sources)
     labels = first_class + rows.labels[np.concatenate([clean, rows.sources])]
     return HeldOut(levels, np.concatenate([clean, rows.copies]), labels, len(clean), rows.upright)
 
@@ -188,11 +188,11 @@ def is_outgrown(known: int, added: int) -> bool:
 
 
 def calibrate_added(
-    form: Form, levels: Sequence[Level], rows: Rows, rng: np.random.Generator, old: HeadFit
+    spec: HeadSpec, levels: Sequence[Level], rows: Rows, rng: np.random.Generator, old: HeadFit
 ) -> Calibration:
-    """That of `old`, fitted again on the new classes alone, with the old ones as their rivals."""
-    settings, kept, known = form.head.settings, old.calibration, len(old.images_per_class)
-    counts = Counts.of(levels, rows.by_class(rows.held), rows.occluders, settings, form.assignment, rng, old.parts)
+    """The calibration of `old`, fitted again on the new classes alone, with the old ones as their rivals."""
+    settings, kept, known = spec.head.settings, old.calibration, len(old.images_per_class)
+    counts = Counts.of(levels, rows.by_class(rows.held), rows.occluders, settings, spec.assignment, rng, old.parts)
     both = HeadFit(
         parts=[one.on_host() for one in counts.parts(float(kept.smoothing))], expectation=counts.expectation()
     )
@@ -203,14 +203,14 @@ def calibrate_added(
     if len(rows.by_class()) >= known:
         # Most of the classes are new, so the confidence is set again too. One class had nothing to set it by.
         fixed: tuple = [scales.log_concentrations], [float(kept.smoothing)], [float(kept.prior_log_odds)]
-        choice = _choose(form, lambda _: both.parts, held.without_upright(), *fixed)[0]
+        choice = _choose(spec, lambda _: both.parts, held.without_upright(), *fixed)[0]
         scales = scales._replace(temperature=choice.temperature, blend=np.zeros(3))
         if old.analysis and known > 1 and len(rows.held):
             rest = np.setdiff1d(np.arange(len(rows.labels)), rows.held)
             new = Moments(len(counts.classes), old.analysis, settings, levels, rest, rows.labels[rest]).analysis()
             analysis = old.analysis._replace(means=np.dstack([old.analysis.means, new.means]))
     evidence = both.expectation.evidence  # type: ignore[union-attr]
-    found = _with_explanations(scales, form, trial.as_stored(both.parts), held, evidence, analysis)
+    found = _with_explanations(scales, spec, trial.as_stored(both.parts), held, evidence, analysis)
     found = found._replace(temperature=settings.temperature or found.temperature)
     return found._replace(
         log_concentrations=kept.log_concentrations, held_out_accuracy=NOT_MEASURED, held_out_images=NOT_MEASURED
@@ -218,36 +218,36 @@ def calibrate_added(
 
 
 def calibrate(
-    form: Form, levels: Sequence[Level], rows: Rows, rng: np.random.Generator, kept: HeadFit | None = None
+    spec: HeadSpec, levels: Sequence[Level], rows: Rows, rng: np.random.Generator, kept: HeadFit | None = None
 ) -> Calibration:
     """Choose what the settings leave open. The concentrations, smoothing and expectation of `kept` stay."""
-    settings = form.head.settings
-    concentrations, smoothings, priors = _candidates(settings, len(levels), len(rows.held) >= _FEWEST_TO_SEARCH)
+    settings = spec.head.settings
+    concentrations, smoothings, priors = _candidates(settings, len(levels), len(rows.held) >= _MIN_SEARCH_IMAGES)
     scales = [_log_concentrations(settings, len(levels), one) for one in concentrations]
     if kept:
         # The trial has other kernels than the head, so they share the mean concentration.
         scales = [[float(np.mean(one)) for one in kept.calibration.log_concentrations]]
         smoothings = [float(kept.calibration.smoothing)]
-    counts = Counts.of(levels, rows.by_class(rows.held), rows.occluders, settings, form.assignment, rng)
+    counts = Counts.of(levels, rows.by_class(rows.held), rows.occluders, settings, spec.assignment, rng)
     held = _held_out(levels, rows)
-    if form.head.num_classes > 1:
-        choice, parts = _choose(form, counts.parts, held.without_upright(), scales, smoothings, priors)
+    if spec.head.num_classes > 1:
+        choice, parts = _choose(spec, counts.parts, held.without_upright(), scales, smoothings, priors)
     else:
         # One class has no cross-entropy to choose by. The map's regression makes up for a prior that is off.
         choice, parts = Choice(0, scales[0], smoothings[0], priors[0], 1), trial.as_stored(counts.parts(smoothings[0]))
     expected, analysis = (kept and kept.expectation) or counts.expectation(), None
     # On its own training images the discriminant would look perfect.
-    if settings.discriminant and len(rows.held) and form.head.num_classes > 1:
+    if settings.discriminant and len(rows.held) and spec.head.num_classes > 1:
         rest = np.setdiff1d(np.arange(len(rows.labels)), rows.held)
-        analysis = Moments(form.head.num_classes, expected, settings, levels, rest, rows.labels[rest]).analysis()
-    found = _with_explanations(Calibration(*choice[1:]), form, parts, held, expected.evidence, analysis)
-    gain = (len(rows.labels) / (len(rows.labels) - len(rows.held))) ** _GAIN_FROM_IMAGES
+        analysis = Moments(spec.head.num_classes, expected, settings, levels, rest, rows.labels[rest]).analysis()
+    found = _with_explanations(Calibration(*choice[1:]), spec, parts, held, expected.evidence, analysis)
+    gain = (len(rows.labels) / (len(rows.labels) - len(rows.held))) ** _TEMPERATURE_POWER
     found = found._replace(temperature=settings.temperature or gain * found.temperature)
     return found if len(rows.held) else found._replace(held_out_accuracy=NOT_MEASURED, held_out_images=NOT_MEASURED)
 
 
 def as_set(settings: HeadSettings, levels: int) -> Calibration:
-    """For settings that leave nothing open."""
+    """The calibration for settings that leave nothing to choose."""
     concentration, smoothing, prior = (values[0] for values in _candidates(settings, levels, False))
     return Calibration(
         _log_concentrations(settings, levels, concentration), smoothing, prior, settings.temperature or 1

@@ -1,4 +1,4 @@
-"""Spherical k-means, and the sampling that feeds it. The host draws the lots, and the device does the rest."""
+"""Spherical k-means, and the sampling that feeds it. NumPy draws the random numbers, and the backend computes."""
 
 from typing import NamedTuple
 
@@ -60,7 +60,7 @@ _memberships = compiled("descriptors", "present")(memberships)
 
 
 def cluster(descriptors: np.ndarray, count: int, rng: np.random.Generator) -> np.ndarray:
-    """`memberships`, as each row's group."""
+    """The number of each row's group, as `memberships` finds it."""
     size, depth = descriptors.shape
     rows = padded_rows(np.arange(size))
     found = _memberships(descriptors[rows], np.arange(len(rows)) < size, Starts.among(size, count, depth, rng))

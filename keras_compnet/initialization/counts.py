@@ -23,7 +23,7 @@ from keras_compnet.initialization.parts import (
 from keras_compnet.initialization.result import Expectation, Parts
 
 # A position that gives this share of the best one's evidence surely holds the object.
-_PLAINLY_THERE, _EXPECTED_SMOOTHING = 0.7, 2.0
+_FULL_PRESENCE_SHARE, _EXPECTED_SMOOTHING = 0.7, 2.0
 
 
 @compiled()
@@ -61,7 +61,7 @@ class Counts:
         rng: np.random.Generator,
         known: Sequence[Parts] = (),
     ) -> "Counts":
-        """From the rows of each class, and of the occluders. The kernels of `known` are kept.
+        """The counts of the rows of each class, and of the occluders. The kernels of `known` are kept.
 
         Occluders are fitted over all kernels, or they would lose on the new ones.
         """
@@ -87,7 +87,7 @@ class Counts:
             )
 
     def parts(self, smoothing: float) -> list[Parts]:
-        """On the device."""
+        """The kernels, `α` and `β` of each feature layer. The kernels and `α` stay on the device."""
         found, amount = [], ops.convert_to_tensor(smoothing, "float32")
         for level, (kernels, beta) in enumerate(zip(self.kernels, self.occluders, strict=True)):
             alpha = stacked([_by_position(fit.counts[level], amount) for fit in self.classes], 2)
@@ -96,7 +96,7 @@ class Counts:
         return found
 
     def expectation(self) -> Expectation:
-        """A class's object is where its cells are strong, and unlike an occluder's."""
+        """The maps of where each class's object is expected: where its cells are strong, and unlike an occluder's."""
         evidence = []
         for fit in self.classes:
             betas = [beta.mean(axis=0) for beta in self.occluders]
@@ -105,5 +105,5 @@ class Counts:
             )
             evidence.append(to_numpy(_expected_evidence(fit.counts, betas)))
         maps = np.stack(evidence) + 1e-9
-        presence = np.minimum(maps / (_PLAINLY_THERE * maps.max(axis=(1, 2), keepdims=True)), 1)
+        presence = np.minimum(maps / (_FULL_PRESENCE_SHARE * maps.max(axis=(1, 2), keepdims=True)), 1)
         return Expectation(presence if self.settings.learn_presence else np.ones_like(maps), maps)

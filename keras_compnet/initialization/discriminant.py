@@ -15,10 +15,10 @@ from keras_compnet.head.settings import HeadSettings
 from keras_compnet.initialization.features import Level, in_chunks, take
 from keras_compnet.initialization.result import Analysis, Expectation
 
-# Added to every variance, as a share of their mean.
+# This share of the mean variance is added to every variance.
 _SHRINKAGE = 0.7
-# Of the mean mass of a tile.
-_PLAINLY_SEEN = 0.25
+# A region counts in full once its visible mass is this share of the mean mass of a tile.
+_FULL_WEIGHT_MASS = 0.25
 
 
 @compiled()
@@ -78,15 +78,15 @@ class Moments:
         return descriptors, masses
 
     def analysis(self) -> Analysis:
-        """Where nothing of a class was seen, its mean is the centre."""
+        """The discriminant's weights. Where nothing of a class was seen, its mean is the centre."""
         centred = ((self.sums - self.masses * self.basis.centre) / (self.masses + 1e-9)).astype("float32")
         projected = centred.reshape(-1, centred.shape[2]) @ self.basis.projection
         return self.basis._replace(means=projected.reshape(centred.shape).transpose(1, 2, 0))
 
     def blended(self, known: np.ndarray, added: np.ndarray) -> Analysis:
-        """The earlier means, as those of `known` images, with these as those of `added` ones."""
+        """The weights with each mean averaged between the earlier `known` images and the `added` ones."""
         masses = self.masses[..., 0].T
         # A region that masks hid in the new images keeps its mean.
-        images = added * np.minimum(masses / (_PLAINLY_SEEN * masses[1:].mean(axis=0) + 1e-9), 1)
+        images = added * np.minimum(masses / (_FULL_WEIGHT_MASS * masses[1:].mean(axis=0) + 1e-9), 1)
         share = (images / (known + images)).astype("float32")[:, None]
         return self.basis._replace(means=(1 - share) * self.basis.means + share * self.analysis().means)

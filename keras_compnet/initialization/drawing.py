@@ -37,7 +37,7 @@ class Drawing(NamedTuple):
         return len(listed(recipes.SURFACES)) * (1 + self.edges) + _OWN_SURFACES * any(self.own)
 
     def _patch(self, sampler: OccluderSampler, fill: np.ndarray) -> Batch:
-        """On another surface. To a middle layer, an occluder's outline looks more like a part than its inside does."""
+        """A patch of `fill` on another surface. To a middle layer, an outline looks more like a part than an inside."""
         mask, paint = sampler.draw(recipes.PATCHES, self.shape[:2])
         near = ndimage.maximum_filter(mask, [1 + 2 * round(side * _OUTLINE_WIDTH) for side in mask.shape])
         return Batch(np.where(mask[..., None], fill, with_channels(paint(), self.shape[2]))[None], hidden=~near[None])
@@ -55,7 +55,7 @@ class Drawing(NamedTuple):
         copies = [sampler.occlude(photos[row], self.recipe) for row in surfaces]
         labels, others = labels_of(self.sample), np.unique(self.sources)
         for turn, row in enumerate(behind):
-            # Of the held-out images, which the trial does not know. Every other one is of the same class.
+            # The occluder is a held-out image, which the trial fit has not seen. Every other one is of the same class.
             fronts = others[(labels[others] == labels[row]) | bool(turn % 2)]
             sampler.photos = [photos[one] for one in fronts if one != row or len(fronts) == 1]
             copies.append(sampler.occlude(photos[row], recipes.UPRIGHT))
@@ -72,7 +72,7 @@ class Drawing(NamedTuple):
 
 @functools.cache
 def _code_checksum() -> int:
-    """Changes with the code that draws, so that a cache does not outlive it."""
+    """A checksum that changes with the code that draws, so that a cache does not outlive that code."""
     image = Batch(np.arange(768).reshape(1, 16, 16, 3).astype("uint8"), np.zeros(1, int))
     drawing = Drawing([image], np.zeros(24, int), (16, 16, 3), OwnPictures(), recipes.SOLID_OR_DIFFUSE, 0, True, 4)
     return zlib.crc32(b"".join(part.tobytes() for one in drawing.images() for part in one.parts.values()))

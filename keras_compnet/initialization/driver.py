@@ -28,7 +28,7 @@ from keras_compnet.initialization.features import (
 from keras_compnet.initialization.parts import Assignment, fit_occluders
 from keras_compnet.initialization.result import Analysis, Expectation, HeadFit
 from keras_compnet.initialization.sampling import TrainingData
-from keras_compnet.initialization.trial import Form
+from keras_compnet.initialization.trial import HeadSpec
 from keras_compnet.occlusion import recipes
 from keras_compnet.occlusion.layer import occlusion_suspended
 from keras_compnet.saving.migrations import UNKNOWN
@@ -37,7 +37,7 @@ from keras_compnet.structures.batches import Batch, in_groups
 _UPRIGHT_SHARE = 0.3
 
 
-class _Stock:
+class _FitImages:
     """The images that a fit holds at once: the sample, the occluders and, if it calibrates, the occluded copies."""
 
     def __init__(
@@ -71,7 +71,7 @@ class _Stock:
     def levels(
         self, whitenings: Sequence[Whitening], units: int, rng: np.random.Generator, bar: tqdm
     ) -> tuple[list[Level], Sequence[Whitening]]:
-        """With `whitenings`, or with new ones of at most `units` channels."""
+        """The features, whitened by `whitenings` or by new ones of at most `units` channels, and the whitenings."""
         sample, drawn = self._features(bar.update)
         if units:
             pairs = zip(zip(*sample, strict=True), zip(*drawn, strict=True), strict=True)
@@ -81,7 +81,7 @@ class _Stock:
             level.weight[self.rows.copies] = level.weight[self.rows.sources]
         return levels, whitenings
 
-    def the_rest(self, whitenings: Sequence[Whitening], bar: tqdm) -> Iterator[tuple[list[Level], np.ndarray]]:
+    def remaining(self, whitenings: Sequence[Whitening], bar: tqdm) -> Iterator[tuple[list[Level], np.ndarray]]:
         """The images beyond the sample, in groups, with their labels."""
         drawn = self.drawn
         rest = sampling.beyond(drawn.images, self.data) if drawn.totals.sum() > len(drawn.images) else []
@@ -89,7 +89,7 @@ class _Stock:
             yield joined(self.batches(group, bar.update), whitenings), sampling.labels_of(group)
 
     def _features(self, report: Callable[[int], object]) -> tuple[list[list[Level]], list[list[Level]]]:
-        """Of the sample and of the drawn images. The host draws while the device runs the backbone."""
+        """The features of the sample and of the drawn images. A thread draws those while the backbone runs."""
         if not self.data.are_pixels:
             return self.batches(self.sample, report), []
         extract: Any = self.data.extract
@@ -109,13 +109,13 @@ class _Stock:
 
 
 def _moments(
-    stock: _Stock, levels: Sequence[Level], settings: HeadSettings, source: Expectation | Analysis | None
+    inputs: _FitImages, levels: Sequence[Level], settings: HeadSettings, source: Expectation | Analysis | None
 ) -> Moments | None:
-    """Of the sample."""
+    """The discriminant's sums over the sample, or None if there is no discriminant to fit."""
     if source is None or not settings.discriminant:
         return None
-    labels = stock.rows.labels
-    return Moments(len(stock.data.class_names), source, settings, levels, np.arange(len(labels)), labels)
+    labels = inputs.rows.labels
+    return Moments(len(inputs.data.class_names), source, settings, levels, np.arange(len(labels)), labels)
 
 
 def _add(levels: Sequence[Level], labels: np.ndarray, counts: Counts | None, moments: Moments | None) -> None:
@@ -141,20 +141,20 @@ def fit_head(
     rng = np.random.default_rng(data.seed)
     outgrown = given and head is not None and is_outgrown(len(given.images_per_class), len(data.class_names))
     calibrates = settings.calibrated and (given is None or bool(outgrown))
-    stock = _Stock(data, settings, rng, calibrates)
-    drawn, rows = stock.drawn, stock.rows
-    with tqdm(total=drawn.totals.sum() + stock.extra, desc="adapt", unit=" images", disable=not data.verbose) as bar:
+    inputs = _FitImages(data, settings, rng, calibrates)
+    drawn, rows = inputs.drawn, inputs.rows
+    with tqdm(total=drawn.totals.sum() + inputs.extra, desc="adapt", unit=" images", disable=not data.verbose) as bar:
         units = settings.whitened_channels if settings.whiten and given is None else 0
-        levels, whitenings = stock.levels(given.whitenings if given else (), units, rng, bar)
+        levels, whitenings = inputs.levels(given.whitenings if given else (), units, rng, bar)
         if head is not None and calibrates and given is not None:
-            given = given._replace(calibration=calibrate_added(Form(head), levels, stock.rows, rng, given))
+            given = given._replace(calibration=calibrate_added(HeadSpec(head), levels, inputs.rows, rng, given))
         elif head is not None and calibrates:
-            given = HeadFit(whitenings, calibrate(Form(head), levels, rows, rng))
+            given = HeadFit(whitenings, calibrate(HeadSpec(head), levels, rows, rng))
         given = given or HeadFit(whitenings, as_set(settings, len(levels)))
         counts = Counts.of(levels, rows.by_class(), rows.occluders, settings, assignment, rng, given.parts)
-        moments = _moments(stock, levels, settings, given.analysis or counts.expectation())
+        moments = _moments(inputs, levels, settings, given.analysis or counts.expectation())
         del levels
-        for group in stock.the_rest(whitenings, bar):
+        for group in inputs.remaining(whitenings, bar):
             _add(*group, counts, moments)
 
     found = given._replace(
@@ -179,14 +179,14 @@ def update_head(data: TrainingData, head: CompNetHead, added: np.ndarray | None 
     kernels. Whitening and calibration stay.
     """
     rng, given, settings = np.random.default_rng(data.seed), HeadFit.of(head), head.settings
-    stock = _Stock(data, settings, rng, every_class=False)
-    drawn, rows, recorded = stock.drawn, stock.rows, given.images_per_class != UNKNOWN
+    inputs = _FitImages(data, settings, rng, every_class=False)
+    drawn, rows, recorded = inputs.drawn, inputs.rows, given.images_per_class != UNKNOWN
     added = drawn.totals if added is None else added
-    # A file of format 1 has no counts, so its weights get half of the say.
+    # A file of format 1 has no counts, so its weights count as much as the new images.
     known = np.where(recorded, given.images_per_class, added.max())
-    total = drawn.totals.sum() + stock.extra
+    total = drawn.totals.sum() + inputs.extra
     with tqdm(total=total, desc="new images", unit=" images", disable=not data.verbose) as bar:
-        levels, _ = stock.levels(given.whitenings, 0, rng, bar)
+        levels, _ = inputs.levels(given.whitenings, 0, rng, bar)
         sample, by_norm = np.arange(len(rows.labels)), settings.weight_by_norm
         kernels = [
             updating.moved_kernels(level, sample, old, known, added.sum(), by_norm, rng)
@@ -196,9 +196,9 @@ def update_head(data: TrainingData, head: CompNetHead, added: np.ndarray | None 
         occluders = fit_occluders(levels, rows.occluders, kernels, settings.num_occluders, assignment, rng)
         counts = Counts(kernels, updating.as_counts(given.parts, known), occluders, settings, assignment)
         counts.add(levels, rows.labels)
-        moments = _moments(stock, levels, settings, given.analysis)
+        moments = _moments(inputs, levels, settings, given.analysis)
         del levels
-        for group in stock.the_rest(given.whitenings, bar):
+        for group in inputs.remaining(given.whitenings, bar):
             _add(*group, counts, moments)
     return given._replace(
         parts=updating.blended(given.parts, counts, known, added, float(given.calibration.smoothing)),
@@ -212,18 +212,18 @@ def update_head(data: TrainingData, head: CompNetHead, added: np.ndarray | None 
 def recalibrate_head(data: TrainingData, head: CompNetHead) -> HeadFit:
     """What `head` holds, with its occluders, discriminant and calibration fitted to moved features."""
     rng, given = np.random.default_rng(data.seed), HeadFit.of(head)
-    stock = _Stock(data, head.settings, rng, calibrates=True, recipe=recipes.SOLID_OR_DIFFUSE)
-    total = (stock.drawn.totals.sum() if head.discriminant else len(stock.sample)) + stock.extra
+    inputs = _FitImages(data, head.settings, rng, calibrates=True, recipe=recipes.SOLID_OR_DIFFUSE)
+    total = (inputs.drawn.totals.sum() if head.discriminant else len(inputs.sample)) + inputs.extra
     with tqdm(total=total, desc="recalibrate", unit=" images", disable=not data.verbose) as bar:
-        levels, _ = stock.levels(given.whitenings, 0, rng, bar)
-        found = calibrate(Form(head), levels, stock.rows, rng, given)
+        levels, _ = inputs.levels(given.whitenings, 0, rng, bar)
+        found = calibrate(HeadSpec(head), levels, inputs.rows, rng, given)
         kernels = [one.directions for one in given.parts]
         betas = fit_occluders(
-            levels, stock.rows.occluders, kernels, head.settings.num_occluders, Assignment.of(head), rng
+            levels, inputs.rows.occluders, kernels, head.settings.num_occluders, Assignment.of(head), rng
         )
-        moments = _moments(stock, levels, head.settings, given.expectation)
+        moments = _moments(inputs, levels, head.settings, given.expectation)
         del levels
-        for group in stock.the_rest(given.whitenings, bar) if moments else []:
+        for group in inputs.remaining(given.whitenings, bar) if moments else []:
             _add(*group, None, moments)
     parts = [one._replace(occluders=beta) for one, beta in zip(given.parts, betas, strict=True)]
     return given._replace(

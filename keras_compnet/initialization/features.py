@@ -20,8 +20,8 @@ Extract = Callable[[Sequence[np.ndarray]], Sequence[Tensor]]
 Whitening = tuple[np.ndarray, np.ndarray]  # centre and projection
 CHUNK = 32
 _WHITENING_SAMPLE = 8000
-# Of more channels only the leading axes are wanted, which SciPy finds several times sooner than a backend finds all.
-_WIDEST_ON_DEVICE = 512
+# Beyond this many channels SciPy finds the leading axes, several times faster than a backend finds all of them.
+_MAX_DEVICE_CHANNELS = 512
 
 
 @dataclass
@@ -64,7 +64,7 @@ def concatenated(parts: Sequence[Tensor]) -> Tensor:
 
 
 def in_chunks(rows: np.ndarray) -> np.ndarray:
-    """The last chunk wraps round, so that all have one shape."""
+    """`rows` in chunks. The last chunk wraps round, so that all have one shape."""
     return np.resize(rows, (-(-len(rows) // CHUNK), CHUNK))
 
 
@@ -93,7 +93,7 @@ def extract_batches(
 
 
 def as_arrays(batches: Sequence[Sequence[Level]]) -> list[np.ndarray]:
-    """For a cache: each layer's vectors and hidden shares, and then any colours."""
+    """The arrays to cache: each layer's vectors and hidden shares, and then any colours."""
     levels = list(zip(*batches, strict=True))
     parts = [[getattr(x, name) for x in level] for level in levels for name in ("vectors", "hidden")]
     parts += [] if levels[0][0].colours is None else [[x.colours for x in levels[0]]]
@@ -146,7 +146,7 @@ _eigh = compiled()(lambda matrix: ops.eigh(matrix))
 
 def _projection(covariance: Tensor, units: int) -> np.ndarray:
     matrix = checks.finite_features(to_numpy(covariance))
-    if len(matrix) <= _WIDEST_ON_DEVICE:
+    if len(matrix) <= _MAX_DEVICE_CHANNELS:
         variances, axes = (to_numpy(part)[..., -units:] for part in _eigh(covariance))
     else:
         variances, axes = linalg.eigh(matrix, subset_by_index=(max(len(matrix) - units, 0), len(matrix) - 1))
@@ -160,7 +160,7 @@ def fit_whitening(clean: Sequence[Level], occluded: Sequence[Level], units: int,
         (clean, [one.weights(slice(None), False) for one in clean]),
         (occluded, [one.hidden**4 for one in occluded]),
     ):
-        # As many from each batch, so that all have one shape; their weights make up for that.
+        # Every batch gives as many vectors, so that all have one shape. Their weights make up for that.
         each, totals = -(-count // len(batches)), np.array([part.sum() + 1e-12 for part in odds])
         vectors += [unit_cells(one.vectors, draw(part, each, rng)) for one, part in zip(batches, odds, strict=True)]
         shares.append(np.repeat(totals / totals.sum() / each, each))

@@ -10,7 +10,7 @@ from keras_compnet.synthetic.textures import with_channels
 
 _LEVELS, _SAMPLED_SIDE = 8, 48
 # One cut through a large class would part its kinds, such as dark cars from light ones, and make the model too unsure.
-_MOST_IN_ONE_CUT = 48
+_MAX_ROWS_PER_CUT = 48
 
 
 def _colour_shares(image: np.ndarray) -> np.ndarray:
@@ -21,28 +21,28 @@ def _colour_shares(image: np.ndarray) -> np.ndarray:
     return np.bincount(bins, minlength=_LEVELS**3) / len(bins)
 
 
-def _smaller_side(looks: np.ndarray) -> np.ndarray:
+def _smaller_side(histograms: np.ndarray) -> np.ndarray:
     """A quarter to a half of the rows, from one end of the direction in which they vary most."""
-    used = looks[:, looks.any(axis=0)]
+    used = histograms[:, histograms.any(axis=0)]
     along = linalg.svd(used - used.mean(axis=0), full_matrices=False)[0][:, 0]
     # The sign of a singular vector is arbitrary, so an even split is settled by the first image.
     along = along * (np.sign(np.sign(along).sum()) or np.sign(along[0]))
-    return np.argsort(along, kind="stable")[: np.clip(np.sum(along < 0), len(looks) // 4, len(looks) // 2)]
+    return np.argsort(along, kind="stable")[: np.clip(np.sum(along < 0), len(histograms) // 4, len(histograms) // 2)]
 
 
-def _gap(looks: np.ndarray, held: np.ndarray) -> float:
+def _gap(histograms: np.ndarray, held: np.ndarray) -> float:
     """The mean distance from a held row to the nearest of the others."""
-    return float(distance.cdist(looks[held], np.delete(looks, held, axis=0)).min(axis=1).mean())
+    return float(distance.cdist(histograms[held], np.delete(histograms, held, axis=0)).min(axis=1).mean())
 
 
-def _held_rows(looks: np.ndarray) -> np.ndarray:
-    side = _smaller_side(looks)
-    if len(looks) <= _MOST_IN_ONE_CUT:
+def _held_rows(histograms: np.ndarray) -> np.ndarray:
+    side = _smaller_side(histograms)
+    if len(histograms) <= _MAX_ROWS_PER_CUT:
         return side
-    groups = side, np.setdiff1d(np.arange(len(looks)), side)
-    finer = np.concatenate([rows[_held_rows(looks[rows])] for rows in groups])
+    groups = side, np.setdiff1d(np.arange(len(histograms)), side)
+    finer = np.concatenate([rows[_held_rows(histograms[rows])] for rows in groups])
     # If the gap closes, the finer cuts went through scenes, such as the frames of one video.
-    return finer if _gap(looks, finer) > _gap(looks, side) / 2 else side
+    return finer if _gap(histograms, finer) > _gap(histograms, side) / 2 else side
 
 
 def held_out_rows(images: Sequence[np.ndarray]) -> np.ndarray:

@@ -15,7 +15,7 @@ from keras_compnet.initialization.features import Level, take
 from keras_compnet.initialization.parts import UNIFORM_SHARE, Assignment
 
 _ROUNDS, _LAYOUT_SIDE = 3, 3
-# At smoothing 1: the blur as a share of the grid, and the share of the class's position-free average.
+# At smoothing 1, the blur is this share of the grid, and the class's average over positions gets this weight.
 _BLUR, _AVERAGE_SHARE = 0.05, 0.1
 # At smoothing 1, a viewpoint borrows the weight of this many images from the whole class.
 _BORROWED_IMAGES = 20

@@ -8,20 +8,20 @@ from keras_compnet._backend.compiling import compiled
 from keras_compnet._core.math import first_maximum
 from keras_compnet._core.types import Tensor
 
-_LOG_TEMPERATURES, _HALVINGS = (-3.0, 6.0), 16
-# The mixtures keep this share of the temperature that they would have alone, since only they reason about occluders.
-_LEAST_SAY = 0.2
+_LOG_TEMPERATURES, _BISECTIONS = (-3.0, 6.0), 16
+# The mixtures keep at least this share of their own temperature, since only they reason about occluders.
+_MIN_MIXTURE_WEIGHT = 0.2
 _NEWTON_STEPS, _STEP_LENGTHS = 12, np.array([2, 1, 0.25, 0], "float32")
 
 
 @compiled("scores", "labels", "weights")
 def fit_temperatures(scores: Tensor, labels: Tensor, weights: Tensor) -> tuple[Tensor, Tensor]:
-    """For each candidate of `(N, candidates, C)` scores: the cross-entropy at its best temperature, and that."""
+    """The cross-entropy of each candidate of `(N, candidates, C)` scores at its best temperature, and that one."""
     scores, shares = scores - ops.max(scores, axis=2, keepdims=True), weights[:, None] / ops.sum(weights)
     # Platt's correction keeps the temperature finite when every image is classified correctly.
-    doubt = 1 / (ops.sum(weights) + 2)
+    smoothing = 1 / (ops.sum(weights) + 2)
     own = ops.sum(scores * ops.one_hot(labels, scores.shape[2], dtype="float32")[:, None], axis=2)
-    wanted = (1 - doubt) * own + doubt * ops.mean(scores, axis=2)
+    wanted = (1 - smoothing) * own + smoothing * ops.mean(scores, axis=2)
 
     def halve(_: Tensor, state: tuple[Tensor, Tensor]) -> tuple[Tensor, Tensor]:
         middle, reach = state
@@ -30,7 +30,7 @@ def fit_temperatures(scores: Tensor, labels: Tensor, weights: Tensor) -> tuple[T
 
     low, high = _LOG_TEMPERATURES
     start = tuple(ops.full(scores.shape[1:2], value, "float32") for value in ((low + high) / 2, (high - low) / 4))
-    temperatures = ops.exp(ops.fori_loop(0, _HALVINGS, halve, start)[0])
+    temperatures = ops.exp(ops.fori_loop(0, _BISECTIONS, halve, start)[0])
     losses = ops.logsumexp(temperatures[:, None] * scores, axis=2) - temperatures * wanted
     return ops.sum(shares * losses, axis=0), temperatures
 
@@ -40,7 +40,7 @@ def fit_logistic(terms: Tensor, targets: Tensor, weights: Tensor) -> tuple[Tenso
     """The kernel, bias and predictions, by Newton's method on soft `targets`. Half the squared kernel is a penalty."""
     size = terms.shape[-1]
     flat, targets, weights = ops.reshape(terms, (-1, size)), ops.ravel(targets), ops.ravel(weights)
-    # Centred, since float32 would lose the curvature beside the means.
+    # The terms are centred, since float32 would lose the curvature beside the means.
     mean = ops.mean(flat, axis=0)
     x = ops.transpose(ops.concatenate([flat - mean, ops.ones_like(flat[:, :1])], axis=1))
     penalty = ops.convert_to_tensor(np.append(np.ones(size), 1e-6).astype("float32"))
@@ -74,4 +74,5 @@ def fit_blend(terms: np.ndarray, labels: np.ndarray, weights: np.ndarray, start:
         return shares @ (special.logsumexp(logits, axis=1) - wanted @ factors), shares @ (expected - wanted)
 
     first = start * scales[0] * np.eye(len(scales))[0]
-    return optimize.minimize(loss, first, jac=True, bounds=[(_LEAST_SAY * one, None) for one in first]).x / scales
+    bounds = [(_MIN_MIXTURE_WEIGHT * one, None) for one in first]
+    return optimize.minimize(loss, first, jac=True, bounds=bounds).x / scales

@@ -56,7 +56,7 @@ class Parts(NamedTuple):
         return self._replace(mixtures=self.mixtures[:, :, labels], supports=supports)
 
     def after(self, old: "Parts") -> "Parts":
-        """With the classes of `old` ahead of these. They get zeros for the kernels that they did not have."""
+        """These parts, after the classes of `old`. Those get zeros for the kernels that they did not have."""
         kept = np.pad(old.mixtures, [(0, 0)] * 4 + [(0, self.mixtures.shape[-1] - old.mixtures.shape[-1])])
         supports = None if old.supports is None else np.concatenate([old.supports, self.supports])
         return self._replace(mixtures=np.concatenate([kept, self.mixtures], axis=2), supports=supports)
@@ -92,7 +92,7 @@ class Calibration(NamedTuple):
 
 
 def _calibrated_weights(head: CompNetHead) -> list:
-    """In the order of `Calibration`'s fields, but for the first and the last."""
+    """The head's weights in the order of `Calibration`'s fields, but for the first and the last field."""
     scales, regression = (head.smoothing, head.reasoning.prior_log_odds, head.temperature), head.occlusion_map
     measured = head.held_out_accuracy, head.held_out_images
     objects = head.presence.kernel, head.presence.bias, head.presence.gate_kernel, head.presence.gate_bias
@@ -145,7 +145,7 @@ class HeadFit(NamedTuple):
         return cls(whitenings, calibration, parts, *images, expectation, analysis)
 
     def keeping(self, labels: list[int]) -> "HeadFit":
-        """All kernels stay, since the classes that remain may use any of them."""
+        """The fit of the classes `labels` alone. All kernels stay, since those classes may use any of them."""
         parts = [one.keeping(labels) for one in self.parts]
         return self._replace(
             parts=parts,
@@ -155,7 +155,7 @@ class HeadFit(NamedTuple):
         )
 
     def after(self, old: "HeadFit") -> "HeadFit":
-        """With the classes of `old` ahead of these."""
+        """This fit, with the classes of `old` ahead of its own."""
         if old.expectation is None or self.expectation is None:
             return self
         both = self._replace(

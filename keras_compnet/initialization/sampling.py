@@ -18,9 +18,9 @@ from keras_compnet.occlusion.pictures import OwnPictures
 from keras_compnet.structures.batches import Batch, reservoirs
 
 SAMPLE_IMAGES = 1024
-_LEAST_PER_CLASS = 4
+_MIN_PER_CLASS = 4
 # An image that weighs less than this share of its class's usual weight is kept out of the sample.
-_NEGLIGIBLE = 0.02
+_MIN_WEIGHT = 0.02
 _OWN_OCCLUDERS = 256
 _OCCLUDED_COPIES, _COPIES_EACH = 320, 8
 
@@ -39,13 +39,13 @@ class TrainingData(NamedTuple):
     own: OwnPictures = OwnPictures()
 
     def crops(self) -> Iterator[Batch]:
-        """One pass, with labels as indices."""
+        """One pass over the crops, with labels as indices."""
         classes = len(self.class_names)
         return weighted_crops(batch.replace(labels=class_indices(batch.labels, classes)) for batch in self.read())
 
 
 def weighted_crops(batches: Iterable[Batch]) -> Iterator[Batch]:
-    """An image at a time, without padding and without images of no weight."""
+    """The images one at a time, without their padding and without those of no weight."""
     for one in itertools.chain.from_iterable(batches):
         if one.weight > 0:
             yield one.cropped()
@@ -68,7 +68,7 @@ class Sample(NamedTuple):
 def draw_sample(data: TrainingData, rng: np.random.Generator, every_class: bool = True) -> Sample:
     """An equal quota of each class, class by class."""
     labels = range(len(data.class_names))
-    quota, moments = max(SAMPLE_IMAGES // len(labels), _LEAST_PER_CLASS), np.zeros((len(labels), 3))
+    quota, moments = max(SAMPLE_IMAGES // len(labels), _MIN_PER_CLASS), np.zeros((len(labels), 3))
     hashes = []
 
     def tallied(one: Batch) -> int:
@@ -86,7 +86,7 @@ def draw_sample(data: TrainingData, rng: np.random.Generator, every_class: bool 
     present = np.flatnonzero(moments[:, 0]).tolist()
     scales = np.divide(moments[:, 1], moments[:, 2], out=np.ones(len(labels)), where=moments[:, 0] > 0)
     # The others still join the counts, but they shall not be held out or start a viewpoint.
-    floors = {label: _NEGLIGIBLE * min(1 / scales[label], max(one.weight for one in kept[label])) for label in present}
+    floors = {label: _MIN_WEIGHT * min(1 / scales[label], max(one.weight for one in kept[label])) for label in present}
     images = [one for label in present for one in kept[label] if one.weight >= floors[label]]
     return Sample(images, moments[:, 0].astype(int), scales, np.array(hashes))
 

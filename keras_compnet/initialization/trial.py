@@ -18,8 +18,8 @@ from keras_compnet.initialization.parts import Assignment
 from keras_compnet.initialization.result import Analysis, Parts
 
 
-class Form:
-    """A head's structure. Heads of one form share their compiled functions."""
+class HeadSpec:
+    """A head's structure, without its weights. Heads of one structure share their compiled functions."""
 
     def __init__(self, head: CompNetHead) -> None:
         settings = dataclasses.replace(head.settings, **dict.fromkeys(HOOKS))  # type: ignore[arg-type]
@@ -27,10 +27,10 @@ class Form:
         # The user's layers have weights of their own, which a compiled function holds as they are.
         self.signature = object() if settings.own_layers else (type(head), settings, head.num_classes, head.shapes)
 
-    def having(
+    def with_weights(
         self, parts: Sequence[Parts], log_concentrations: Tensor, prior_log_odds: Tensor
     ) -> keras.StatelessScope:
-        """`parts` are as `as_stored` gives them."""
+        """A scope in which the head has these weights. `parts` are as `as_stored` gives them."""
         values = [(self.head.reasoning.prior_log_odds, prior_log_odds)]
         for at, (layer, found) in enumerate(zip(self.head.parts, parts, strict=True)):
             for name, weight in layer.stock.weights().items():
@@ -82,7 +82,7 @@ class HeldOut(NamedTuple):
 
 @compiled()
 def scores(
-    form: Form,
+    spec: HeadSpec,
     shared: Sequence[Parts],
     mixtures: Sequence[Sequence[Tensor]],
     log_concentrations: Tensor,
@@ -94,10 +94,10 @@ def scores(
 
     They are one function so that the compiler finds what they have in common, the cosines above all.
     """
-    head, found, zero = form.head, [], ops.zeros((), "float32")
+    head, found, zero = spec.head, [], ops.zeros((), "float32")
     for alphas, scales in itertools.product(mixtures, ops.unstack(log_concentrations)):
         parts = [one._replace(mixtures=alpha) for one, alpha in zip(shared, alphas, strict=True)]
-        with form.having(parts, scales, zero):
+        with spec.with_weights(parts, scales, zero):
             groups = head.combine(head.likelihoods(vectors), norms)
             for prior in ops.unstack(priors):
                 found.append(sum(head.reasoning.scores(x.objects, x.occluders + prior, x.importance) for x in groups))
@@ -106,7 +106,7 @@ def scores(
 
 @compiled()
 def explanations(
-    form: Form,
+    spec: HeadSpec,
     parts: Sequence[Parts],
     log_concentrations: Tensor,
     prior_log_odds: Tensor,
@@ -115,8 +115,8 @@ def explanations(
     norms: Sequence[Tensor],
 ) -> list[Tensor]:
     """The scores, the posterior map, the features of both calibrated ones, and the mismatch."""
-    head = form.head
-    with form.having(parts, log_concentrations, prior_log_odds):
+    head = spec.head
+    with spec.with_weights(parts, log_concentrations, prior_log_odds):
         found = head.likelihoods(vectors)
         result = head.reason(head.combine(found, norms))
         features = head.occlusion_map.features(found, norms, vectors[0], result)
@@ -128,17 +128,17 @@ def explanations(
 
 @compiled()
 def discriminant_terms(
-    form: Form,
+    spec: HeadSpec,
     analysis: Analysis,
     vectors: Sequence[Tensor],
     norms: Sequence[Tensor],
     maps: Tensor,
     colours: Tensor = None,
 ) -> list[Tensor]:
-    with keras.StatelessScope(analysis.weights_in(form.head)):
-        return [form.head.discriminant.terms(form.head.pooled(vectors, norms, colours, maps))]
+    with keras.StatelessScope(analysis.weights_in(spec.head)):
+        return [spec.head.discriminant.terms(spec.head.pooled(vectors, norms, colours, maps))]
 
 
 @compiled()
-def map_terms(form: Form, vectors: Sequence[Tensor], norms: Sequence[Tensor], features: Tensor, maps: Tensor) -> list:
-    return [form.head.occlusion_map.terms(features, vectors[0], maps)]
+def map_terms(spec: HeadSpec, vectors: Sequence[Tensor], _: Sequence[Tensor], features: Tensor, maps: Tensor) -> list:
+    return [spec.head.occlusion_map.terms(features, vectors[0], maps)]

@@ -15,8 +15,8 @@ from keras_compnet.initialization.mixtures import ClassFit
 from keras_compnet.initialization.result import Parts
 
 _VECTORS_PER_KERNEL = 24
-# Of the mean count of a position. Background has less than the object, but no less than this.
-_PLAINLY_SEEN = 0.25
+# A position counts in full from this share of the mean count. Background has less than the object, but that much.
+_FULL_WEIGHT_COUNT = 0.25
 
 
 @compiled("vectors")
@@ -42,7 +42,7 @@ def moved_kernels(
     by_norm: bool,
     rng: np.random.Generator,
 ) -> Tensor:
-    """`rows` are a sample of `added` images, and each class has had `known` ones."""
+    """The kernels, moved towards `rows`, a sample of `added` images. Each class has had `known` images before."""
     count = _VECTORS_PER_KERNEL * len(parts.directions)
     weights = _kernel_use(parts, known) * count / added + 1e-3
     return _centres(level.sample(rows, count, by_norm, rng), parts.directions, weights)
@@ -65,7 +65,7 @@ def as_counts(parts: Sequence[Parts], known: np.ndarray) -> list[ClassFit]:
 def _new_share(gains: Sequence[np.ndarray], known: np.ndarray, added: np.ndarray) -> np.ndarray:
     """`(H, W, C, 1, 1)`, from each class's gain in counts. It is zero where a mask hid all the new images."""
     seen = np.stack([gain.sum(axis=(0, 3)) for gain in gains], axis=-1)
-    images = added * np.minimum(seen / (_PLAINLY_SEEN * seen.mean(axis=(0, 1)) + 1e-9), 1)
+    images = added * np.minimum(seen / (_FULL_WEIGHT_COUNT * seen.mean(axis=(0, 1)) + 1e-9), 1)
     return (images / (known + images)).astype("float32")[..., None, None]
 
 

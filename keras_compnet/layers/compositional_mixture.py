@@ -166,7 +166,7 @@ class CompositionalMixture(CoefficientLayer):
         return ops.reshape(ops.transpose(likelihoods, (2, 0, 1)), (-1, *self.grid, self.num_classes, self.num_mixtures))
 
     def _sparse_product(self, alpha: Tensor, densities: Tensor) -> Tensor:
-        """`(P, C M, B)`. A row of the grid at a time, so that the gathered densities stay small."""
+        """The `(P, C M, B)` mixture densities. It takes one grid row at a time, so that what it gathers is small."""
         (height, width), used = self.grid, alpha.shape[-1]
         support, rows = ops.cast(ops.reshape(self.support, (-1,)), "int32"), []
         alpha = ops.reshape(alpha, (height, width * self.num_classes, self.num_mixtures, used))

@@ -11,7 +11,7 @@ from keras_compnet._core.types import Shape, Tensor
 from keras_compnet.layers.base import Float32Layer
 
 
-class _Contest(NamedTuple):
+class _Scores(NamedTuple):
     objects: Tensor  # (B, P, C M)
     baselines: Tensor  # (B, P, N), with the prior
     share: Tensor  # (B, 1, P), each position's weight in the mean
@@ -22,12 +22,12 @@ class _Contest(NamedTuple):
 
 
 def judged_or_best(judged: Tensor, scores: Tensor) -> Tensor:
-    """One-hot classes: those of `judged`, and the best where it has none."""
+    """One-hot classes: those of `judged`, and the best of `scores` where it names none."""
     best = first_maximum(scores)
     return best if judged is None else judged + (1 - ops.sum(judged, axis=1, keepdims=True)) * best
 
 
-def _revivable(evidence: Tensor, margin: Tensor) -> Tensor:
+def _with_surrogate_gradient(evidence: Tensor, margin: Tensor) -> Tensor:
     """`evidence`, with the gradient of a softened mean `margin` where it is zero.
 
     A mixture that loses to the occluder at every position, as all do at a random start, would otherwise never learn.
@@ -86,9 +86,7 @@ class OcclusionReasoning(Float32Layer):
         """`(B, H, W, C)` log odds of each class against an occluder, when every cell picks its own `m` and `n`."""
         return ops.max(objects, axis=-1) - ops.max(occluders, axis=-1, keepdims=True) - self.prior_log_odds
 
-    def _compete(
-        self, objects: Tensor, occluders: Tensor, importance: Tensor, hidden: Tensor, revive: bool
-    ) -> _Contest:
+    def _compete(self, objects: Tensor, occluders: Tensor, importance: Tensor, hidden: Tensor, revive: bool) -> _Scores:
         _, height, width, classes, mixtures = objects.shape
         positions = height * width
         objects = ops.reshape(objects, (-1, positions, classes * mixtures))
@@ -109,13 +107,13 @@ class OcclusionReasoning(Float32Layer):
             axis=1,
         )
         if revive:
-            evidence = _revivable(
+            evidence = _with_surrogate_gradient(
                 evidence, ops.matmul(weights, objects) - ops.swapaxes(ops.matmul(weights, baselines), 1, 2)
             )
         by_occluder = evidence + ops.swapaxes(ops.matmul(share, baselines), 1, 2)
         by_mixture = ops.reshape(ops.max(by_occluder, axis=1), (-1, classes, mixtures))
         scores = ops.max(by_mixture, axis=-1) - ops.softplus(self.prior_log_odds)
-        return _Contest(objects, baselines, share, visible, by_occluder, by_mixture, scores)
+        return _Scores(objects, baselines, share, visible, by_occluder, by_mixture, scores)
 
     def scores(
         self, objects: Tensor, occluders: Tensor, importance: Tensor = None, hidden: Tensor = None, revive: bool = False
@@ -137,8 +135,8 @@ class OcclusionReasoning(Float32Layer):
         weights that may have started at random.
         """
         _, height, width, classes, mixtures = objects.shape
-        contest, positions = self._compete(objects, occluders, importance, hidden, revive), height * width
-        objects, baselines, share, visible, by_occluder, by_mixture, scores = contest
+        scored, positions = self._compete(objects, occluders, importance, hidden, revive), height * width
+        objects, baselines, share, visible, by_occluder, by_mixture, scores = scored
         is_best, is_class = first_maximum(by_mixture), judged_or_best(judged, scores)
         is_winner = ops.reshape(is_class[..., None] * is_best, (-1, classes * mixtures, 1))
         if baselines.shape[-1] > 1:

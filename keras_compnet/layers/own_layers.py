@@ -35,7 +35,7 @@ def cloned(argument: str, layer: keras.Layer | Config, **changes: Any) -> keras.
 
 
 def _output_shape(argument: str, layer: keras.Layer, shape: Shape, wanted: Shape) -> Shape:
-    """`wanted` has a name where any size will do."""
+    """The layer's output shape, checked against `wanted`, which has a name where any size will do."""
     if type(layer) in (VMFKernel, CompositionalMixture, OccluderModel):
         if not layer.built:
             layer.build((None, *shape))
@@ -69,7 +69,7 @@ class Stock:
     def of(
         cls, kernels: keras.Layer, mixtures: keras.Layer, occluders: keras.Layer, features: Shape, classes: int | None
     ) -> "Stock":
-        """It builds the layers, and checks their outputs."""
+        """The record of three layers, which this builds and whose outputs it checks."""
         grid = tuple(features[:2])
         densities = _output_shape("kernel_layer", kernels, features, (*grid, "kernels"))
         objects = _output_shape("mixture_layer", mixtures, densities, (*grid, classes or "classes", "mixtures"))
@@ -95,7 +95,7 @@ class Stock:
         return {name: getattr(self, name) for name in SIZES}
 
     def weights(self) -> dict[str, keras.Variable]:
-        """Those that the closed-form fit sets."""
+        """The weights that the closed-form fit sets."""
         found = {"directions": self.kernels.directions, "scale": self.kernels.log_concentration} if self.kernels else {}
         found |= {"mixtures": self.mixtures.scaled_coefficients} if self.mixtures else {}
         found |= {"supports": self.mixtures.support} if self.mixtures and self.kernels_per_class else {}

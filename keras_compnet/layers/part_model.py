@@ -26,7 +26,7 @@ class Likelihoods(NamedTuple):
 
 
 def _own(argument: str, layer: keras.Layer, kind: type, options: Config, name: str) -> keras.Layer:
-    """Its clone. A subclass of `kind` also gets those of `options` that are set."""
+    """A clone of the user's `layer`. A subclass of `kind` also gets those of `options` that are set."""
     options = {key: value for key, value in options.items() if value}
     if not isinstance(layer, kind):
         # The paper's recipe sets these two by itself.
@@ -76,12 +76,12 @@ class PartModel(Float32Layer):
         return [(*grid, self.num_classes, self.num_mixtures), (*grid, self.num_occluders)]
 
     def own_weights(self) -> list[keras.Variable]:
-        """Those that the closed-form fit leaves to the optimizer."""
+        """The weights that the closed-form fit leaves to the optimizer."""
         known = set(map(id, self.stock.weights().values()))
         return [weight for weight in self.weights if id(weight) not in known]
 
     def likelihoods(self, features: Tensor, offset: float = 0.0) -> Likelihoods:
-        """`offset` is added to `E` and `O`."""
+        """The log-likelihoods `E` and `O`, each plus `offset`, and the similarities to the kernels."""
         cosines = self.kernels.similarities(features) if self.stock.kernels else None
         # Our own kernels would only compute those cosines again.
         densities = self.kernels(features) if "kernel_layer" in self.own else self.kernels.log_densities(cosines)

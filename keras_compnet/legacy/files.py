@@ -9,7 +9,7 @@ from keras_compnet.occlusion.pictures import OwnPictures
 
 
 def box_head_weights(scenes: Mapping[str, np.ndarray], image_size: tuple[int, ...]) -> dict[str, np.ndarray]:
-    """From the arrays `scenes.*` of formats 6 to 8, in which NaN stood for what was not learnt."""
+    """A box head's weights from the arrays `scenes.*` of formats 6 to 8, in which NaN meant "not learnt"."""
     aspects, vote = scenes["aspects"], scenes["vote"]
     classified = np.full(len(vote), np.isfinite(vote).all())
     weights = {

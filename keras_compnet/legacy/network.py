@@ -21,7 +21,7 @@ from keras_compnet.structures import letterbox
 
 
 def _fences_by_colour(weights: Mapping[str, np.ndarray], images: Tensor, sizes: Tensor) -> Tensor:
-    """The finder of formats 4 to 9. Its maps are `(B, 1, h, w)`, on the refiner's grid."""
+    """The `(B, 1, h, w)` maps of the fence finder of formats 4 to 9, on the refiner's grid."""
     names, palette = ("kernel", "bias", "output_kernel", "output_bias"), palette_of(images, sizes)
     first, second = ([ops.convert_to_tensor(weights[name][step]) for name in names] for step in (0, 1))
     fixed = palette.image_features()

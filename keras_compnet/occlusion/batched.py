@@ -15,7 +15,7 @@ from keras_compnet.structures import letterbox
 
 _OUTLINES, _FILLS = listed(recipes.BANK.outlines), listed(recipes.BANK.fills)
 _OWN_ENTRIES = 64
-# A prime, so that stepping through the plans visits them all.
+# The number of plans is a prime, so that stepping through them visits them all.
 _PLANS, _STRIDE = 32749, 7919
 _COVER = 0.1, 0.85
 _SOURCES = {"drawn": 0.5, "neighbour": 0.38, "flat": 0.08, "white": 0.04}
@@ -80,7 +80,7 @@ class BatchOccluder:
     def __init__(self, size: Shape, share: float, own: OwnPictures, seed: int) -> None:
         rng, self.size = np.random.default_rng(seed), (size[0], size[1])
         sampler = OccluderSampler(rng, own)
-        # As ranks, so that the pixels below any value cover that share of the image.
+        # Outlines are stored as ranks, so that the pixels below any value cover that share of the image.
         ranks = (stats.rankdata(sampler.outline(name, self.size)) for name in _OUTLINES)
         outlines = [one.reshape(self.size) / one.size for one in ranks]
         fills = [sampler.fill(name, self.size) for name in _FILLS]

@@ -15,7 +15,7 @@ from keras_compnet._core import checks
 from keras_compnet._core.types import AnyPath, Config, Tensor
 from keras_compnet.occlusion.generator import KINDS, LEVELS, Levels, OcclusionGenerator, checked_kinds, checked_levels
 
-# For the whole process, since a tf.data pipeline calls the layer from threads of its own.
+# This is global to the process, since a tf.data pipeline calls the layer from threads of its own.
 _suspensions: list[None] = []
 
 

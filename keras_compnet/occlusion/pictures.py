@@ -97,7 +97,7 @@ def pile_cutouts(
         piece = cutout.resize((width, height), Image.Resampling.BILINEAR)
         row, column = divmod(int(rng.choice(np.flatnonzero(region & ~_solid(canvas)))), region.shape[1])
         trial = canvas.copy()
-        # A hard edge, so that the mask is exactly the pixels that changed.
+        # The edge is hard, so that the mask is exactly the pixels that changed.
         trial.paste(piece, (column - width // 2, row - height // 2), Image.fromarray(_solid(piece)))
         if (trial_cover := _solid(trial)[region].mean()) < limit:
             canvas, cover = trial, trial_cover
@@ -112,7 +112,7 @@ class OwnPictures(NamedTuple):
 
 
 def _texture_or_cutout(item: os.PathLike | np.ndarray) -> Image.Image:
-    """RGBA if part of the picture is transparent, and otherwise RGB."""
+    """The picture as RGBA if part of it is transparent, and otherwise as RGB."""
     if isinstance(item, np.ndarray):
         picture, name = Image.fromarray(item).convert("RGBA"), "an array"
     else:
@@ -127,7 +127,7 @@ def _texture_or_cutout(item: os.PathLike | np.ndarray) -> Image.Image:
 
 
 def load_occluders(pictures: Pictures) -> OwnPictures:
-    """At most `MOST_OCCLUDERS`: the first of an iterator, which may be endless, or else an even spread."""
+    """At most `MOST_OCCLUDERS` pictures: the first of an iterator, which may be endless, or else an even spread."""
     if isinstance(pictures, Iterator):
         pictures = list(itertools.islice(pictures, MOST_OCCLUDERS))
     items = list(_listed("occluders", pictures, 3, 4))

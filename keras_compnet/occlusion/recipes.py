@@ -24,7 +24,7 @@ class Recipe(NamedTuple):
     own_share: float = 0.5
 
 
-# The kinds of `OcclusionGenerator`.
+# These are the kinds of `OcclusionGenerator`.
 BY_KIND = {
     "white": Recipe([Row({"box": 1}, {"white": 1})], own=()),
     "noise": Recipe([Row({"box": 1}, {"noise": 1})], own=()),
@@ -34,28 +34,28 @@ BY_KIND = {
     "foliage": Recipe([Row({"foliage": 1}, {"leaves": 1})], own=()),
 }
 
-# What `adapt` fits the occluder model to, as numbers of images. The first is white and the second is noise.
+# `adapt` fits the occluder model to this many images of each fill. The first is white and the second is noise.
 SURFACES = {"white": 1, "noise": 3, "material": 16, "dead_leaves": 28}
 PATCHES = Recipe([Row({"box": 1, "blobs": 1}, {"material": 2, "dead_leaves": 3})], own=())
 
-# What it calibrates on. A fine-tuned backbone has learnt to see through diffuse occluders, so it gets those too.
+# `adapt` calibrates on these. A fine-tuned backbone sees through diffuse occluders, so it gets those too.
 _PLAIN, _LIFELIKE = {"white": 1, "noise": 1, "material": 2}, {"dead_leaves": 1, "scrambled": 3}
 SOLID = Recipe([Row({"box": 0.7, "blobs": 0.3}, _PLAIN), Row({"box": 0.15, "blobs": 0.85}, _LIFELIKE)])
 SOLID_OR_DIFFUSE = Recipe([*SOLID.rows, Row({"bars": 1, "speckle": 1}, _PLAIN | _LIFELIKE)])
 # Real occluders are mostly other objects, and often of a known class.
 UPRIGHT = Recipe([Row({}, {"neighbour": 1})], (0.15, 0.75), own=())
 
-# What the fence finder and the refiner learn from, beside `SOLID`.
+# The fence finder and the refiner learn from these, beside `SOLID`.
 FENCE = Recipe([Row({"bars": 1}, {"material": 1, "faded": 1})], (0.15, 0.8), own=["textures"])
-# For the gates alone: a segmenter that learns from it is worse on textured bars.
+# Only the fence finder's gates use this, since a segmenter that learns from it is worse on textured bars.
 PAINTED = Recipe([Row({"bars": 1}, {"paint": 1})], (0.15, 0.45), own=())
 WIRE = Recipe([Row({}, {"wires": 1})], own=())
 BUSH = Recipe([Row({"bush": 1}, {"dappled": 1})], (0.15, 0.8), own=())
 
-# What copy-paste puts before an object, beside other objects.
+# Copy-paste puts these in front of an object, beside other objects.
 CLUTTER = Recipe(
     [Row({"blobs": 11, "box": 3, "bars": 3, "speckle": 3}, {"photo": 15, "material": 7, "dead_leaves": 3})], (0.1, 0.6)
 )
 
-# The bank that the steps of fine-tuning draw from, as numbers of entries.
+# The steps of fine-tuning draw from a bank with this many entries of each kind.
 BANK = Row({"box": 32, "blobs": 48, "bars": 40, "speckle": 40}, {"noise": 8, "material": 56, "dead_leaves": 32})

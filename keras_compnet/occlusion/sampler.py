@@ -25,7 +25,7 @@ def listed(counts: Odds) -> list[str]:
 
 
 class OccluderSampler:
-    """Some fills are made of `photos`."""
+    """Draws occluders by a recipe. Some fills are made of `photos`."""
 
     def __init__(self, rng: np.random.Generator, own: OwnPictures, photos: Sequence[np.ndarray] = ()) -> None:
         self.rng, self.own, self.photos = rng, own, photos
@@ -48,7 +48,7 @@ class OccluderSampler:
         return getattr(shapes, name)(size, self.rng)
 
     def fill(self, name: str, size: Size) -> np.ndarray:
-        """RGB uint8. Any name that is not handled here is a function of `synthetic.textures`."""
+        """An RGB uint8 fill. Any name that is not handled here is a function of `synthetic.textures`."""
         rng = self.rng
         if name == "textures":
             return texture_fill(self.own.textures, size, rng)
@@ -61,7 +61,7 @@ class OccluderSampler:
             photo = np.clip(with_channels(self.photos[int(rng.integers(len(self.photos)))], 3), 0, 255)
             return letterbox.resize(photo, size) if name == "photo" else textures.scrambled(photo, size, rng)
         if name == "faded":
-            # A fence is all of one stuff, so it varies less than a photo.
+            # A fence is all of one material, so it varies less than a photo.
             fill, contrast = self.fill(self._pick({"dead_leaves": 1, "scrambled": 1}), size), rng.uniform(0.15, 0.5)
             return letterbox.as_uint8(contrast * fill + (1 - contrast) * fill.mean(axis=(0, 1)))
         if name == "dappled":
@@ -75,7 +75,7 @@ class OccluderSampler:
         return self.fill(self._pick(self._row(recipe).fills), size)
 
     def draw(self, recipe: Recipe, size: Size, region: np.ndarray | None = None) -> Occluder:
-        """The recipe's cover is a share of `region`, or else of the image."""
+        """One occluder. The recipe's cover is a share of `region`, or else of the image."""
         row, (low, high) = self._row(recipe), recipe.cover
         fill, cover = self._pick(row.fills), self.rng.uniform(low, high)
         if fill == "cutouts":
@@ -104,7 +104,7 @@ class OccluderSampler:
 
 
 def _shifted(photo: np.ndarray, rng: np.random.Generator) -> np.ndarray:
-    """And perhaps mirrored, since the head knows its training images too well for its maps to be typical.
+    """`photo` shifted and perhaps mirrored, since the head's maps of its own training images are not typical.
 
     It is never resampled: softer photos would teach the networks that whatever is sharp is an occluder.
     """

@@ -9,13 +9,13 @@ from keras_compnet._core.types import Tensor
 # `image_features` has 12 planes, and `guess_features` 10.
 FEATURES = 22
 _COLOURS, _REGIONS = 16, (8, 8)
-# Brightness, red against blue, and green against both, in units of a difference that is plain to see.
-_AXES = (np.array([[1 / 3, 1 / 3, 1 / 3], [2, 0, -2], [-1.5, 3, -1.5]]) / 18).astype("float32")
-_GRAIN_WEIGHT, _SMOOTHEST, _RAREST = 0.6, 0.02, 1e-4
+# The opponent axes are brightness, red against blue, and green against both, in units of a clearly visible difference.
+_COLOUR_AXES = (np.array([[1 / 3, 1 / 3, 1 / 3], [2, 0, -2], [-1.5, 3, -1.5]]) / 18).astype("float32")
+_GRAIN_WEIGHT, _MIN_GRAIN, _MIN_SHARE = 0.6, 0.02, 1e-4
 
 
 def blurred(maps: Tensor, width: float) -> Tensor:
-    """`width` is a share of the side, and counts as no less than most of a pixel."""
+    """The maps under a Gaussian blur. `width` is a share of the side, and counts as at least most of a pixel."""
     return resample_planes(maps, *(blur_matrix(side, max(width, 0.45 / side)) for side in size_of(maps)))
 
 
@@ -32,10 +32,10 @@ class Palette:
 
     def __init__(self, pixels: Tensor) -> None:
         self.size, self.count = size_of(pixels), int(np.prod(size_of(pixels)))
-        colours = ops.reshape(ops.matmul(_AXES, self._flat(pixels)), (-1, 3, *self.size))
-        self.grain = ops.log(blurred(_total(ops.square(colours - blurred(colours, 0.008))), 0.008) + _SMOOTHEST)
+        colours = ops.reshape(ops.matmul(_COLOUR_AXES, self._flat(pixels)), (-1, 3, *self.size))
+        self.grain = ops.log(blurred(_total(ops.square(colours - blurred(colours, 0.008))), 0.008) + _MIN_GRAIN)
         self.members = soft_assignment(ops.concatenate([colours, _GRAIN_WEIGHT * self.grain], axis=1), _COLOURS)
-        self.shares = resize_planes(self.members, _REGIONS, area_matrix) + _RAREST
+        self.shares = resize_planes(self.members, _REGIONS, area_matrix) + _MIN_SHARE
 
     def _flat(self, maps: Tensor) -> Tensor:
         return ops.reshape(maps, (-1, maps.shape[1], self.count))
@@ -52,7 +52,7 @@ class Palette:
         return ops.tile(ops.concatenate(values, axis=1), (1, 1, *self.size))
 
     def image_features(self) -> Tensor:
-        """A fence puts its colours in every region, while the object's change from place to place."""
+        """Features of how widely each colour is spread. A fence has its colours in every region, unlike an object."""
         overall, nearby = _mean(self.shares), [blurred(self.shares, width) for width in (0.05, 0.15)]
         shared = [ops.exp(_mean(ops.log(shares))) for shares in nearby]
         variety = blurred(_total(ops.square(self.shares)), 0.05)
@@ -72,19 +72,19 @@ class Palette:
         )
 
     def guess_features(self, guess: Tensor) -> Tensor:
-        """Given a map: whether a pixel's colour is the whole occluder's or the nearby object's, and the map's form."""
-        hidden = resize_planes(self.members * guess, _REGIONS, area_matrix) + _RAREST / 2
+        """Features of a `guess`: its shape, and whether a pixel's colour is the occluder's or the nearby object's."""
+        hidden = resize_planes(self.members * guess, _REGIONS, area_matrix) + _MIN_SHARE / 2
         occluder, behind = _mean(hidden), blurred(self.shares - hidden, 0.08)
         likely = occluder / _total(occluder)
-        verdict = self._by_colour_and_region(likely / (likely + behind / _total(behind)))
+        posterior = self._by_colour_and_region(likely / (likely + behind / _total(behind)))
         broad = blurred(guess, 0.05)
         detail = blurred(ops.abs(guess - broad), 0.1)
         return ops.concatenate(
             [
                 ops.log((guess + 1e-3) / (1 + 1e-3 - guess)),
                 self._by_colour(occluder / _mean(self.shares)),
-                verdict,
-                blurred(verdict, 0.01),
+                posterior,
+                blurred(posterior, 0.01),
                 blurred(guess, 0.008),
                 blurred(guess, 0.02),
                 broad,

@@ -15,7 +15,7 @@ from keras_compnet.occlusion.sampler import OccluderSampler, occluded_copies
 from keras_compnet.refiner.map_refiner import INPUTS, UNITS, MapRefiner
 
 _SAMPLES, _PIXELS_EACH, _CHUNK, _ITERATIONS = 256, 64, 16, 100
-# None is a clean image.
+# None stands for a clean image.
 _RECIPES = [SOLID, None, SOLID, FENCE, SOLID, BUSH, SOLID, BUSH]
 
 

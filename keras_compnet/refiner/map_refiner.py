@@ -16,7 +16,7 @@ from keras_compnet.structures import letterbox
 UNITS = 16
 # Models of formats 4 to 9 have two more inputs, from their fence finder.
 INPUTS = FEATURES + 2
-_FEWEST_CELLS, _MOST_CELLS = 56, 112
+_MIN_CELLS, _MAX_CELLS = 56, 112
 
 
 def _block_means(images: Tensor, down: int, across: int) -> Tensor:
@@ -28,11 +28,11 @@ def _block_means(images: Tensor, down: int, across: int) -> Tensor:
 
 
 def grid_of(image_size: Shape) -> tuple[int, ...]:
-    return tuple(min(max(side // 2, _FEWEST_CELLS), _MOST_CELLS) for side in image_size)
+    return tuple(min(max(side // 2, _MIN_CELLS), _MAX_CELLS) for side in image_size)
 
 
 def palette_of(images: Tensor, sizes: Tensor = None) -> Palette:
-    """The palette spans each crop without its padding."""
+    """The `Palette` of each crop, without its padding."""
     images, image_size = letterbox.stretch(images, sizes), tuple(map(int, images.shape[1:3]))
     grid = grid_of(image_size)
     factors, remainders = zip(*map(divmod, image_size, grid), strict=True)
@@ -74,7 +74,7 @@ class MapRefiner(Float32Layer):
     def refine(
         self, images: Tensor, coarse: Tensor, sizes: Tensor, hidden: Tensor, more: Sequence[Tensor] = ()
     ) -> Tensor:
-        """`(B, h, w)`, from the head's map and a mask of known occlusion. `more` are further planes of features."""
+        """The `(B, h, w)` refined map, from the head's and a mask of known occlusion. `more` are further features."""
         features = ops.concatenate([*self.features(images, coarse, sizes), *more], axis=1)
         weights = [one[0] for one in (self.kernel, self.bias, self.output_kernel, self.output_bias)]
         refined = classify_pixels(features, weights)[:, 0]

@@ -48,7 +48,7 @@ class Batch:
 
     @property
     def weight(self) -> float:
-        """Of one image."""
+        """The sample weight of a batch of one image."""
         return 1.0 if self.sample_weight is None else float(self.sample_weight.item())
 
     @property
@@ -104,11 +104,11 @@ def reservoirs(
     images: Iterable[Batch], size: int, rng: np.random.Generator, key: Callable[[Batch], int] = lambda one: 0
 ) -> dict[int, list[Batch]]:
     """For each key, a sample of at most `size` single images, drawn by their weights. Sorted data is fine."""
-    heaps, lots = defaultdict[int, list](list), rng.spawn(1)[0]
+    heaps, own_rng = defaultdict[int, list](list), rng.spawn(1)[0]
     for arrival, one in enumerate(images):
-        heap, priority = heaps[key(one)], -lots.exponential() / one.weight
+        heap, priority = heaps[key(one)], -own_rng.exponential() / one.weight
         if len(heap) < size or priority > heap[0][0]:
-            # A copy, since a view would keep its whole batch in memory.
+            # It keeps a copy, since a view would keep its whole batch in memory.
             (heapq.heappush if len(heap) < size else heapq.heapreplace)(heap, (priority, arrival, one[[0]]))
     in_order = {group: [one for *_, one in sorted(heap, key=lambda item: item[1])] for group, heap in heaps.items()}
     return defaultdict(list, in_order)

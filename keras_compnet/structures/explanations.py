@@ -8,7 +8,7 @@ import numpy as np
 
 from keras_compnet.structures import geometry
 
-_PARTLY = 0.15
+_MIN_HIDDEN_BESIDE_MASK = 0.15
 
 
 @dataclass(frozen=True)
@@ -79,7 +79,7 @@ class FrameExplanation:
         if given is None:
             return place, (amodal > 0.5) & (hidden <= 0.5), (amodal > 0.5) & (hidden > 0.5)
         # The given mask draws the border with what is hidden, within the cells that hold some of each.
-        return place, given[place], (amodal > 0.5) & (hidden > _PARTLY) & ~given[place]
+        return place, given[place], (amodal > 0.5) & (hidden > _MIN_HIDDEN_BESIDE_MASK) & ~given[place]
 
     def _on_frame(self, visible: bool, hidden: bool) -> np.ndarray:
         masks = np.zeros((len(self), *self.frame_size), bool)

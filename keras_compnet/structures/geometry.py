@@ -15,7 +15,7 @@ from keras_compnet.structures.letterbox import PADDING
 
 
 def sides(boxes: Tensor) -> Tensor:
-    """Width and height."""
+    """The width and the height of each box."""
     return namespace(boxes).maximum(boxes[..., 2:] - boxes[..., :2], 0)
 
 
@@ -107,7 +107,7 @@ def covered(source: Tensor, target: Tensor, size: Sequence[int]) -> Tensor:
 
 
 def _places(boxes: Tensor, target: Tensor, size: Sequence[int]) -> list[tuple[Tensor, Tensor]]:
-    """Down and across: the centres of `size` cells of `target`, where `boxes` run from 0 to 1, and a cell's length."""
+    """For each axis, the centres of `size` cells of `target`, where `boxes` run from 0 to 1, and a cell's length."""
     found = []
     for axis, count in zip((1, 0), size, strict=True):
         length = namespace(boxes).maximum(sides(boxes)[..., axis, None], 1e-6)
@@ -128,7 +128,7 @@ def coverage(boxes: Tensor, target: Tensor, size: Sequence[int]) -> Tensor:
 
 
 def plain_profiles(boxes: Tensor, target: Tensor, size: Sequence[int]) -> list[Tensor]:
-    """Down and across `target`: where the object of a box tends to be. It fills the middle, and seldom the corners."""
+    """The row and column profiles, over `target`, of a box's likely object. It fills the middle, not the corners."""
     xp = namespace(boxes, target)
     return [1 - xp.square(xp.square(xp.clip(2 * at - 1, -1, 1))) for at, _ in _places(boxes, target, size)]
 

@@ -11,7 +11,7 @@ from pycocotools import mask as rle
 
 from keras_compnet.synthetic.objects import CLASS_NAMES, cut_out, draw_background
 
-_OCCLUDED = 0.03
+_MIN_OCCLUDED_SHARE = 0.03
 
 
 class DrawnFrame(NamedTuple):
@@ -41,7 +41,7 @@ def draw_frame(rng: np.random.Generator, count: int, size: tuple[int, int], side
 
 
 def save_frames(frames: Iterable[DrawnFrame], folder: Path, masks: bool = False) -> Path:
-    """As `images/` and a COCO file, which is returned. With `masks`, it has those of the visible parts."""
+    """Writes `images/` and a COCO file, and returns the file. With `masks`, it has those of the visible parts."""
     images: list[dict] = []
     annotations: list[dict] = []
     (folder / "images").mkdir(parents=True)
@@ -56,7 +56,7 @@ def save_frames(frames: Iterable[DrawnFrame], folder: Path, masks: bool = False)
                 runs = rle.encode(np.asfortranarray(mask, "uint8"))
                 entry["segmentation"] = runs | {"counts": runs["counts"].decode()}
             bbox = [*box[:2].tolist(), *(box[2:] - box[:2]).tolist()]
-            annotations.append(entry | {"bbox": bbox, "attributes": {"occluded": bool(cover > _OCCLUDED)}})
+            annotations.append(entry | {"bbox": bbox, "attributes": {"occluded": bool(cover > _MIN_OCCLUDED_SHARE)}})
     categories = [{"id": label, "name": name} for label, name in enumerate(CLASS_NAMES)]
     path = folder / "instances.json"
     lists = {"images": images, "annotations": annotations, "categories": categories}

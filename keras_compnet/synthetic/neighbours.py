@@ -7,7 +7,7 @@ from keras_compnet.synthetic.textures import smooth_field
 
 
 def neighbour(photo: np.ndarray, cover: float, rng: np.random.Generator) -> tuple[np.ndarray, np.ndarray]:
-    """Its mask and its colours, at the size of the uint8 `photo`. It hides about `cover`, but not from above."""
+    """The mask and colours of an occluder made of the uint8 `photo`. It hides about `cover`, but not from above."""
     (height, width), scale, angle = photo.shape[:2], rng.uniform(1, 1.5), rng.uniform(-0.15, np.pi + 0.15)
     rows, columns = (
         np.linspace(-0.5, 0.5, height, dtype="float32")[:, None],

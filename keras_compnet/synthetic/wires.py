@@ -5,13 +5,13 @@ import numpy as np
 from keras_compnet.synthetic.textures import Size, smooth_field
 
 # Wires closer than this many pixels merge into a haze.
-_CLOSEST = 7.5
+_MIN_SPACING = 7.5
 
 
 def _families(side: int, rng: np.random.Generator) -> list[tuple[float, float, float]]:
     """For each set of parallel wires: its angle, how many cross the image, and the share that they cover."""
     angle = rng.normal(0, 0.08) if rng.random() < 0.7 else rng.uniform(0, np.pi)
-    count, cover = np.exp(rng.uniform(np.log(3.5), np.log(max(side / _CLOSEST, 4)))), rng.uniform(0.06, 0.38)
+    count, cover = np.exp(rng.uniform(np.log(3.5), np.log(max(side / _MIN_SPACING, 4)))), rng.uniform(0.06, 0.38)
     across, opening, sparser = angle + np.pi / 2, rng.uniform(0.55, 0.95), min(rng.uniform(0.3, 1.7), 1)
     kinds = [
         [(angle, count, cover)],
@@ -42,7 +42,7 @@ def wires(size: Size, rng: np.random.Generator) -> tuple[np.ndarray, np.ndarray]
         profile = profile.clip(-1, 1)
         light += covered * (1 - roundness * (profile**2 - 0.3) + sidelight * profile - light)
         alpha += covered * (1 - alpha)
-    # Patches of shade, of rust, and the sensor's noise.
+    # The wear imitates patches of shade and of rust, and the sensor's noise.
     wear = sum(
         rng.uniform(0, most) * smooth_field(size, (n, n), rng) for most, n in ((0.25, 4), (0.2, 40), (0.12, side))
     )

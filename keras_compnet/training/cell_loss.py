@@ -1,4 +1,4 @@
-"""Asks each cell by itself for its class, and for whether it is hidden.
+"""A loss on each cell by itself: on its class, and on whether it is hidden.
 
 The class loss is met once a few cells give an image away, and those may be its background. This term is not.
 """
@@ -9,7 +9,7 @@ from keras_compnet._core.types import Tensor
 
 _MAP_WEIGHT = 2 / 3
 # A cell behind thin bars is neither object nor occluder, and must go on giving evidence.
-_MOST_MIXED = 0.1
+_MAX_MIXED_SHARE = 0.1
 
 
 def cell_error(labels: Tensor, odds: Tensor, importance: Tensor, covered: Tensor, known: Tensor = None) -> Tensor:
@@ -23,7 +23,7 @@ def cell_error(labels: Tensor, odds: Tensor, importance: Tensor, covered: Tensor
     of_class = object_odds - ops.sum(odds * labels[:, None, None], axis=-1)
     visible = usable * (1 - covered) * (1.0 if importance is None else ops.stop_gradient(importance))
     of_map = ops.softplus(object_odds) - (1 - covered) * object_odds
-    plain = usable * ops.cast(ops.minimum(covered, 1 - covered) < _MOST_MIXED, "float32")
+    plain = usable * ops.cast(ops.minimum(covered, 1 - covered) < _MAX_MIXED_SHARE, "float32")
     # The floor is for an image with nothing visible.
     total = ops.maximum(ops.sum(visible, (1, 2)), 1e-6)
     return ops.sum(visible * of_class, (1, 2)) / total + _MAP_WEIGHT * ops.mean(plain * of_map, (1, 2))

@@ -19,9 +19,9 @@ from keras_compnet.structures.letterbox import extents_of
 TERMS = ("restoration_loss", "cell_loss")
 # What is wholly hidden cannot be known, so it counts for less.
 _HIDDEN_WEIGHT = 0.5
-_WARM_UP_SHARE, _OPEN_ENDED_WARM_UP, _SLOWEST = 0.1, 30, 0.01
+_WARM_UP_SHARE, _OPEN_ENDED_WARM_UP, _MIN_MULTIPLIER = 0.1, 30, 0.01
 # Adam's steps have one length whatever the weights' size, so a backbone with smaller weights than this goes slower.
-_FULL_RATE_WEIGHTS = 0.24
+_FULL_RATE_STD = 0.24
 
 
 def restoration_error(features: Sequence[Tensor], targets: Sequence[Tensor], masks: Tensor) -> Tensor:
@@ -38,7 +38,7 @@ def top_multiplier(extractor: keras.Model) -> float:
     sizes = [
         to_numpy(weight).astype("float32").std() for weight in extractor.trainable_weights if len(weight.shape) > 1
     ]
-    return float(np.clip(np.median(sizes) / _FULL_RATE_WEIGHTS, _SLOWEST, 1)) if sizes else 1.0
+    return float(np.clip(np.median(sizes) / _FULL_RATE_STD, _MIN_MULTIPLIER, 1)) if sizes else 1.0
 
 
 class Distiller:
@@ -81,10 +81,10 @@ class Distiller:
         }
 
     def multiplier(self, iteration: Tensor) -> Tensor:
-        """Of the backbone's learning rate: a linear rise, and then half a cosine down if the end is known."""
+        """The factor on the backbone's learning rate: a linear warm-up, then a cosine decay if the end is known."""
         done = ops.cast(iteration, "float32") - self.first_iteration
         rise = max(_WARM_UP_SHARE * self.iterations, 1) if self.iterations else _OPEN_ENDED_WARM_UP
         multiplier = ops.minimum((done + 1) / rise, 1.0)
         if self.iterations:
             multiplier = multiplier * (1 + ops.cos(np.pi * ops.clip(done / self.iterations, 0, 1))) / 2
-        return self.top_multiplier * ops.maximum(multiplier, _SLOWEST)
+        return self.top_multiplier * ops.maximum(multiplier, _MIN_MULTIPLIER)

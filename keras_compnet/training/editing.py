@@ -66,7 +66,7 @@ def new_classes(
 
 
 def remaining_labels(known: Sequence[str], removed: str | int | Sequence[str | int]) -> list[int]:
-    """`removed` is a name or a label, or a list of them."""
+    """The labels of the classes that remain. `removed` is a name or a label, or a list of them."""
     dropped = set()
     for item in [removed] if isinstance(removed, str | int | np.integer) else removed:
         if isinstance(item, str):
@@ -81,7 +81,7 @@ def remaining_labels(known: Sequence[str], removed: str | int | Sequence[str | i
 
 
 def settings_for(settings: Settings, head: CompNetHead, num_classes: int) -> Settings:
-    """Each added class gets its share of kernels, unless the user's weights may depend on their number."""
+    """The settings for `num_classes`. An added class gets kernels, unless the user's weights may depend on them."""
     part, changes = head.parts[0], Config()
     if settings.mixture_layer is not None:
         if part.stock.mixtures is None:
@@ -95,7 +95,7 @@ def settings_for(settings: Settings, head: CompNetHead, num_classes: int) -> Set
 
 
 def _inherit(new: FrameNetwork, old: FrameNetwork, labels: Sequence[int]) -> None:
-    """All but the head's fit. Each class of `new` is that of `labels` in `old`, or a new one if that is -1."""
+    """Copies all but the head's fit. Each class of `new` is that of `labels` in `old`, or a new one if that is -1."""
     for layer, source in ((new.finder, old.finder), (new.refiner, old.refiner)):
         if layer is not None and source is not None:
             layer.copy_from(source)

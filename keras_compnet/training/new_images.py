@@ -20,7 +20,7 @@ from keras_compnet.training.source import Source
 # Fewer images recur in a second pass if they are augmented. Dropping a last batch loses only a few.
 _RECURRING_SHARE = 0.9
 # The head starts afresh only if what it would forget of a class is at most this share of the images that it gets.
-_MOST_FORGOTTEN = 0.25
+_MAX_FORGOTTEN = 0.25
 
 
 class NewImages(NamedTuple):
@@ -29,14 +29,14 @@ class NewImages(NamedTuple):
     outnumber_the_rest: bool  # so far that the head should start afresh
 
 
-class _Survey(NamedTuple):
-    """A row for each image of one pass."""
+class _HashedImages(NamedTuple):
+    """The hash and the label of each image of one pass."""
 
     hashes: np.ndarray
     labels: np.ndarray
 
     @classmethod
-    def of(cls, batches: Iterable[Batch], classes: int) -> "_Survey":
+    def of(cls, batches: Iterable[Batch], classes: int) -> "_HashedImages":
         rows = [(sketch.hash_of(one), class_indices(one.labels, classes)[0]) for one in weighted_crops(batches)]
         return cls(np.array([row[0] for row in rows], "float32"), np.array([row[1] for row in rows], int))
 
@@ -56,14 +56,14 @@ class _Novelty(NamedTuple):
             yield one.replace(sample_weight=np.array([one.weight * share]))
 
 
-def _novelty(head: CompNetHead, source: Source, x: DataSource, first: _Survey, ends: bool) -> _Novelty:
+def _novelty(head: CompNetHead, source: Source, x: DataSource, first: _HashedImages, ends: bool) -> _Novelty:
     hashes, known = devices.to_numpy(head.image_hashes), devices.to_numpy(head.images_per_class)
     nothing, shares = _Novelty({}, np.zeros(len(known))), sketch.novelty(hashes, first.hashes)
     if sketch.is_recorded(hashes):
         if not shares.any():
             return nothing
         turn_epoch(x)
-        if not len(again := _Survey.of(source.read(), len(known)).hashes):
+        if not len(again := _HashedImages.of(source.read(), len(known)).hashes):
             raise ValueError(NOTHING_TO_READ)
         if np.isin(first.hashes, again).mean() >= _RECURRING_SHARE:
             return nothing._replace(by_hash=dict(zip(first.hashes, shares.tolist(), strict=True)))
@@ -76,15 +76,15 @@ def _novelty(head: CompNetHead, source: Source, x: DataSource, first: _Survey, e
 
 @occlusion_suspended()
 def new_images_in(head: CompNetHead, source: Source, x: DataSource, ends: bool) -> NewImages | None:
-    """`source` reads `x`, to its end if `ends`."""
+    """The images that `head` has not learnt, or None. `source` reads `x`, to its end if `ends`."""
     if not all(layer.trainable_weights for part in head.parts for layer in (part.kernels, part.mixtures)):
         return None
-    survey, known = _Survey.of(source.read(), head.num_classes), devices.to_numpy(head.images_per_class)
-    novelty = _novelty(head, source, x, survey, ends)
-    totals = np.bincount(survey.labels, minlength=len(known))
-    new = np.bincount(survey.labels, list(map(novelty.of, *survey)), len(known))
+    hashed, known = _HashedImages.of(source.read(), head.num_classes), devices.to_numpy(head.images_per_class)
+    novelty = _novelty(head, source, x, hashed, ends)
+    totals = np.bincount(hashed.labels, minlength=len(known))
+    new = np.bincount(hashed.labels, list(map(novelty.of, *hashed)), len(known))
     forgotten = known - (totals - new)
-    afresh = totals.all() and new.sum() >= max(known.sum(), 1) and (forgotten <= _MOST_FORGOTTEN * totals).all()
+    afresh = totals.all() and new.sum() >= max(known.sum(), 1) and (forgotten <= _MAX_FORGOTTEN * totals).all()
     afresh, anything = devices.from_first_process(np.array([afresh, new.any()], "int32"))
     weighted = source._replace(read=lambda: novelty.weigh(source.read()))
     return NewImages(weighted, new, bool(afresh)) if anything else None

@@ -120,7 +120,7 @@ class Objective:
         y_pred: Tensor,
         weights: Tensor,
     ) -> list[Tensor]:
-        """In the order of `TERMS`, and then those of fine-tuning. `keras_loss` is the class term plus those `added`.
+        """The `TERMS` in order, then those of fine-tuning. `keras_loss` is the class term plus those `added`.
 
         The terms of `forward` are taken anew, since only now are the sample weights known.
         """
@@ -128,7 +128,7 @@ class Objective:
         details = details if probabilities is y_pred else _details(network, x)
         own = set(map(id, getattr(self._last, "unlabelled", [])))
         mean, ones = _PerExample(name="per_example", dtype="float32"), ops.ones_like(details["kernel_distance"])
-        # As Keras sums them: on each of several replicas, their share.
+        # Each replica takes its share of an added loss, as it does when Keras sums them.
         shares = [(id(loss) in own, ops.sum(ops.cast(loss, "float32")) * mean(ones, ones)) for loss in added]
         terms = [
             keras_loss - sum(share for _, share in shares),

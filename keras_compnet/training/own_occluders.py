@@ -23,7 +23,7 @@ class OwnOccluders:
     missing: Mapping[str, bytes] = field(default_factory=dict)  # the hash of each argument that a file left out
 
     def require(self, names: Sequence[str] = (_PICTURES, _IMAGES)) -> "OwnOccluders":
-        """A fit without them would forget what they have taught."""
+        """Raises if a file left out any of `names`, since a fit without them would forget what they have taught."""
         if lacking := [f"`{name}`" for name in names if name in self.missing]:
             raise ValueError(
                 f"This model learnt from your own {' and '.join(lacking)}, and its file does not hold those pictures. "
@@ -43,7 +43,7 @@ class OwnOccluders:
     def updated(
         self, occluders: Occluders | None, images: DataSource | None = None, shape: Shape = ()
     ) -> "OwnOccluders":
-        """Each argument that is given replaces its part."""
+        """A copy in which each argument that is given replaces its part."""
         pictures = self.held_pictures if occluders is None else generator_of(occluders).pictures
         given = {_PICTURES: occluders is not None, _IMAGES: images is not None}
         declined = given[_PICTURES] and not any(pictures)
@@ -71,7 +71,7 @@ class OwnOccluders:
         return {name: np.frombuffer(digest, "uint8") for name, digest in self.digests().items()}
 
     def loaded(self, arrays: Mapping[str, np.ndarray]) -> "OwnOccluders":
-        """Those of a file. These serve if they are the same, as when a model reads its own checkpoint."""
+        """The occluders of a file. These stay if they are the same, as when a model reads its own checkpoint."""
         if digests := {name: arrays[name].tobytes() for name in (_PICTURES, _IMAGES) if name in arrays}:
             return self if digests == self.digests() else OwnOccluders(missing=digests)
         return OwnOccluders(*occluder_pictures(arrays))

@@ -33,7 +33,7 @@ class FitSession:
     def of(
         cls, adapter: DataAdapter, replicas: int, train: Data, validation: Data, split: float, epochs: range
     ) -> "FitSession":
-        """From the arguments of `fit`. The `x` of `validation` is its `validation_data`."""
+        """The session for the arguments of `fit`. The `x` of `validation` is its `validation_data`."""
         y, weights = (np.asarray(part) if isinstance(part, list) else part for part in (train.y, train.weights))
         parts, held = (train.x, y, weights), validation.x
         if split and held is None:
@@ -50,7 +50,7 @@ class FitSession:
         return reading.has_length(self.train.x) or self.train.steps is None
 
     def check(self, adapted: bool) -> None:
-        """Now, so that a mistake does not cost an epoch. `adapt` checks what it reads."""
+        """Checks the data now, so that a mistake does not cost an epoch. `adapt` checks what it reads."""
         if self.validation is not None and _can_be_read_ahead(self.validation.x):
             self.adapter.check(*self.validation, labelled=True, replicas=self.replicas)
         if _can_be_read_ahead(self.train.x) and (self.replicas > 1 or (adapted and reading.is_array(self.train.x))):
@@ -71,7 +71,7 @@ class FitSession:
             yield batch
 
     def use_cache(self, network: Network, cache: FeatureCache, seed: int | None) -> None:
-        """Where that changes nothing but the time. Without a `seed`, the training images keep their order."""
+        """Caches features where that changes only the time. Without a `seed`, training images keep their order."""
 
         def cached(data: Data, read: Callable[[], Iterable[Batch]], seed: int | None, steps: int | None) -> Data:
             if not _repeats(data, read):
@@ -87,7 +87,7 @@ class FitSession:
 
     @property
     def steps_per_epoch(self) -> int:
-        """Zero if that is not known."""
+        """The number of steps in an epoch, or zero if that is not known."""
         return self.train.steps or reading.batch_count(self.train.x, self.train.batch_size)
 
     @contextlib.contextmanager

@@ -38,7 +38,7 @@ _PHOTOS = 256
 
 @contextlib.contextmanager
 def _all_or_nothing(network: FrameNetwork) -> Iterator[None]:
-    """For stages that depend on each other, as the refiner does on the head. An error or Ctrl-C undoes them."""
+    """Undoes the stages within on an error or Ctrl-C, since they depend on each other, as refiner and head do."""
     before = [(layer, list(map(np.array, layer.get_weights())), layer.retired) for layer in network.layers[1:]]
     try:
         yield
@@ -60,7 +60,7 @@ def learn_head(network: FrameNetwork, fitter: Callable[..., HeadFit], source: So
 def learn_frames(
     network: FrameNetwork, fitter: Callable[..., Config], x: object, source: Source, samples: int | None = None
 ) -> bool:
-    """It returns whether `x` brings any frames."""
+    """Fits the box head to the frames of `x`, and returns whether `x` has any."""
     found = _fit_frames(network, fitter, x, source, samples)
     _assign_frames(network, found)
     return found is not None
@@ -85,15 +85,15 @@ def _assign_frames(network: FrameNetwork, found: Config | None) -> None:
             presence.assign(np.where(np.isnan(masks), to_numpy(presence), masks))
 
 
-def _lot(one: Batch) -> float:
-    """Drawn from the pixels, so that a resumed run, whose data is shuffled otherwise, gets the same sample."""
+def _sampling_key(one: Batch) -> float:
+    """A key for weighted sampling. It comes from the pixels, so that a reshuffled, resumed run gets the same sample."""
     return -math.log(float(sketch.hash_of(one)) + 1e-12) / one.weight
 
 
 @occlusion_suspended()
 def sample_photos(source: Source, image_shape: Shape) -> list[np.ndarray]:
-    # Copies, since a view would keep its whole batch in memory.
-    sample = heapq.nsmallest(_PHOTOS, (one[[0]] for one in weighted_crops(source.read())), key=_lot)
+    # It keeps copies, since a view would keep its whole batch in memory.
+    sample = heapq.nsmallest(_PHOTOS, (one[[0]] for one in weighted_crops(source.read())), key=_sampling_key)
     return [letterbox.resize(one.images[0], image_shape) for one in sample]
 
 
@@ -142,7 +142,7 @@ def check_fit(network: FrameNetwork, source: Source, new_occluders: bool) -> Non
 def before_epochs(
     network: FrameNetwork, session: FitSession, source: Source, adapts: bool, new_occluders: bool
 ) -> bool:
-    """It returns whether the head's trainable weights were replaced."""
+    """Runs the fits that precede the epochs, and returns whether the head's trainable weights were replaced."""
     x, head, new = session.train.x, network.head, None
     if first := not to_numpy(head.adapted):
         reading.require_rereadable(x)

@@ -44,7 +44,7 @@ def home(tmp_path_factory):
     path.write_text(json.dumps(document))
     make_backbone().save(home / "backbone.keras")
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(box_head, "_MOST_SAMPLES", 64)
+        patch.setattr(box_head, "_MAX_SAMPLES", 64)
         patch.setattr(mask_head, "_EPOCHS", 4)
         run(
             "train",

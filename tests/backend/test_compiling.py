@@ -47,7 +47,7 @@ def test_a_fused_update_is_the_plain_one(monkeypatch):
     features, labels = np.random.default_rng(0).random((4, 3, 3, 8), "float32"), np.arange(4) % 2
 
     def trained(large):
-        monkeypatch.setattr(fusing, "_LARGE", large)
+        monkeypatch.setattr(fusing, "_MIN_ENTRIES", large)
         keras.utils.set_random_seed(0)
         model = keras.Sequential([keras.Input((3, 3, 8)), CompositionalHead(2, 5, 2)])
         model.compile(keras.optimizers.SGD(5.0, momentum=0.9), ClassLoss(temperature=2), jit_compile=False)
@@ -68,7 +68,7 @@ def test_a_fused_update_is_the_plain_one(monkeypatch):
 
 @pytest.mark.skipif(keras.backend.backend() == "torch", reason="PyTorch keeps none")
 def test_only_the_latest_programs_are_kept(monkeypatch):
-    monkeypatch.setattr(compiling, "_MOST_PROGRAMS", 2)
+    monkeypatch.setattr(compiling, "_MAX_PROGRAMS", 2)
     traced = []
     double = compiling.compiled()(lambda x: traced.append(x.shape[0]) or 2 * x)
     for size in (1, 2, 1, 3, 1, 2):

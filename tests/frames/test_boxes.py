@@ -105,7 +105,7 @@ def test_a_box_is_scored_as_its_crop_until_another_is_in_front(framed, pairs):
 
 
 def test_a_visible_box_grows_over_what_hides_it_and_the_frame_is_no_occluder(framed, monkeypatch):
-    monkeypatch.setattr(frames, "_MOST_CORRECTION", 0.0)
+    monkeypatch.setattr(frames, "_MAX_CORRECTION", 0.0)
     framed = copy_of(framed)
     head = framed.box_head.mask_head
     head.set_weights([0 * weight for weight in head.get_weights()])

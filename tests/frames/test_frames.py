@@ -70,7 +70,7 @@ def test_a_class_that_is_dropped_shifts_no_label(labels, few_samples):
 def test_fit_learns_the_frames_once_and_again_for_a_new_class(labels, few_samples, monkeypatch):
     fits = []
     monkeypatch.setattr(box_head, "fit_mask_head", lambda *given: fits.append(None) or mask_head.fit_mask_head(*given))
-    monkeypatch.setattr(mask_head, "_FEWEST_TO_CLASSIFY", 2)
+    monkeypatch.setattr(mask_head, "_MIN_CLASS_SAMPLES", 2)
     model, two, car = make_model(class_names=NAMES[:2]), boxes_of(labels, NAMES[:2]), boxes_of(labels, ["car"])
     model.compile()
     for cache in (True, None):

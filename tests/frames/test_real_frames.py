@@ -17,7 +17,7 @@ pytestmark = [pytest.mark.tensorflow, pytest.mark.slow, pytest.mark.skipif(not P
 
 def test_the_masks_beat_an_ellipse_in_each_box(tmp_path, monkeypatch):
     pytest.importorskip("keras_hub")
-    monkeypatch.setattr(box_head, "_MOST_SAMPLES", 1536)
+    monkeypatch.setattr(box_head, "_MAX_SAMPLES", 1536)
     monkeypatch.setattr(mask_head, "_EPOCHS", 6)
     (frames, _), test = (
         masks.as_given(PHOTOS / x, masks.WHOLE_BOXES, tmp_path / f"{x}.json") for x in ("train", "test")

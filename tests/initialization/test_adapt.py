@@ -216,7 +216,7 @@ def test_a_warm_cache_spares_the_backbone_and_the_drawing_and_changes_nothing(ad
 
 @pytest.mark.parametrize("widest", [512, 0], ids=["on the device", "with SciPy"])
 def test_whitening_keeps_the_leading_axes_and_damps_them(widest, monkeypatch):
-    monkeypatch.setattr(features, "_WIDEST_ON_DEVICE", widest)
+    monkeypatch.setattr(features, "_MAX_DEVICE_CHANNELS", widest)
     axes, variances = np.linalg.qr(np.random.default_rng(0).normal(size=(6, 6)))[0], np.array([0, 1, 2, 4, 8, 15.0])
     found = features._projection(keras.ops.convert_to_tensor(axes * variances @ axes.T, "float32"), 2)
     np.testing.assert_allclose(np.abs(axes.T @ found), np.eye(6)[:, 4:] * (variances[4:] + 0.5) ** -0.25, atol=1e-4)
