@@ -15,7 +15,7 @@ from keras_compnet._core.types import AnyPath, Backbone, Config, Verbosity
 from keras_compnet._inputs.class_order import composed
 from keras_compnet.audit import doubts, evidence, folder, grading, judges
 from keras_compnet.audit.descriptors import Describer, view_of
-from keras_compnet.audit.filling import Blanks, Filling, without_placeholders
+from keras_compnet.audit.filling import Blanks, without_placeholders
 from keras_compnet.audit.framewise import box_columns, check_box_counts, label_columns, rounded
 from keras_compnet.audit.halves import fit_half
 from keras_compnet.audit.outlines import Outline
@@ -247,7 +247,7 @@ def audit_boxes(
         if verbose:
             print("5/5 judging and writing")
         review = _review(boxes, explained)
-        review.filling = filling = Filling(review, annotations, keep_graded)
+        review.filling = filling = review.filled(keep_graded)
         target.write(filling.edits(), {folder.TABLE: filling.to_csv(), folder.PAGE: review_page(review, doubtful)})
         progress.remove()
     return review

@@ -3,7 +3,8 @@
 import math
 import warnings
 from collections import Counter, defaultdict
-from typing import TYPE_CHECKING, NamedTuple
+from collections.abc import Iterable
+from typing import NamedTuple
 
 from keras_compnet._core.tables import as_csv
 from keras_compnet._core.types import Config
@@ -14,9 +15,6 @@ from keras_compnet.labels.annotations import Annotations
 from keras_compnet.labels.formats import segmentations
 from keras_compnet.labels.formats.listed import Change, ListedBox, ListedFrame
 from keras_compnet.structures.frames import UNCLEAR, UNGRADED, grade_of
-
-if TYPE_CHECKING:
-    from keras_compnet.audit.review import BoxReview
 
 # If this many boxes all have grade 0, the grade is a tool's default: people would have marked one as occluded.
 _MIN_PLACEHOLDER_BOXES = 20
@@ -60,34 +58,41 @@ class Blanks(NamedTuple):
 
 
 class Filling:
-    """The `edits` that a review makes to a copy, the `grades` that the boxes then have, and a count of each outcome.
+    """The `edits` that a review makes to a copy, the table of its boxes, and a count of each outcome.
 
     Only a `detailed` review gives masks, and hidden shares in every format. No value is adjusted to suit another.
     """
 
-    def __init__(self, review: "BoxReview", labels: Annotations, keep_graded: bool) -> None:
-        """`labels` are the review's annotations after `without_placeholders`."""
-        self.review, self.keep_graded, self.detailed = review, keep_graded, review.detailed
-        self.listed, self.format = labels.listed, labels.format
-        self.two_grades = grading.has_two_grades(review.annotations)
+    def __init__(
+        self,
+        annotations: Annotations,
+        boxes: Iterable[tuple[Place, Config, Blanks, Outline | None]],
+        thresholds: tuple[float, float],
+        keep_graded: bool,
+        detailed: bool,
+    ) -> None:
+        self.annotations, self.listed = annotations, without_placeholders(annotations).listed
+        self.thresholds, self.keep_graded, self.detailed = thresholds, keep_graded, detailed
+        self.format, self.two_grades = annotations.format, grading.has_two_grades(annotations)
+        self._rows: list[Config] = []
         self._changes: dict[Place, Change] = {}
-        self._masks: dict[Place, tuple[bool, bool, int | None]] = {}  # the last arguments of `_with_masks`
-        self.grades: list[int | None] = []
+        self._masks: dict[Place, tuple[Outline, bool, bool, int | None]] = {}  # the arguments of `_with_masks`
         self.outcomes: dict[str, Counter[str]] = defaultdict(Counter)
-        for one in zip(review.places, review.rows, review.blanks, strict=True):
+        for one in boxes:
             self._add(*one)
 
     def _fills(self, what: str, given: bool, reason: str) -> bool:
         self.outcomes[what][_GIVEN if given else reason or _FILLED] += 1
         return not (given or reason)
 
-    def _add(self, place: Place, row: Config, blanks: Blanks) -> None:
+    def _add(self, place: Place, row: Config, blanks: Blanks, outline: Outline | None) -> None:
         frame = self.listed[place[0]]
         box, change = frame.boxes[place[1]], Change(estimated=self.detailed)
         graded, share = box.grade in (0, 1, 2), row["occluded_fraction"]
         if new := self._fills("Grades", graded and self.keep_graded, blanks.grade):
             change = change._replace(grade=row["model_grade"])
-        self.grades.append(grade := change.grade if new else row["grade"])
+        grade = change.grade if new else row["grade"]
+        self._rows.append(row | {"occluded": grade})
         if not frame.grades:  # The frame's format has no field for occlusion.
             return
         reason = blanks.share or self._grade_conflict(share, grade, self.two_grades and not new)
@@ -101,27 +106,23 @@ class Filling:
             change = change._replace(hidden_share=share)
         if self.detailed and self.format == "coco":
             fills = self._fills("Masks", bool(box.segmentation), blanks.mask)
-            if not blanks.mask:
-                self._masks[place] = fills, not reason, grade
+            if outline and not blanks.mask:
+                self._masks[place] = outline, fills, not reason, grade
         self._changes[place] = change
 
     def edits(self) -> writing.Edits:
-        found = dict(self._changes)
-        for place, outline in zip(self.review.places, self.review.outlines, strict=True):
-            if outline and place in self._masks:
-                found[place] = _with_masks(found[place], outline, *self._masks[place])
+        found = self._changes | {place: _with_masks(self._changes[place], *one) for place, one in self._masks.items()}
         changes = {place: change for place, change in found.items() if change != Change(estimated=self.detailed)}
-        return writing.as_stored(self.review.annotations, changes)
+        return writing.as_stored(self.annotations, changes)
 
     def to_csv(self) -> str:
         """The review's rows as CSV, with the column `occluded` so that the table can be read as labels."""
-        rows = [row | {"occluded": grade} for row, grade in zip(self.review.rows, self.grades, strict=True)]
-        return as_csv(rows, quote_text=True)
+        return as_csv(self._rows, quote_text=True)
 
     def _grade_conflict(self, share: float | None, grade: int | None, two_grades: bool) -> str:
         if share is None or grade not in (0, 1, 2):
             return "the box has no grade"
-        implied = grade_of(share, self.review.thresholds)
+        implied = grade_of(share, self.thresholds)
         return "" if grade == (min(implied, 1) if two_grades else implied) else "the share does not suit the grade"
 
     def __str__(self) -> str:

@@ -11,7 +11,7 @@ from keras_compnet._core import checks
 from keras_compnet._core.tables import as_text
 from keras_compnet._core.types import AnyPath, Config, Verbosity
 from keras_compnet.audit import doubts, grading
-from keras_compnet.audit.filling import Blanks, Filling, without_placeholders
+from keras_compnet.audit.filling import Blanks, Filling
 from keras_compnet.audit.framewise import box_columns, explain_frames, label_columns, measures_of, overlaps, rounded
 from keras_compnet.audit.outlines import Outline
 from keras_compnet.labels import tracks, writing
@@ -112,7 +112,8 @@ class BoxReview:
 
     def filled(self, keep_graded: bool) -> Filling:
         """The values that a copy of the labels gets. They print as counts of what is filled in, or left and why."""
-        return Filling(self, without_placeholders(self.annotations), keep_graded)
+        boxes = zip(self.places, self.rows, self.blanks, self.outlines, strict=True)
+        return Filling(self.annotations, boxes, self.thresholds, keep_graded, self.detailed)
 
     def write(self, path: AnyPath, *, keep_graded: bool = True) -> None:
         """Fill the model's grades into a copy of the label files, or save all of `rows` as CSV.
