@@ -49,11 +49,12 @@ class CopyPaste:
         bank: InstanceBank,
         masks: Sequence[np.ndarray],
         clear: np.ndarray,
+        order_prior: np.ndarray,
         own: OwnPictures,
         rng: np.random.Generator,
     ) -> None:
         self.objects, self.occluders = bank.objects, OccluderSampler(rng, own, bank.backgrounds)
-        self.masks, self.clear, self.rng = masks, clear, rng
+        self.masks, self.clear, self.order_prior, self.rng = masks, clear, order_prior, rng
         self.scales = np.log([geometry.area(one.box) for one in self.objects]) / 2
 
     def sample(self, index: int) -> Sample:
@@ -122,9 +123,9 @@ class CopyPaste:
         size = geometry.sides(donor.box) * np.exp(scale - self.scales[other])
         centres = (box[:2] + box[2:]) / 2 + rng.uniform(-0.45, 0.45, (_TRIES, 2)) * (size + geometry.sides(box))
         places = np.hstack([centres - size / 2, centres + size / 2])
-        # A piece in front mostly reaches lower than the object, and one behind it less low.
+        # On level ground, a piece in front mostly reaches lower than the object, and one behind it less low.
         odds = 0.03 + special.expit(
-            (1 if in_front else -1) * depth_order.layout_features(places, box) @ depth_order.LEVEL_GROUND
+            (1 if in_front else -1) * depth_order.layout_features(places, box) @ self.order_prior
         )
         place = geometry.whole_pixels(rng.choice(places, p=odds / odds.sum()))
 

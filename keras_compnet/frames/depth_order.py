@@ -10,7 +10,7 @@ from keras_compnet._core.types import Tensor
 from keras_compnet.layers.base import Float32Layer
 from keras_compnet.structures import geometry
 
-# The weights of `layout_features` that `fit` sets: on level ground, the box that reaches lower is nearer.
+# As weights of `layout_features`, the rule that the box that reaches lower is nearer.
 LEVEL_GROUND = np.array([0.0, 0.0, 0.0, 2.0, 0.0], "float32")
 # A box is compared with this many others, those that overlap it most, so that the cost is linear.
 NEIGHBOURS = 16
@@ -77,7 +77,7 @@ def _moved(chances: Tensor, log_odds: Tensor) -> Tensor:
 
 
 class DepthOrder(Float32Layer):
-    """Holds the prior on which box is in front, as weights on `layout_features`. Older files have their own."""
+    """Holds the prior on which box is in front, as weights on `layout_features`. Older files may use all five."""
 
     def __init__(self, **kwargs: Any) -> None:
         super().__init__(**kwargs)

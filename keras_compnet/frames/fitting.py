@@ -16,7 +16,8 @@ from keras_compnet.backbones.shrinking import context_size
 from keras_compnet.backbones.stages import with_stages
 from keras_compnet.frames.box_head import MASKS, BoxHead
 from keras_compnet.frames.copy_paste import CopyPaste, Sample
-from keras_compnet.frames.depth_order import LEVEL_GROUND, NEIGHBOURS
+from keras_compnet.frames.depth_fitting import appearance_odds, choose_order_prior
+from keras_compnet.frames.depth_order import NEIGHBOURS
 from keras_compnet.frames.instances import InstanceBank, InstanceCrop
 from keras_compnet.frames.mask_fitting import Example, Truth, fit_classifier, fit_mask_head, fit_projection, inputs_of
 from keras_compnet.frames.mask_head import FAR_BOX, GRID, MARGIN, Layout, given_planes
@@ -71,12 +72,12 @@ def layout_of(crops: Sequence[Sample | InstanceCrop]) -> Layout:
     return Layout._make(np.array(part, "float32") for part in zip(*rows, strict=True))
 
 
-def visible_mask(crop: InstanceCrop, found: PseudoMask) -> np.ndarray:
+def visible_mask(crop: InstanceCrop, found: PseudoMask, order_prior: np.ndarray) -> np.ndarray:
     """The visible mask on the crop's pixels: the labelled one, or else the estimate less what boxes in front hold."""
     if crop.mask is not None:
         return crop.mask.astype("float32")
     spans = geometry.grown(crop.box, MARGIN), geometry.bounds(crop.pixels), crop.pixels.shape[:2]
-    front = layout_of([crop]).planes(LEVEL_GROUND)[0, ..., 0] * (crop.grade != 0)
+    front = layout_of([crop]).planes(order_prior)[0, ..., 0] * (crop.grade != 0)
     odds = geometry.resampled(found.odds + 9, *spans) - 9 + _MASK_BIAS - _FRONT_ODDS * geometry.resampled(front, *spans)
     return special.expit(2 * odds).astype("float32")
 
@@ -111,7 +112,7 @@ class _Fit:
     def _looks(self, crops: Iterable) -> Iterator[tuple]:
         """Each crop with its inputs for the mask head."""
         for group in in_groups(crops, self.options.batch_size):
-            planes = layout_of(group).planes(LEVEL_GROUND)
+            planes = layout_of(group).planes(to_numpy(self.head.depth_order.kernel))
             found = *program_of(self.head, BoxHead.looks)(*self._stages(group)), planes
             parts = [checks.finite_features(to_numpy(part)).astype("float16") for part in found]
             yield from zip(group, zip(*parts, strict=True), strict=True)
@@ -123,11 +124,17 @@ class _Fit:
             layer.set_weights(fit_projection(layer, checks.finite_features(np.concatenate(grids))))
 
     def copy_paste(self) -> CopyPaste:
-        objects = self.bank.objects
-        found = pseudo_masks(objects, [looks for _, looks in self._looks(objects)], self.rng)
-        masks = list(map(visible_mask, objects, found))
-        clear = clear_objects(objects, np.array([one.typicality for one in found]))
-        return CopyPaste(self.bank, masks, clear, self.options.pictures(), self.rng)
+        """The sampler of training examples. This also chooses the depth order's prior, which the sampler follows."""
+        objects, pairs = self.bank.objects, self.bank.pairs
+        crops = [*objects, *(one for pair in pairs for one in pair.crops)]
+        found = pseudo_masks(crops, [looks for _, looks in self._looks(crops)], self.rng)
+        of_pairs = (one.odds for one in found[len(objects) :])
+        odds = [appearance_odds(boxes, [next(of_pairs) for _ in own]) if own else np.inf for boxes, own in pairs]
+        prior = choose_order_prior([pair.boxes for pair in pairs], odds)
+        self.head.depth_order.set_weights([prior])
+        masks = [visible_mask(crop, one, prior) for crop, one in zip(objects, found, strict=False)]
+        clear = clear_objects(objects, np.array([one.typicality for one in found[: len(objects)]]))
+        return CopyPaste(self.bank, masks, clear, prior, self.options.pictures(), self.rng)
 
     def examples(self, copy_paste: CopyPaste) -> tuple[list[Example], np.ndarray]:
         """The mask head's training examples, and the window of each."""
@@ -180,7 +187,7 @@ class _Fit:
             self.classifier(examples, windows)
             head.trained_on.assign(self.present.astype("float32"))
         flags: dict[str, object] = {"learnt": MASKS, "stale": 0, "visible_only": self.bank.visible_only}
-        flags |= {"presence": self.presence(copy_paste), "depth_order.kernel": LEVEL_GROUND}
+        flags["presence"] = self.presence(copy_paste)
         return head.arrays() | {name: np.array(value, "float32") for name, value in flags.items()}
 
 

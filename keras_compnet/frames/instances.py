@@ -1,4 +1,4 @@
-"""What is kept of the training frames: some objects with their surroundings, and pieces of background."""
+"""What is kept of the training frames: some objects with their surroundings, background, and overlapping pairs."""
 
 from collections.abc import Mapping
 from typing import NamedTuple
@@ -39,9 +39,17 @@ class InstanceCrop(NamedTuple):
         return cls._make([geometry.crop(frame, window, size[::-1]), boxes[0], *facts, boxes[1:], known])
 
 
+class Pair(NamedTuple):
+    """Two boxes that overlap."""
+
+    boxes: np.ndarray
+    crops: list[InstanceCrop]  # empty if the first is known to be in front
+
+
 class InstanceBank(NamedTuple):
     objects: list[InstanceCrop]
     backgrounds: list[np.ndarray]
+    pairs: list[Pair]
 
     @property
     def labels(self) -> np.ndarray:
@@ -54,5 +62,10 @@ class InstanceBank(NamedTuple):
 
     def renumbered(self, numbers: Mapping[int, int]) -> "InstanceBank":
         """The bank with each label replaced by its entry in `numbers`, and without the classes that have none."""
-        kept = [one._replace(label=int(numbers[one.label])) for one in self.objects if one.label in numbers]
-        return InstanceBank(kept, self.backgrounds)
+
+        def changed(crops: list[InstanceCrop]) -> list[InstanceCrop]:
+            return [one._replace(label=int(numbers[one.label])) for one in crops if one.label in numbers]
+
+        whole = [pair for pair in self.pairs if all(one.label in numbers for one in pair.crops)]
+        pairs = [Pair(boxes, changed(crops)) for boxes, crops in whole]
+        return InstanceBank(changed(self.objects), self.backgrounds, pairs)

@@ -8,12 +8,12 @@ from collections.abc import Callable, Collection, Hashable, Sequence
 import numpy as np
 
 from keras_compnet.frames.depth_order import NEIGHBOURS
-from keras_compnet.frames.instances import LONGEST_SIDE, InstanceBank, InstanceCrop
+from keras_compnet.frames.instances import LONGEST_SIDE, InstanceBank, InstanceCrop, Pair
 from keras_compnet.frames.mask_head import nearness
 from keras_compnet.structures import geometry
 from keras_compnet.structures.frames import UNGRADED, Frame
 
-_OBJECTS, _MIN_PER_CLASS, _BACKGROUNDS = 600, 4, 192
+_OBJECTS, _MIN_PER_CLASS, _BACKGROUNDS, _KNOWN_PAIRS, _OPEN_PAIRS = 600, 4, 192, 1024, 96
 _OVERLAP, _MIN_SIDE, _TRIES = 0.15, 4, 16
 # A box that leaves the frame by less than this share was only drawn loosely.
 _OVERSHOOT, _MIN_INSIDE = 0.08, 0.05
@@ -36,7 +36,7 @@ class InstanceSampler:
         self.heaps: dict[Hashable, list[tuple]] = defaultdict(list)
         self.arrivals = itertools.count()
 
-    def _offer(self, kind: Hashable, limit: int, source: int, make: Callable, *given: object, rank: int = 0) -> None:
+    def _offer(self, kind: Hashable, limit: int, source: set, make: Callable, *given: object, rank: int = 0) -> None:
         """Each heap keeps a random few of the lowest `rank`. An item is made only if it gets in."""
         heap, priority = self.heaps[kind], -rank - self.rng.random()
         if (len(heap) < limit or priority > heap[0][0]) and (item := make(*given)) is not None:
@@ -82,8 +82,11 @@ class InstanceSampler:
                 image, boxes[row], others[nearest], decoders[row]() if row in decoders else None, *facts
             )
 
+        def pair(rows: list[int], known: bool) -> Pair:
+            return Pair(boxes[rows], [] if known else list(map(instance, rows)))
+
         for row in self._rows(labels):
-            label, box, source = int(labels[row]), boxes[row], sources[row]
+            label, box, source = int(labels[row]), boxes[row], {sources[row]}
             shared = geometry.shared_area(box, boxes) * single
             shared[row] = 0
             overlapped = grades[row] == UNGRADED and shared.max() > _OVERLAP * areas[row]
@@ -91,13 +94,20 @@ class InstanceSampler:
             kind = label, bool(_beyond(frame, row).any() or grades[row] > 0 or overlapped)
             self._offer(kind, self.quota, source, instance, row, rank=row not in decoders)
             self._offer("background", _BACKGROUNDS, source, self._background, image, boxes, box)
+            for other in np.flatnonzero(shared > _OVERLAP * np.minimum(areas[row], areas))[-NEIGHBOURS:]:
+                # What lies across an unoccluded object is behind it.
+                if grades[row] == 0 and grades[other] > 0:
+                    self._offer("known", _KNOWN_PAIRS, {*source, sources[other]}, pair, [row, other], True)
+                elif other > row and labels[other] >= 0 and grades[row] == grades[other] <= 0:
+                    self._offer("open", _OPEN_PAIRS, {*source, sources[other]}, pair, [row, other], False)
 
     def bank(self, without: Collection[int], classes: np.ndarray) -> InstanceBank:
         """The bank of the groups that are not in `without`, with each label as its place in `classes`."""
 
         def kept(kind: Hashable) -> list:
-            return [item for _, _, source, item in sorted(self.heaps[kind], reverse=True) if source not in without]
+            return [item for _, _, source, item in sorted(self.heaps[kind], reverse=True) if source.isdisjoint(without)]
 
         objects = [item for kind in itertools.product(classes.tolist(), (False, True)) for item in kept(kind)]
-        bank = InstanceBank(objects, kept("background"))
+        backgrounds, known, unknown = map(kept, ("background", "known", "open"))
+        bank = InstanceBank(objects, backgrounds, known + unknown[: max(0, _OPEN_PAIRS - len(known))])
         return bank.renumbered({label: place for place, label in enumerate(classes.tolist())})

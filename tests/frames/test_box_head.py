@@ -13,6 +13,7 @@ from keras_compnet.frames import fitting as box_head
 from keras_compnet.frames import mask_fitting as mask_head
 from keras_compnet.frames import pseudo_masks
 from keras_compnet.frames.copy_paste import CopyPaste
+from keras_compnet.frames.depth_fitting import choose_order_prior
 from keras_compnet.frames.depth_order import LEVEL_GROUND
 from keras_compnet.frames.mask_fitting import Truth
 from keras_compnet.frames.mask_head import GRID, MARGIN
@@ -24,7 +25,7 @@ from keras_compnet.structures import geometry
 def copy_paste_of(bank, rng):
     masks = [geometry.coverage(one.box, geometry.bounds(one.pixels), one.pixels.shape[:2]) for one in bank.objects]
     clear = np.array([one.grade <= 0 for one in bank.objects])
-    return CopyPaste(bank, [mask.astype("float32") for mask in masks], clear, OwnPictures(), rng)
+    return CopyPaste(bank, [mask.astype("float32") for mask in masks], clear, LEVEL_GROUND, OwnPictures(), rng)
 
 
 def test_a_sample_tells_its_true_masks(monkeypatch):
@@ -139,6 +140,18 @@ def test_a_trained_backbone_reads_the_frames_again(adapted_model, few_samples):
         model.explain_boxes(np.full((20, 30, 3), 99, np.uint8), [[1, 1, 9, 9]])
     model.recalibrate(crops, verbose=0)
     assert not np.array_equal(values(model.box_head.fine.axes), before) and not values(model.box_head.stale)
+
+
+@pytest.mark.parametrize("edge", [0, 3, None])
+def test_the_lower_box_is_taken_as_nearer_unless_noisy_odds_speak_against_it(edge):
+    rng = np.random.default_rng(0)
+    corners = rng.uniform(0, 30, (400, 2, 2))
+    boxes = np.concatenate([corners, corners + rng.uniform(30, 60, corners.shape)], axis=-1)
+    first = rng.random(400) < 0.5 if edge is None else boxes[:, 0, edge] > boxes[:, 1, edge]
+    # Calibrated log odds, of the wrong sign one time in five.
+    odds = np.where(first, 1, -1) * 1.4 + rng.normal(0, np.sqrt(2.8), 400)
+    assert np.array_equal(choose_order_prior(boxes, odds), LEVEL_GROUND * (edge == 3))
+    assert np.array_equal(choose_order_prior(boxes, 0 * odds), LEVEL_GROUND)
 
 
 def test_an_object_that_the_frame_cuts_teaches_how_far_it_goes_on_if_the_labels_say():
