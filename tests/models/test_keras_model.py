@@ -26,7 +26,9 @@ def test_keras_s_arguments_keep_their_places(name):
 
 def test_the_constructor_has_the_defaults_of_build_compnet():
     ours, theirs = (inspect.signature(one).parameters for one in (blueprint_of, build_compnet))
-    assert dict(ours) == {name: one for name, one in theirs.items() if name != "name"}
+    named = [name for name in ours if name != "settings"]
+    assert [ours[name] for name in named] == [theirs[name] for name in named]
+    assert {theirs[name].default for name in theirs.keys() - ours.keys() - {"name"}} == {None}
 
 
 @pytest.mark.every_backend

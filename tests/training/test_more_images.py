@@ -132,7 +132,7 @@ def test_an_interrupted_fit_that_starts_afresh_leaves_the_model_as_it_was(monkey
     model.compile()
     model.fit(IMAGES[:6], LABELS[:6], verbose=0)
     before = model.get_weights(), [keras.ops.convert_to_numpy(one) for one in model.optimizer.variables]
-    monkeypatch.setattr(type(model), "_learn_fences", interrupt)
+    monkeypatch.setattr("keras_compnet.training.stages._learn_from_pixels", interrupt)
     with pytest.raises(KeyboardInterrupt):
         model.fit(IMAGES[:48], LABELS[:48], verbose=0)
     np.testing.assert_equal(
