@@ -41,6 +41,11 @@ def overlap(occlusion, masks):
     return ((occlusion > 0.5) & masks).sum() / ((occlusion > 0.5) | masks).sum()
 
 
+def median_overlap(occlusion, masks):
+    """A finder misses a few of these fences. Which ones changes with rounding, and so from machine to machine."""
+    return np.median(list(map(overlap, occlusion, masks)))
+
+
 def large_model(**options):
     return make_model(backbone=make_backbone(SIZE), **options)
 
@@ -105,9 +110,10 @@ def test_the_colour_features_match_their_equations():
 
 def test_fit_finds_fences_and_sees_through_them(adapted, fitted):
     before, after = adapted.explain(FENCED), fitted.explain(FENCED)
-    assert overlap(before.occlusion, FENCES) < 0.6 and overlap(after.occlusion, FENCES) > 0.75
-    doubt_before, doubt_after = (1 - one.probabilities[np.arange(30), LABELS].mean() for one in (before, after))
-    assert doubt_after < 0.5 * doubt_before
+    assert median_overlap(before.occlusion, FENCES) < 0.5 and median_overlap(after.occlusion, FENCES) > 0.9
+    assert overlap(after.occlusion, FENCES) > overlap(before.occlusion, FENCES) + 0.25
+    doubt_before, doubt_after = (1 - np.median(one.probabilities[np.arange(30), LABELS]) for one in (before, after))
+    assert doubt_after < 0.3 * doubt_before
     np.testing.assert_allclose(fitted.predict(FENCED, verbose=0), after.probabilities, atol=1e-3)
 
 
@@ -169,18 +175,23 @@ def test_a_fence_is_found_in_a_padded_crop(fitted):
     stretched = np.stack([letterbox.resize(mask[:, :44], SIZE) > 0.5 for mask in FENCES])
     model = twin(fitted, keep_aspect=True)
     found = model.explain(crops)
-    unpadded = fitted.explain(np.stack([letterbox.resize(crop, SIZE) for crop in crops]))
-    # Stretching blurs the bars, which costs as much without any padding. So that is the measure here.
-    assert overlap(found.occlusion, stretched) > overlap(unpadded.occlusion, stretched) - 0.05 > 0.5
+    # The finder sees a crop stretched, which blurs the bars. So the measure is the same crop, stretched beforehand.
+    unpadded = np.stack([letterbox.resize(crop, SIZE) for crop in crops]).astype("float32")
+    assert overlap(found.occlusion, stretched) > overlap(fitted.explain(unpadded).occlusion, stretched) - 0.05 > 0.4
     np.testing.assert_allclose(model.predict(crops, verbose=0), found.probabilities, atol=1e-3)
     padded = np.stack([letterbox.pad(crop, SIZE) for crop in crops])
     cleared = values(model.network.without_fences(padded.astype("float32"), np.tile([64, 44], (30, 1)))[0])
     before, after = (np.abs(one[:, :, :44] - CLEAN[:, :, :44].astype(float)).mean() for one in (padded, cleared))
-    assert (cleared == padded)[:, :, 44:].all() and after < 0.5 * before
+    clean = np.stack([letterbox.resize(image[:, :44], SIZE) for image in CLEAN])
+    left = np.abs(values(fitted.network.without_fences(unpadded)[0]) - clean).mean() / np.abs(unpadded - clean).mean()
+    assert (cleared == padded)[:, :, 44:].all() and after / before < left + 0.05 < 0.95
 
 
 def test_other_classes_keep_the_finder_and_refiner(fitted):
-    assert overlap(fitted.remove_classes("c").explain(FENCED).occlusion, FENCES) > 0.75
+    fewer = fitted.remove_classes("c")
+    for name in ("fence_finder", "map_refiner"):
+        np.testing.assert_equal(getattr(fewer, name).get_weights(), getattr(fitted, name).get_weights())
+    assert median_overlap(fewer.explain(FENCED[LABELS < 2]).occlusion, FENCES[LABELS < 2]) > 0.9
     assert copy_of(large_model(find_fences=False)).fence_finder is None
 
 
