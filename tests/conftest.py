@@ -127,6 +127,16 @@ def pytest_ignore_collect(collection_path):
         return "pytest.mark.tensorflow" in collection_path.read_text() or None
 
 
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    seen = set()
+    for item in items:
+        if item.get_closest_marker("slow_variants") and not item.get_closest_marker("slow"):
+            if item.function in seen:
+                item.add_marker("slow")
+            seen.add(item.function)
+
+
 def pytest_runtest_setup(item):
     """On TensorFlow, tracing a tiny model takes far longer than running it, so only some tests trace."""
     traced = item.get_closest_marker("traced") or "jit" in item.fixturenames

@@ -22,10 +22,11 @@ pytestmark = pytest.mark.tensorflow
 # Users are given these, and do not make them.
 RESULTS = {"Adaptation", "CompNet", "Estimate", "Explanation", "Localisation", "Report", "Splits"}
 RESULTS |= {"Annotations", "BoxReview", "BoxSplits", "Frame", "FrameExplanation"}
+SLOW = "BoxReview|review_boxes|audit_boxes|CompNetHyperModel|export"
 
 
-def documented():
-    """By the shortest name. A method that only overrides its library's has that library's docstring."""
+def documented(*marks):
+    """By the shortest name, with `marks` on those in `SLOW`. A mere override has its library's docstring."""
     found = {}
     for name, item in public_objects():
         *_, owner, last = name.split(".")
@@ -33,7 +34,10 @@ def documented():
         own = "Args:" in (item.__doc__ or "")
         if callable(item) and last not in RESULTS and (own or not inherited):
             found.setdefault(item, name)
-    return [pytest.param(name, item, id=name.removeprefix("keras_compnet.")) for item, name in found.items()]
+    return [
+        pytest.param(name, item, id=name.removeprefix("keras_compnet."), marks=marks if re.search(SLOW, name) else ())
+        for item, name in found.items()
+    ]
 
 
 def run_example(text, names):
@@ -58,12 +62,15 @@ def prelude(tmp_path_factory):
 
 
 @pytest.mark.parametrize(("name", "item"), documented())
-def test_the_docstring_is_complete_and_its_example_works(name, item, prelude, monkeypatch, few_samples):
+def test_the_docstring_is_complete(name, item):
     text, signature = inspect.cleandoc(item.__doc__), inspect.signature(item)
     described = re.findall(r"\w+", " ".join(re.findall(r"^    ([\w*, ]+):", text.partition("Args:")[2], re.MULTILINE)))
     assert set(signature.parameters) - {"self", "kwargs"} <= set(described)
     assert inspect.isclass(item) or ("Returns:" in text) == (signature.return_annotation not in (None, "None"))
 
+
+@pytest.mark.parametrize(("name", "item"), documented(pytest.mark.slow))
+def test_the_example_works(name, item, prelude, monkeypatch, few_samples):
     names, folder = prelude
     monkeypatch.chdir(folder)
     if name.endswith("from_tfds"):
@@ -74,4 +81,4 @@ def test_the_docstring_is_complete_and_its_example_works(name, item, prelude, mo
     module = importlib.import_module(".".join(part for part in name.split(".")[:-1] if part not in MEMBERS))
     if name.endswith("learn_scenes"):
         names = names | {"model": copy_of(names["model"])}
-    run_example(text, {public: getattr(module, public) for public in module.__all__} | names)
+    run_example(inspect.cleandoc(item.__doc__), {public: getattr(module, public) for public in module.__all__} | names)

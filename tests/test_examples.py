@@ -28,13 +28,14 @@ def in_a_folder_of_photos(tmp_path, monkeypatch):
     [
         ("own_folder", ["photos/train", "--backbone", "backbone.keras", "--size", "32"], "overlays.png"),
         ("hand_stacked", SMALL, "hand_stacked.keras"),
-        pytest.param("fine_tune", SMALL, "fine_tuned.keras", marks=pytest.mark.slow),
+        ("fine_tune", SMALL, "fine_tuned.keras"),
         ("distributed", SMALL, "distributed.keras"),
-        pytest.param("tensorboard_run", SMALL, "logs/occlusion/events*", marks=pytest.mark.slow),
+        ("tensorboard_run", SMALL, "logs/occlusion/events*"),
         ("custom_regularizer", SMALL, "logs/train/events*"),
-        pytest.param("tune", [*SMALL, "--trials", "2"], "tuned.keras", marks=pytest.mark.slow),
+        ("tune", [*SMALL, "--trials", "2"], "tuned.keras"),
     ],
 )
+@pytest.mark.slow_variants
 def test_example(name, arguments, result, monkeypatch):
     monkeypatch.setattr(sys, "argv", [name, *arguments])
     runpy.run_path(str(ROOT / "examples" / f"{name}.py"), run_name="__main__")

@@ -30,6 +30,7 @@ def search(drawn, tiny_backbone, tmp_path_factory):
     return SimpleNamespace(tuner=tuner, directory=directory, validation=validation, seen=seen)
 
 
+@pytest.mark.slow
 def test_the_backbone_sees_each_image_once_in_the_whole_search(search, drawn):
     occluded = OcclusionMonitor(*search.validation)._batches["L2"].images
     assert {search.seen[image.astype("float32").tobytes()] for image in [*drawn[0], *occluded]} == {1}

@@ -94,6 +94,7 @@ QUICK = {"ResNet50", "MobileNet"}
     ("name", "module", "size", "expected"),
     [pytest.param(*row, id=row[0], marks=[] if row[0] in QUICK else [pytest.mark.slow]) for row in FAMILIES],
 )
+@pytest.mark.slow_variants
 def test_family_matches_its_own_preprocessing_and_trains(name, module, size, expected):
     backbone = getattr(applications, name)(weights=None, include_top=False, input_shape=(size, size, 3))
     model = build_compnet(backbone, num_classes=2, num_kernels=4, num_mixtures=1, num_occluders=1)

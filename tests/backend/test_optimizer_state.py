@@ -26,6 +26,7 @@ OPTIMIZERS = {name: lambda name=name: getattr(optimizers, name)(0.01) for name i
 
 
 @pytest.mark.parametrize("name", OPTIMIZERS)
+@pytest.mark.slow_variants
 def test_adapt_layers_leaves_any_optimizer_as_new(name):
     features, labels = np.random.default_rng(0).normal(size=(12, 2, 2, 8)), np.arange(12) % 3
     used, new = (keras.Sequential([keras.Input((2, 2, 8)), CompositionalHead(3, 8, 1)]) for _ in range(2))
@@ -54,6 +55,7 @@ def test_training_goes_on_after_a_second_adapt(adapted_model, drawn, tmp_path, l
     assert losses[-1] < losses[0] - 1e-4
 
 
+@pytest.mark.slow
 def test_training_goes_on_after_a_second_adapt_in_mixed_precision(drawn):
     keras.config.set_dtype_policy("mixed_float16")
     try:
@@ -82,6 +84,7 @@ def state_of(model):
 @pytest.mark.filterwarnings("error:Skipping")
 @pytest.mark.parametrize("name", ["Adam", "Nadam", "ScheduleFreeAdamW", "averaged", "scaled"])
 @pytest.mark.parametrize("file", ["model.keras", "model.weights.h5"])
+@pytest.mark.slow_variants
 def test_a_later_release_may_train_another_weight(adapted_model, drawn, name, file, tmp_path, monkeypatch):
     model, path = like(adapted_model), tmp_path / file
     model.compile(OPTIMIZERS[name]())

@@ -37,6 +37,7 @@ def under(global_seed, make, data, **options):
 
 
 @pytest.mark.parametrize("make", [adapted, stacked, random_start, occluded])
+@pytest.mark.slow_variants
 def test_the_global_seed_is_the_default(make, drawn):
     first, again, other = (under(seed, make, drawn) for seed in (1, 1, 2))
     assert np.array_equal(first, again) and not np.array_equal(first, other)

@@ -334,6 +334,7 @@ def test_a_damaged_checkpoint_is_not_used_and_a_folder_of_the_users_stays(tmp_pa
     assert [one.name for one in store.root.iterdir()] == ["run-best"]
 
 
+@pytest.mark.slow
 def test_demo(command, tmp_path, few_samples):
     sizes = ["--train-images", 24, "--test-images", 6, "--image-size", 32, "--epochs", 1]
     title, header, compnet, pooled, _ = command("demo", *sizes, "--out", tmp_path / "demo.png").out.splitlines()

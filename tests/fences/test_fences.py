@@ -7,6 +7,7 @@ from conftest import JIT_MODES, copy_of, draw_stripes, in_graph_mode, make_backb
 from scipy import special
 from sklearn.metrics import roc_auc_score
 
+from keras_compnet import build_compnet
 from keras_compnet.fences.fitting import fit_finder
 from keras_compnet.occlusion.pictures import OwnPictures
 from keras_compnet.refiner.colour_features import FEATURES, Palette
@@ -47,7 +48,8 @@ def median_overlap(occlusion, masks):
 
 
 def large_model(**options):
-    return make_model(backbone=make_backbone(SIZE), **options)
+    """The shared 32-pixel model is too small for a finder and a refiner. This one has every default setting."""
+    return build_compnet(make_backbone(SIZE), class_names=["a", "b", "c"], **options)
 
 
 def twin(model, **options):
@@ -117,6 +119,17 @@ def test_fit_finds_fences_and_sees_through_them(adapted, fitted):
     np.testing.assert_allclose(fitted.predict(FENCED, verbose=0), after.probabilities, atol=1e-3)
 
 
+def test_the_default_pipeline_classifies_and_maps_a_solid_occluder_after_saving(fitted, tmp_path):
+    fitted.save(tmp_path / "model.keras")
+    model = keras.saving.load_model(tmp_path / "model.keras")
+    assert model.fence_finder.ready and model.map_refiner.ready
+    images, masks = behind(lambda rng: shapes.blobs(SIZE, rng), CLEAN, 0.4)
+    clean, hidden = model.explain(CLEAN), model.explain(images)
+    assert (clean.labels == LABELS).all() and np.mean(hidden.labels == LABELS) > 0.9
+    assert clean.occluded_fraction.mean() < 0.05 and median_overlap(hidden.occlusion, masks) > 0.7
+    np.testing.assert_allclose(model.predict(FENCED, verbose=0), fitted.explain(FENCED).probabilities, atol=1e-3)
+
+
 def test_thin_wires_are_mapped_and_painted_over(adapted, fitted):
     rows, columns = np.indices(SIZE)
     mesh = np.stack([((rows + columns + at) % 13 < 2) | ((rows - columns + at) % 13 < 2) for at in range(30)])
@@ -137,6 +150,7 @@ def test_drawn_wires_are_thin_and_of_any_brightness():
 
 
 @pytest.mark.slow
+@pytest.mark.every_backend
 def test_the_finder_learns_on_this_backend_at_a_size_that_its_stride_does_not_divide():
     size = 70, 84
     photos, fenced = ([letterbox.resize(one, size) for one in images] for images in (TRAIN[0], FENCED))
@@ -144,7 +158,7 @@ def test_the_finder_learns_on_this_backend_at_a_size_that_its_stride_does_not_di
     with in_graph_mode():
         network.finder.set_weights(fit_finder(photos, OwnPictures(), 0))
     found = values(network.without_fences(keras.ops.array(np.stack(fenced), "float32"))[1])
-    assert overlap(found, np.stack([letterbox.resize(mask, size) > 0.5 for mask in FENCES])) > 0.7
+    assert median_overlap(found, [letterbox.resize(mask, size) > 0.5 for mask in FENCES]) > 0.7
 
 
 def test_clean_images_and_blank_ones_reach_the_backbone_untouched(adapted, fitted):

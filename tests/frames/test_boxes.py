@@ -46,6 +46,7 @@ def test_masks_are_learnt_from_boxes_alone(framed, adapted_model):
 
 
 @pytest.mark.parametrize("name", ["framed", "adapted_model"])
+@pytest.mark.slow_variants
 def test_given_masks_are_kept_and_completed(name, pairs, request):
     model, errors = request.getfixturevalue(name), []
     for one in pairs:

@@ -47,6 +47,7 @@ def test_crops_of_any_shape_are_classified_alike_alone_in_batches_and_after_load
 
 @pytest.mark.traced
 @pytest.mark.slow
+@pytest.mark.every_backend
 def test_padding_reaches_neither_scores_nor_losses_nor_adapt(aspect_model, drawn):
     images, labels = drawn
     # Here the padding is the rest of each picture instead of grey.

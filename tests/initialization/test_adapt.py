@@ -89,6 +89,7 @@ def test_own_occluder_images_are_learned(adapted_model, drawn):
 
 
 @pytest.mark.parametrize("options", [{}, {"recipe": "paper"}, {"kernels_per_class": 8}])
+@pytest.mark.slow_variants
 def test_one_blank_image_a_class_keeps_the_shapes(drawn, options):
     model = make_model(**options)
     shapes = [weight.shape for weight in model.weights]

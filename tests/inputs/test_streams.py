@@ -80,6 +80,7 @@ def test_a_py_dataset_is_read_once_an_epoch(fresh_model):
 
 
 @pytest.mark.parametrize("stream", [*STREAMS, lambda *parts: Counted(*parts, workers=2)])
+@pytest.mark.slow_variants
 def test_a_late_fault_in_a_stream_keeps_its_message_and_spares_the_weights(fresh_model, stream):
     late = np.arange(48) == 44
     fresh_model.compile()
@@ -104,6 +105,7 @@ def test_a_pipeline_that_cannot_be_traced_or_is_used_up_is_explained(fresh_model
 
 
 @pytest.mark.parametrize("form", [lambda x: x.repeat(), lambda x: x.filter(lambda *_: True)], ids=["repeat", "filter"])
+@pytest.mark.slow_variants
 def test_adapt_and_the_cache_see_every_image_that_fit_would(form, monkeypatch):
     order, model, seen = np.argsort(LABELS, kind="stable"), make_model(recipe="paper"), []
     pipeline = form(tf.data.Dataset.from_tensor_slices((IMAGES[order], LABELS[order]))).batch(8)
@@ -146,6 +148,7 @@ def augmented(kind):
 @pytest.mark.parametrize(
     "kind", [pytest.param("pipeline", marks=pytest.mark.slow), "occlusion", "endless", "py_dataset", "generator"]
 )
+@pytest.mark.slow_variants
 def test_the_cache_does_not_freeze_random_augmentation(fresh_model, kind, monkeypatch):
     keras.utils.set_random_seed(0)
     (data, steps), seen, step = augmented(kind), set(), fresh_model.train_step

@@ -49,6 +49,7 @@ def test_regularizers_are_logged_by_themselves_and_saved(adapted_model, drawn, t
 
 
 @pytest.mark.parametrize("cache", [None, True])
+@pytest.mark.slow_variants
 def test_training_lowers_a_regularizer(adapted_model, drawn, cache):
     found = []
     for model in (like(adapted_model), like(adapted_model, kernel_regularizer=keras.regularizers.L1(1.0))):

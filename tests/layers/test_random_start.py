@@ -45,6 +45,7 @@ def trained(head, channels, loss, epochs=20):
     ],
     ids=["32", "512", "2048", "high prior", "sparse", "separate"],
 )
+@pytest.mark.slow_variants
 def test_the_layers_learn(make, channels):
     keras.utils.set_random_seed(0)
     history = trained(make(), channels, ClassLoss(temperature=2))
@@ -53,6 +54,7 @@ def test_the_layers_learn(make, channels):
 
 @pytest.mark.traced
 @pytest.mark.parametrize("head", [CompNetHead, CompositionalHead])
+@pytest.mark.slow_variants
 def test_either_head_learns_under_the_plain_loss(head):
     keras.utils.set_random_seed(0)
     history = trained(head(3), 512, ClassLoss())

@@ -28,6 +28,7 @@ def reloaded(model, folder):
 @pytest.mark.parametrize(
     "options", [{}, {"kernels_per_class": 8}, {"recipe": "paper", "trainable_concentration": True}]
 )
+@pytest.mark.slow_variants
 def test_added_classes_are_recognised_and_old_mixtures_untouched(options, tmp_path):
     base = three_of_five(**options)
     before = base.get_weights()
@@ -67,6 +68,7 @@ def test_training_the_new_model_leaves_the_original():
 
 
 @pytest.mark.parametrize("options", [{}, {"kernels_per_class": 8}])
+@pytest.mark.slow_variants
 def test_removing_a_class_renormalises_the_rest(options, tmp_path):
     # The discriminant reads the cells that the best class leaves visible, and that class may be the one removed.
     base = three_of_five(temperature=0.3, discriminant=False, **options)

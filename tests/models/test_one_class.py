@@ -33,6 +33,7 @@ def assert_finds_the_half(model):
 @pytest.mark.parametrize(
     "options", [{}, {"recipe": "paper"}, pytest.param({"trainable_backbone": True}, marks=pytest.mark.slow)], ids=str
 )
+@pytest.mark.slow_variants
 def test_fit_learns_the_map(options, tmp_path):
     model = make_model(class_names=["face"], **options)
     model.compile()
@@ -105,6 +106,7 @@ def test_from_the_shell_on_frames(tmp_path, capsys, few_samples):
 
 
 @pytest.mark.parametrize("first", range(3))
+@pytest.mark.slow_variants
 def test_classes_added_to_one_are_as_little_hidden_as_if_all_had_come_together(first):
     (images, labels), (new, _) = (draw_objects(count, size=32, seed=count) for count in (144, 60))
     (whole := make_model(class_names=[*"abcdef"])).adapt(images, labels, verbose=0)

@@ -128,6 +128,7 @@ def test_the_fine_tuned_baseline_learns_and_leaves_the_model_alone(drawn):
 
 
 @pytest.mark.parametrize("name", ["occluders", "occluder_images"])
+@pytest.mark.slow_variants
 def test_a_model_keeps_them_but_its_file_does_not(drawn, name, tmp_path):
     own = draw_stripes(4, classes=4, seed=3)[0][:, :, ::-1, ::-1].copy()
     given, (images, labels) = {name: list(own) if name == "occluders" else own}, drawn

@@ -52,9 +52,10 @@ def assert_answers(model, name):
 
 def on_its_backends(name):
     everywhere = name.stem in ("trainable", "head", "pixel_maps", "scenes", "multi", "default.weights")
-    # JAX takes half a minute to compile the finder, so that is left to `--all`.
-    everywhere &= str(name) != "format_10/pixel_maps.keras"
-    return pytest.param(name, id=str(name), marks=[pytest.mark.every_backend] * everywhere)
+    # JAX takes up to half a minute to compile the finder or the mask head, so `.ci/run` gives it only one of them.
+    slow = keras.backend.backend() == "jax" and name.stem in ("pixel_maps", "scenes")
+    slow &= str(name) != "format_10/scenes.keras"
+    return pytest.param(name, id=str(name), marks=[pytest.mark.every_backend] * everywhere + [pytest.mark.slow] * slow)
 
 
 @pytest.mark.parametrize("name", [on_its_backends(name) for name in FILES])
@@ -93,6 +94,7 @@ def add_a_weight(monkeypatch):
 
 
 @pytest.mark.parametrize("name", [name for name in FILES if name.stem.startswith("default")], ids=str)
+@pytest.mark.slow_variants
 def test_a_later_release_can_add_a_weight_and_rename_its_private_layers(name, monkeypatch):
     add_a_weight(monkeypatch)
     for layer in (Novelty, PartModel, Whitening):

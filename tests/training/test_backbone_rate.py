@@ -36,6 +36,7 @@ def first_step(model, drawn):
     "name", ["AdamW", "LossScaleOptimizer", pytest.param("MultiOptimizer", marks=pytest.mark.traced)]
 )
 @pytest.mark.every_backend
+@pytest.mark.slow_variants
 def test_the_backbone_takes_a_share_of_the_step_and_the_head_all_of_it(adapted_model, drawn, name):
     if not hasattr(optimizers, name):
         pytest.skip(f"Keras {keras.__version__} has no {name}")

@@ -90,6 +90,7 @@ def test_recalibration_changes_the_confidence_and_the_map_but_not_the_classes(ad
 
 
 @pytest.mark.slow
+@pytest.mark.every_backend
 def test_an_interrupted_run_ends_where_an_unbroken_one_does(adapted_model, drawn, tmp_path):
     def interrupt(epoch, logs):
         if epoch == 1:

@@ -36,6 +36,7 @@ def test_a_second_fit_on_far_more_images_is_as_good_as_a_new_model(tmp_path):
 
 @pytest.mark.every_backend
 @pytest.mark.parametrize("how", ["fit", "add_images"])
+@pytest.mark.slow_variants
 def test_new_images_join_the_old_ones(fresh_model, how):
     assert accuracy(fresh_model, *OTHER_LOOK) < 0.7
     fresh_model.compile()
@@ -45,6 +46,7 @@ def test_new_images_join_the_old_ones(fresh_model, how):
 
 
 @pytest.mark.parametrize("options", [{}, {"kernels_per_class": 16}, {"recipe": "paper"}], ids=str)
+@pytest.mark.slow_variants
 def test_one_class_gets_images_by_name_and_the_others_keep_their_coefficients(options):
     model, images = make_model(**options), OTHER_LOOK[0][OTHER_LOOK[1] == 1]
     model.adapt(STRIPES, KINDS, verbose=0)

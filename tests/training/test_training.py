@@ -143,6 +143,7 @@ def test_the_losses_cost_one_forward_pass(fresh_model, drawn, monkeypatch):
 
 
 @pytest.mark.slow
+@pytest.mark.every_backend
 def test_a_resumed_run_does_not_adapt_again(drawn, tmp_path, monkeypatch):
     def interrupt(epoch, logs):
         if epoch == 1:
@@ -160,6 +161,7 @@ def test_a_resumed_run_does_not_adapt_again(drawn, tmp_path, monkeypatch):
 
 @pytest.mark.parametrize("on_disk", [False, True])
 @pytest.mark.every_backend
+@pytest.mark.slow_variants
 def test_cached_training_equals_plain_training(adapted_model, drawn, tmp_path, on_disk):
     models, logs = [like(adapted_model), like(adapted_model)], []
     # Wrong labels and uneven weights, so that there is much to learn and every part of a batch matters.
@@ -192,6 +194,7 @@ def test_a_cache_is_reused_but_never_stale(fresh_model, drawn, tmp_path, monkeyp
 @pytest.mark.parametrize("policy", ["mixed_float16", "mixed_bfloat16"])
 @pytest.mark.traced
 @pytest.mark.slow
+@pytest.mark.every_backend
 def test_mixed_precision_trains_and_agrees_with_float32(adapted_model, drawn, policy):
     keras.config.set_dtype_policy(policy)
     try:
