@@ -20,13 +20,9 @@ def assert_like(found, expected):
     assert "must divide evenly among the 2 devices" in str(found["uneven"])
     assert found.keys() == expected.keys() > {"class_loss", "weight_loss", "vmf_loss", "mixture_loss", "trained_0"}
     for name in expected.keys() - {"uneven"}:
-        errors = np.abs(found[name] - expected[name])
-        if name.startswith("trained"):
-            assert np.quantile(errors, 0.98) < 1e-4 and errors.max() < 5e-3, name
-        elif name.startswith("state"):
-            assert errors.max() < 0.02, name
-        else:
-            assert errors.max() < (3e-3 if name == "occlusion" else 1e-3), name
+        # The calibration is refitted at the end, and its regression on nearly collinear features magnifies rounding.
+        tolerance = {"trained": 1e-4, "state": 5e-3}.get(name.partition("_")[0], 1e-3)
+        np.testing.assert_allclose(found[name], expected[name], rtol=0, atol=tolerance, err_msg=name)
 
 
 def test_mirrored_strategy_equals_one_device(tmp_path):
