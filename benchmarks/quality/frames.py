@@ -15,7 +15,7 @@ from keras_compnet.structures import geometry
 from keras_compnet.structures.frames import Frame
 from quality.protocol import Protocol, balanced, percent
 
-SMALLEST, MOST_TRUNCATED, OVERLAPPING = (20, 25), 0.3, 0.1
+SMALLEST, MAX_TRUNCATED, OVERLAPPING = (20, 25), 0.3, 0.1
 GRADES = 0, 1, 2
 
 
@@ -32,7 +32,7 @@ def _the_one_in_front(boxes: np.ndarray, row: int) -> int:
 
 def _scored_boxes(model: CompNet, frame: Frame) -> Iterator[dict[str, object]]:
     places = np.flatnonzero(~frame.ignored)
-    boxes, truncated = frame.boxes[places], np.broadcast_to(frame.truncation, len(frame.boxes)) >= MOST_TRUNCATED
+    boxes, truncated = frame.boxes[places], np.broadcast_to(frame.truncation, len(frame.boxes)) >= MAX_TRUNCATED
     found, overlap = model.explain_boxes(frame.image, boxes), overlaps(boxes)[:, 0]
     for row, place in enumerate(places):
         known = frame.labels[place] in model.class_names and frame.grades[place] in GRADES

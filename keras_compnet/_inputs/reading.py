@@ -165,7 +165,7 @@ def items_of(x: DataSource) -> Iterator[Tensor]:
     return iter(x)
 
 
-def turn_epoch(x: DataSource) -> None:
+def call_epoch_hooks(x: DataSource) -> None:
     """Calls a PyDataset's epoch hooks, as Keras does between two passes. It may draw its augmentation in them."""
     if isinstance(x, keras.utils.PyDataset):
         x.on_epoch_end()

@@ -8,7 +8,7 @@ import numpy as np
 from keras_compnet.structures.batches import Batch
 
 # Data that is augmented never repeats. Beyond the first epoch, this many different images are enough.
-MOST_IMAGES = 20_000
+MAX_IMAGES = 20_000
 _MIN_REPEATS_TO_STOP = 2048
 
 
@@ -20,11 +20,11 @@ def identity(one: Batch) -> bytes:
     return digest.digest()
 
 
-def until_known(batches: Iterable[Batch], epoch: int, distinct: bool) -> Iterator[Batch]:
+def until_repeating(batches: Iterable[Batch], epoch: int, distinct: bool) -> Iterator[Batch]:
     """The batches until a long run of images has nothing new. `epoch` is in batches; `distinct` drops repeats."""
     known, repeats = set[bytes](), 0
     for count, batch in enumerate(batches):
-        if count >= epoch and len(known) >= MOST_IMAGES:
+        if count >= epoch and len(known) >= MAX_IMAGES:
             return
         new = []
         for row, key in enumerate(map(identity, batch)):

@@ -9,7 +9,7 @@ from tqdm.auto import tqdm
 
 from keras_compnet._core.types import Config, Verbosity
 from keras_compnet._inputs.class_order import composed
-from keras_compnet.frames.inputs import MAX_BOXES, in_frame
+from keras_compnet.frames.inputs import MAX_BOXES, usable_rows
 from keras_compnet.labels.annotations import Annotations, stream
 from keras_compnet.labels.formats.csv_columns import EDGES
 from keras_compnet.models.compnet import CompNet
@@ -37,10 +37,6 @@ def check_box_counts(annotations: Annotations) -> None:
                 f"{frame.source}: {frame.names[-1]} has {count} boxes, and a frame may have at most {MAX_BOXES}. Cut "
                 "it into tiles."
             )
-
-
-def usable_rows(frame: Frame) -> np.ndarray:
-    return np.flatnonzero(~frame.ignored & in_frame(frame.boxes, frame.image))
 
 
 def _labelled_masks(frame: Frame, places: np.ndarray) -> np.ndarray | None:

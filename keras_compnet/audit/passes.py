@@ -11,9 +11,10 @@ from tqdm.auto import tqdm
 from keras_compnet._core.types import Config, Verbosity
 from keras_compnet.audit import judges
 from keras_compnet.audit.descriptors import Describer, view_of
-from keras_compnet.audit.framewise import overlaps, usable_rows
+from keras_compnet.audit.framewise import overlaps
 from keras_compnet.audit.halves import explain_half
 from keras_compnet.audit.progress import Progress
+from keras_compnet.frames.inputs import usable_rows
 from keras_compnet.labels.annotations import Annotations, skip_frame, stream
 from keras_compnet.models.compnet import CompNet
 from keras_compnet.saving.outputs import digest_of

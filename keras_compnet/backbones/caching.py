@@ -15,7 +15,7 @@ from keras import ops
 from keras_compnet._backend.compiling import program_of
 from keras_compnet._backend.devices import to_numpy
 from keras_compnet._core.types import AnyPath, Tensor
-from keras_compnet.saving.files import blaming
+from keras_compnet.saving.files import errors_naming
 from keras_compnet.structures.batches import in_groups
 
 _NAME_KEYS = {"name", "keras_history", "shared_object_id", "input_layers", "output_layers", "trainable"}
@@ -101,7 +101,10 @@ class FeatureCache:
             self._entries[key] = levels
             return
         # The file is not synced to disk, since an entry that a power cut damages is only computed again.
-        with blaming(self._path(key)), tempfile.TemporaryDirectory(prefix=".partial-", dir=self.directory) as folder:
+        with (
+            errors_naming(self._path(key)),
+            tempfile.TemporaryDirectory(prefix=".partial-", dir=self.directory) as folder,
+        ):
             np.savez(partial := Path(folder, "entry.npz"), *levels)
             partial.replace(self._path(key))
 

@@ -14,6 +14,7 @@ from keras_compnet._inputs.class_order import class_numbers
 from keras_compnet._inputs.pixel_range import check_pixels
 from keras_compnet.frames.instances import InstanceBank
 from keras_compnet.structures import geometry, letterbox
+from keras_compnet.structures.frames import Frame
 
 # Each box's features are kept until its neighbours are known.
 MAX_BOXES = 2000
@@ -77,6 +78,11 @@ def checked_masks(masks: Tensor, boxes: np.ndarray, frame: np.ndarray) -> np.nda
 
 def in_frame(boxes: np.ndarray, frame: np.ndarray) -> np.ndarray:
     return geometry.shared_area(boxes, geometry.bounds(frame)) > 0
+
+
+def usable_rows(frame: Frame) -> np.ndarray:
+    """The rows of the boxes that hold one object and lie at least partly in the image."""
+    return np.flatnonzero(~frame.ignored & in_frame(frame.boxes, frame.image))
 
 
 def _banks(dataset: Any, class_names: Sequence[str], label_names: Sequence[str]) -> Iterator[InstanceBank]:

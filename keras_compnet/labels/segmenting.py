@@ -11,7 +11,7 @@ from pycocotools import mask as rle
 from tqdm.auto import tqdm
 
 from keras_compnet._core.types import AnyPath, Verbosity
-from keras_compnet.frames.inputs import in_frame
+from keras_compnet.frames.inputs import usable_rows
 from keras_compnet.labels.annotations import Annotations, read_boxes, stream
 from keras_compnet.labels.formats import segmentations
 from keras_compnet.saving.outputs import claiming
@@ -88,7 +88,7 @@ class _Journal:
 
 def _entries(frame: Frame, crowds: list[bool], journal: _Journal) -> list[dict]:
     masks = {row: segmentations.encoded(decode()) for row, decode in frame.mask_decoders.items()}
-    usable = np.flatnonzero(~frame.ignored & in_frame(frame.boxes, frame.image)).tolist()
+    usable = usable_rows(frame).tolist()
     if rows := [row for row in usable if not masks.get(row)]:
         prompts = geometry.intersection(frame.boxes[rows], geometry.bounds(frame.image))
         masks.update(zip(rows, journal.masks(frame.image, prompts), strict=True))

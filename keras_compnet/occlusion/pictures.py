@@ -16,8 +16,8 @@ Pictures = str | os.PathLike | Iterable[str | os.PathLike | np.ndarray]
 
 # Pictures stay in memory and are resized for every draw, so camera-sized files are shrunk once.
 LONGEST_SIDE = 512
-MOST_PIECES = 30
-MOST_OCCLUDERS = 256
+MAX_PIECES = 30
+MAX_OCCLUDERS = 256
 
 
 def _listed(name: str, pictures: Pictures, *channels: int) -> Iterator[os.PathLike | np.ndarray]:
@@ -89,7 +89,7 @@ def pile_cutouts(
 ) -> tuple[np.ndarray, np.ndarray]:
     """Pastes whole cut-outs until the share `enough` of `region` is hidden, skipping any that reach `limit`."""
     canvas, cover = Image.new("RGBA", region.shape[::-1]), 0.0
-    for _ in range(MOST_PIECES):
+    for _ in range(MAX_PIECES):
         cutout = cutouts[int(rng.integers(len(cutouts)))]
         area = (limit - cover) * region.sum() * rng.uniform(0.6, 1.6)
         scale = min(np.sqrt(area / _solid(cutout).sum()), 1.2 * max(region.shape) / max(cutout.size))
@@ -127,10 +127,10 @@ def _texture_or_cutout(item: os.PathLike | np.ndarray) -> Image.Image:
 
 
 def load_occluders(pictures: Pictures) -> OwnPictures:
-    """At most `MOST_OCCLUDERS` pictures: the first of an iterator, which may be endless, or else an even spread."""
+    """At most `MAX_OCCLUDERS` pictures: the first of an iterator, which may be endless, or else an even spread."""
     if isinstance(pictures, Iterator):
-        pictures = list(itertools.islice(pictures, MOST_OCCLUDERS))
+        pictures = list(itertools.islice(pictures, MAX_OCCLUDERS))
     items = list(_listed("occluders", pictures, 3, 4))
-    chosen = np.unique(np.linspace(0, len(items) - 1, MOST_OCCLUDERS).round().astype(int))
+    chosen = np.unique(np.linspace(0, len(items) - 1, MAX_OCCLUDERS).round().astype(int))
     loaded = [_texture_or_cutout(items[index]) for index in chosen]
     return OwnPictures(*([one for one in loaded if one.mode == mode] for mode in ("RGB", "RGBA")))

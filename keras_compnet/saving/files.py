@@ -12,7 +12,7 @@ from keras_compnet._core.types import AnyPath
 
 
 @contextlib.contextmanager
-def blaming(path: Path) -> Iterator[None]:
+def errors_naming(path: Path) -> Iterator[None]:
     """Names `path` in errors of writing, since some, such as a full disk, name no file or only a temporary one."""
     try:
         yield
@@ -37,7 +37,7 @@ def replacing(
     target = path.resolve()
     # A target folder holds its own temporary files, since it may be a mount point or the only writable place.
     scratch = scratch or (target if target.is_dir() else target.parent)
-    with blaming(path), tempfile.TemporaryDirectory(prefix=".partial-", dir=scratch) as folder:
+    with errors_naming(path), tempfile.TemporaryDirectory(prefix=".partial-", dir=scratch) as folder:
         partial = Path(folder, path.name or target.name)
         yield partial
         files = sorted(file for file in Path(folder).rglob("*") if file.is_file())

@@ -9,7 +9,7 @@ from keras_compnet._backend import devices
 from keras_compnet._core.types import DataSource
 from keras_compnet._inputs import sketch
 from keras_compnet._inputs.labels import class_indices
-from keras_compnet._inputs.reading import NOTHING_TO_READ, turn_epoch
+from keras_compnet._inputs.reading import NOTHING_TO_READ, call_epoch_hooks
 from keras_compnet.head.compnet_head import CompNetHead
 from keras_compnet.initialization.sampling import weighted_crops
 from keras_compnet.occlusion.layer import occlusion_suspended
@@ -62,7 +62,7 @@ def _novelty(head: CompNetHead, source: Source, x: DataSource, first: _HashedIma
     if sketch.is_recorded(hashes):
         if not shares.any():
             return nothing
-        turn_epoch(x)
+        call_epoch_hooks(x)
         if not len(again := _HashedImages.of(source.read(), len(known)).hashes):
             raise ValueError(NOTHING_TO_READ)
         if np.isin(first.hashes, again).mean() >= _RECURRING_SHARE:

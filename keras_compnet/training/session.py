@@ -11,7 +11,7 @@ from keras_compnet._core import checks
 from keras_compnet._core.types import Config, DataSource
 from keras_compnet._inputs import reading
 from keras_compnet._inputs.adapter import Data, DataAdapter
-from keras_compnet._inputs.repeats import MOST_IMAGES, identity, until_known
+from keras_compnet._inputs.repeats import MAX_IMAGES, identity, until_repeating
 from keras_compnet.backbones.caching import FeatureCache
 from keras_compnet.backbones.replay import CachedBatches
 from keras_compnet.inference.network import Network
@@ -61,7 +61,7 @@ class FitSession:
         if self.ends or self.train.steps is None:
             return self.adapter.for_backbone(*self.train._replace(steps=None), labelled=True)
         every_epoch = self.train._replace(steps=self.train.steps * max(self.epochs.stop, 1))
-        return until_known(
+        return until_repeating(
             self._counted(self.adapter.for_backbone(*every_epoch, labelled=True)), self.train.steps, distinct
         )
 
@@ -142,9 +142,9 @@ def _repeats(data: Data, read: Callable[[], Iterable[Batch]]) -> bool:
     if reading.is_array(data.x) or not reading.is_rereadable(data.x):
         return ends
     first = {identity(one) for batch in read() for one in batch}
-    if not ends and len(first) >= MOST_IMAGES:
+    if not ends and len(first) >= MAX_IMAGES:
         return False
-    reading.turn_epoch(data.x)
+    reading.call_epoch_hooks(data.x)
     return first == {identity(one) for batch in read() for one in batch}
 
 
