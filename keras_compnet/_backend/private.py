@@ -43,6 +43,11 @@ def keeping_weights(model: keras.Model) -> Iterator[None]:
         raise
 
 
+def layers_within(layer: keras.Layer) -> list[keras.Layer]:
+    """`layer` and all of its sublayers. Only a model lists them in public."""
+    return layer._flatten_layers()
+
+
 def parents_of(dataset: Any) -> list[Any]:
     """The datasets that a `tf.data` pipeline is made from. Its options would keep only one parent's."""
     if hasattr(dataset, "_original_dataset"):

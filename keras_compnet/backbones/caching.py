@@ -101,12 +101,10 @@ class FeatureCache:
             self._entries[key] = levels
             return
         # The file is not synced to disk, since an entry that a power cut damages is only computed again.
-        with (
-            errors_naming(self._path(key)),
-            tempfile.TemporaryDirectory(prefix=".partial-", dir=self.directory) as folder,
-        ):
+        path = self._path(key)
+        with errors_naming(path), tempfile.TemporaryDirectory(prefix=".partial-", dir=self.directory) as folder:
             np.savez(partial := Path(folder, "entry.npz"), *levels)
-            partial.replace(self._path(key))
+            partial.replace(path)
 
     def fetch(self, extractor: keras.Model, fingerprint: bytes, images: np.ndarray) -> tuple[list[str], list]:
         """Each image's key, and its features."""

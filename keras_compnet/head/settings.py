@@ -76,8 +76,7 @@ class HeadSettings:
         for name in HOOKS:
             values[name] = (keras.constraints if name.endswith("constraint") else keras.regularizers).get(values[name])
         values |= {name: cloned(name, values[name]) for name in self.own_layers}
-        if getattr(self.kernel_layer, "initial_concentration", PAPER_CONCENTRATION) != PAPER_CONCENTRATION:
-            values["concentration"] = values["kernel_layer"].initial_concentration
+        values["concentration"] = getattr(self.kernel_layer, "initial_concentration", None) or self.concentration
 
     @property
     def own_layers(self) -> list[str]:

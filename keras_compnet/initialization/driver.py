@@ -168,6 +168,8 @@ def fit_head(
 
 
 def adapt_head(data: TrainingData, head: CompNetHead, given: HeadFit | None = None) -> HeadFit:
+    for part in head.parts:
+        part.check_own_layers()
     return fit_head(data, head.settings, Assignment.of(head), head, given)
 
 

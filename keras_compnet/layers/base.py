@@ -1,9 +1,10 @@
 """What the head's layers share: float32 maths, and weights that are distributions over kernels."""
 
+import inspect
 import itertools
 from collections import UserDict
 from collections.abc import Callable, Mapping, MutableMapping, Sequence
-from typing import Any
+from typing import Any, Self
 
 import keras
 import numpy as np
@@ -23,6 +24,10 @@ class Retired(UserDict[str, np.ndarray]):
     __eq__, __hash__ = object.__eq__, object.__hash__  # type: ignore[assignment]
 
 
+def _is_ours(method: Callable) -> bool:
+    return method.__module__.startswith("keras_compnet.")
+
+
 class Float32Layer(keras.layers.Layer):
     """Computes in float32 under any dtype policy, since log densities in the hundreds need the digits.
 
@@ -32,7 +37,18 @@ class Float32Layer(keras.layers.Layer):
     saved_as = ""  # what migrations call this layer
     saved_by_model = False  # for weights that older files hold among those of the model itself
     configured: tuple[str, ...] = ()  # the constructor's arguments, which `get_config` saves
+    subclass_arguments: Mapping[str, Any] = {}  # those of the constructor of a user's subclass
     retired = Retired()
+
+    def __new__(cls, *args: Any, **kwargs: Any) -> Self:
+        # Keras saves a layer's arguments by itself only if `get_config` is not overridden, as it is here.
+        layer = super().__new__(cls, *args, **kwargs)
+        if _is_ours(cls.get_config) and not _is_ours(cls.__init__):
+            signature = inspect.signature(cls.__init__)
+            named = [name for name, one in signature.parameters.items() if one.kind != one.VAR_POSITIONAL][1:]
+            given = dict(zip(named, args, strict=False)) | kwargs
+            vars(layer)["subclass_arguments"] = {name: given[name] for name in named if name in given}
+        return layer
 
     def __init__(self, **kwargs: Any) -> None:
         kwargs["dtype"] = "float32"
@@ -62,11 +78,11 @@ class Float32Layer(keras.layers.Layer):
 
     def arguments(self) -> Config:
         # Where a weight takes an argument's name, the argument is kept as `initial_NAME`.
-        kept = {name: getattr(self, f"initial_{name}", None) or getattr(self, name) for name in self.configured}
+        kept = {x: getattr(self, f"initial_{x}" if hasattr(self, f"initial_{x}") else x) for x in self.configured}
         return keras.saving.serialize_keras_object(kept)
 
     def get_config(self) -> Config:
-        return super().get_config() | self.arguments()
+        return keras.saving.serialize_keras_object(self.subclass_arguments) | super().get_config() | self.arguments()
 
     def _weights_by_name(self) -> dict[str, keras.Variable]:
         own: dict[str, keras.Variable] = {}

@@ -1,12 +1,17 @@
 """Layers that the user puts in the place of the kernels, the mixtures or the occluders."""
 
+import contextlib
 import dataclasses
 import inspect
+import itertools
+import operator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import keras
 from keras import ops
 
+from keras_compnet._backend.private import layers_within
 from keras_compnet._core.types import Config, Shape
 from keras_compnet.layers.compositional_mixture import CompositionalMixture
 from keras_compnet.layers.occluder_model import OccluderModel
@@ -21,28 +26,73 @@ def cloned(argument: str, layer: keras.Layer | Config, **changes: Any) -> keras.
     layer = keras.saving.deserialize_keras_object(layer) if isinstance(layer, dict) else layer
     if not isinstance(layer, keras.Layer):
         raise ValueError(f"`{argument}` must be an instance of a Keras layer. Received: {argument}={layer!r}")
-    rule = f"`{argument}` is cloned, so `get_config` of {type(layer).__name__} must give its constructor's arguments."
+    rule = f"`{argument}` is cloned as it is saved, by `get_config` and `from_config` of {type(layer).__name__}."
     try:
-        config = layer.get_config()
+        config = keras.saving.serialize_keras_object(layer.get_config())
+        if isinstance(layer, keras.Sequential):
+            # Each feature layer has a grid of its own.
+            config["layers"] = [one for one in config["layers"] if one["class_name"] != "InputLayer"]
         clone = type(layer).from_config(config | changes)
     except (TypeError, NotImplementedError) as error:
-        raise ValueError(f"{rule} {error}") from error
-    for name in inspect.signature(type(layer).__init__).parameters.keys() - config.keys():
-        given, kept = (keras.saving.serialize_keras_object(getattr(one, name, None)) for one in (layer, clone))
-        if given != kept:
-            raise ValueError(f"{rule} It lacks `{name}`.")
+        cause = str(error).rpartition("Exception encountered: ")[2]
+        raise ValueError(f"{rule} That failed: {cause}") from error
+    for name in inspect.signature(type(layer).__init__).parameters:
+        given, kept = (getattr(one, name, None) for one in (layer, clone))
+        if isinstance(given, keras.Layer) and not isinstance(kept, keras.Layer):
+            raise ValueError(f"{rule} They must serialize and deserialize the layer `{name}`.")
+        if name not in config and operator.ne(*map(keras.saving.serialize_keras_object, (given, kept))):
+            raise ValueError(f"{rule} The config lacks `{name}`.")
     return clone
+
+
+@contextlib.contextmanager
+def in_float32(layers: Sequence[keras.Layer]) -> Iterator[None]:
+    """Makes `layers` and their sublayers compute in float32, and those that they create meanwhile too."""
+    for layer in itertools.chain(*map(layers_within, layers)):
+        layer.dtype_policy = "float32"
+    before = keras.config.dtype_policy()
+    keras.config.set_dtype_policy("float32")
+    try:
+        yield
+    finally:
+        keras.config.set_dtype_policy(before)
+
+
+def _keeps_features(layer: VMFKernel, shape: Shape) -> bool:
+    """Whether the kernels meet the very features that the layer is given, so that they can be fitted to those."""
+    if type(layer) is VMFKernel:
+        return True
+    features, compared = ops.ones((1, *shape), "float32"), []
+    layer.on_features = lambda one: compared.append(one)
+    layer(features)
+    layer.on_features = None
+    return all(one is features for one in compared)
+
+
+def _occluder_model_in(layer: keras.Layer, num_kernels: int) -> OccluderModel | None:
+    """The `OccluderModel` that `layer` is or holds. Its coefficients are frozen by default, so they must be set."""
+    models = [one for one in layers_within(layer) if isinstance(one, OccluderModel) and one.built]
+    known = next((one for one in models if one.num_kernels == num_kernels), None)
+    if any(one is not known and not one.scaled_coefficients.trainable for one in models):
+        raise ValueError(
+            "`adapt` sets one `OccluderModel` in `occluder_layer`, and only if it gets the kernels' densities. Any "
+            "other would stay at its random start, so give it `trainable=True`."
+        )
+    return known
 
 
 def _output_shape(argument: str, layer: keras.Layer, shape: Shape, wanted: Shape) -> Shape:
     """The layer's output shape, checked against `wanted`, which has a name where any size will do."""
-    if type(layer) in (VMFKernel, CompositionalMixture, OccluderModel):
-        if not layer.built:
-            layer.build((None, *shape))
+    is_stock = type(layer) in (VMFKernel, CompositionalMixture, OccluderModel)
+    if not layer.built and (is_stock or isinstance(layer, keras.Sequential)):
+        layer.build((None, *shape))
+    if is_stock:
         found = tuple(layer.compute_output_shape((None, *shape))[1:])
+    # Only a real call is sure to build the layers within it.
+    elif ops.is_tensor(output := layer(ops.ones((1, *shape), "float32"))):
+        found = tuple(output.shape[1:])
     else:
-        # Only a real call is sure to build the layers within it.
-        found = tuple(getattr(layer(ops.ones((1, *shape), "float32")), "shape", ())[1:])
+        raise ValueError(f"`{argument}` must return one tensor. Received: a {type(output).__name__}")
     if len(found) != len(wanted) or any(
         size != x for size, x in zip(wanted, found, strict=True) if isinstance(size, int)
     ):
@@ -82,10 +132,11 @@ class Stock:
 
         size, (classes, viewpoints) = densities[-1], objects[2:]
         kernels = known(kernels, VMFKernel, dimension=features[-1], num_kernels=size)
+        kernels = kernels if kernels and _keeps_features(kernels, features) else None
         mixtures = known(
             mixtures, CompositionalMixture, grid=grid, num_kernels=size, num_classes=classes, num_mixtures=viewpoints
         )
-        occluders = known(occluders, OccluderModel, num_kernels=size)
+        occluders = _occluder_model_in(occluders, size)
         count = occluders.num_occluders if occluders else count
         sparse = mixtures.kernels_per_class if mixtures else None
         return cls(kernels, mixtures, occluders, tuple(features), classes, size, viewpoints, count, sparse)

@@ -11,7 +11,7 @@ from keras_compnet._core.types import Config, Shape, Tensor
 from keras_compnet.layers.base import Float32Layer
 from keras_compnet.layers.compositional_mixture import CompositionalMixture
 from keras_compnet.layers.occluder_model import OccluderModel
-from keras_compnet.layers.own_layers import OWN_LAYERS, Stock, cloned
+from keras_compnet.layers.own_layers import OWN_LAYERS, Stock, cloned, in_float32
 from keras_compnet.layers.vmf_kernel import VMFKernel
 
 
@@ -33,8 +33,7 @@ def _own(argument: str, layer: keras.Layer, kind: type, options: Config, name: s
         if unused := sorted(options.keys() - {"concentration", "simplex_gradient"}):
             raise ValueError(f"{unused} are arguments of {kind.__name__}, but `{argument}` is no subclass of that.")
         options = {}
-    precision = {"dtype": "float32"} if "dtype" in layer.get_config() else {}
-    return cloned(argument, layer, name=name, **precision, **options)
+    return cloned(argument, layer, name=name, **options)
 
 
 class PartModel(Float32Layer):
@@ -67,7 +66,8 @@ class PartModel(Float32Layer):
 
     def build(self, input_shape: Shape) -> None:
         checks.rank(type(self).__name__, input_shape, "batch, height, width, channels", slice(1, None))
-        self.stock = Stock.of(self.kernels, self.mixtures, self.occluders, tuple(input_shape[1:]), self.num_classes)
+        with in_float32([self.kernels, self.mixtures, self.occluders]):
+            self.stock = Stock.of(self.kernels, self.mixtures, self.occluders, tuple(input_shape[1:]), self.num_classes)
         self.kernels.regularized_by_head = "kernel_layer" in self.own and self.stock.kernels is not None
         self.num_kernels, self.num_mixtures, self.num_occluders, _ = self.stock.sizes.values()
 
@@ -85,10 +85,20 @@ class PartModel(Float32Layer):
         cosines = self.kernels.similarities(features) if self.stock.kernels else None
         # Our own kernels would only compute those cosines again.
         densities = self.kernels(features) if "kernel_layer" in self.own else self.kernels.log_densities(cosines)
-        objects, occluders = (
-            ops.cast(layer(densities), "float32") + offset for layer in (self.mixtures, self.occluders)
-        )
+        objects, occluders = (layer(densities) + offset for layer in (self.mixtures, self.occluders))
         return Likelihoods(objects, occluders, ops.softmax(densities) if cosines is None else cosines)
+
+    def check_own_layers(self) -> None:
+        """Names a layer of the user's that gives NaN or infinity, which would otherwise fail deep within the fit."""
+        if self.own:
+            densities = self.kernels(keras.random.normal((2, *self.stock.features), dtype="float32", seed=0))
+            for name, found in zip(
+                OWN_LAYERS, (densities, self.mixtures(densities), self.occluders(densities)), strict=True
+            ):
+                if not ops.all(ops.isfinite(found)):
+                    raise ValueError(
+                        f"`{name}` gives NaN or infinity. To rule something out, use a value such as -1e4."
+                    )
 
     def regularize(self, found: Likelihoods) -> None:
         if self.stock.kernels:

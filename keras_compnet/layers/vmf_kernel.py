@@ -1,4 +1,5 @@
 import math
+from collections.abc import Callable
 from typing import Any
 
 import keras
@@ -22,7 +23,7 @@ class VMFKernel(Float32Layer):
 
     Args:
         num_kernels: `K`.
-        concentration: `σ`, or its starting value.
+        concentration: `σ`, or its starting value. None is the paper's 30, or in a `CompNet` the recipe's choice.
         trainable_concentration: Learn one `σ` for each kernel.
         kernel_initializer, kernel_regularizer, kernel_constraint: For `directions`, the `(D, K)`
             matrix of `μ`. Columns are rescaled to unit length after the initializer and constraint.
@@ -34,13 +35,14 @@ class VMFKernel(Float32Layer):
 
     saved_as = "kernels"
     regularized_by_head = False  # A head may call it twice in a step, and adds the loss once.
+    on_features: Callable[[Tensor], object] | None = None  # lets a head see what a subclass passes on
     configured = ("num_kernels", "concentration", "trainable_concentration", *_HOOKS)
 
     def __init__(
         self,
         num_kernels: int,
         *,
-        concentration: float = PAPER_CONCENTRATION,
+        concentration: float | None = None,
         trainable_concentration: bool = False,
         kernel_initializer: Hook = "random_normal",
         kernel_regularizer: Hook = None,
@@ -50,7 +52,9 @@ class VMFKernel(Float32Layer):
     ) -> None:
         super().__init__(**kwargs)
         self.num_kernels = checks.count("num_kernels", num_kernels)
-        self.initial_concentration = checks.between("concentration", concentration, 0)
+        self.initial_concentration = (
+            None if concentration is None else checks.between("concentration", concentration, 0)
+        )
         self.trainable_concentration = trainable_concentration
         self.kernel_initializer = keras.initializers.get(kernel_initializer)
         self.kernel_regularizer = keras.regularizers.get(kernel_regularizer)
@@ -72,7 +76,7 @@ class VMFKernel(Float32Layer):
         self.log_concentration = self.add_state(
             "log_concentration",
             (self.num_kernels if self.trainable_concentration else 1,),
-            math.log(self.initial_concentration),
+            math.log(self.initial_concentration or PAPER_CONCENTRATION),
             trainable=self.trainable_concentration,
         )
 
@@ -83,6 +87,8 @@ class VMFKernel(Float32Layer):
 
     def similarities(self, features: Tensor) -> Tensor:
         """Cosines between features of any rank and the kernels."""
+        if self.on_features:
+            self.on_features(features)
         # Normalising here keeps gradients tangent to the sphere, so none is wasted on length.
         return ops.matmul(unit(ops.cast(features, "float32")), unit(self.directions, axis=0))
 

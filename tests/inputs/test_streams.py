@@ -121,9 +121,8 @@ def test_endless_data_is_read_until_it_repeats_or_is_plenty(monkeypatch):
     def endless(period):
         return (Batch(np.arange(start, start + 100) % period) for start in range(0, 10**9, 100))
 
-    assert np.concatenate([one.images for one in repeats.until_repeating(endless(250), 1, True)]).tolist() == [
-        *range(250)
-    ]
+    batches = repeats.until_repeating(endless(250), 1, True)
+    assert np.concatenate([one.images for one in batches]).tolist() == [*range(250)]
     monkeypatch.setattr(repeats, "MAX_IMAGES", 500)
     assert [len(list(repeats.until_repeating(endless(10**9), epoch, True))) for epoch in (1, 9)] == [5, 9]
 

@@ -219,17 +219,94 @@ def test_a_stacked_head_of_the_default_recipe_takes_them(drawn, tmp_path):
     np.testing.assert_array_equal(loaded.predict_on_batch(IMAGES), model.predict_on_batch(IMAGES))
 
 
-class Forgetful(OccluderModel):
+@own_layers.register
+class Dropping(OccluderModel):
+    def __init__(self, rate=0.1, **kwargs):
+        super().__init__(**kwargs)
+        self.dropout, self.dense = keras.layers.Dropout(rate), keras.layers.Dense(1)
+
+    def call(self, inputs):
+        return super().call(inputs) + 1e-3 * self.dense(self.dropout(inputs))
+
+
+@pytest.mark.parametrize("make", [lambda: Dropping(0.5), lambda: Dropping(rate=0.5, num_occluders=2)])
+def test_a_subclass_keeps_its_arguments_without_get_config(make):
+    assert [head.occluders.dropout.rate for head in copy_of(make_model(occluder_layer=make())).heads] == [0.5, 0.5]
+
+
+def test_a_concentration_that_the_layer_states_is_kept():
+    assert [make_model(kernel_layer=VMFKernel(32, concentration=x)).settings.concentration for x in (30, None)] == [
+        30,
+        None,
+    ]
+
+
+@pytest.mark.every_backend
+def test_a_wrapped_occluder_model_is_adapted_as_a_bare_one_is(drawn):
+    wrapped = keras.Sequential([keras.Input((5, 5, 32)), OccluderModel(2), keras.layers.AveragePooling2D(3, 1, "same")])
+    inner, bare = (
+        adapted(drawn, recipe="paper", occluder_layer=x).heads[0].occluders for x in (wrapped, OccluderModel(2))
+    )
+    np.testing.assert_allclose(values(inner.layers[0].coefficients), values(bare.coefficients), atol=1e-6)
+
+
+class Rotating(VMFKernel):
+    def call(self, inputs):
+        return super().call(ops.roll(inputs, 1, axis=-1))
+
+
+@pytest.mark.every_backend
+def test_the_parts_are_those_of_a_subclass_that_changes_the_features(drawn):
+    assert make_model(kernel_layer=BiasedKernel(32)).heads[0].stock.kernels
+    model = adapted(drawn, recipe="paper", kernel_layer=Rotating(32))
+    densities = values(model.heads[0].kernels(keras.tree.flatten(model.extractor(IMAGES))[0]))
+    np.testing.assert_array_equal(model.explain(IMAGES).parts, densities.argmax(axis=-1))
+
+
+def test_sublayers_compute_in_float32_under_mixed_precision(drawn):
+    keras.config.set_dtype_policy("mixed_bfloat16")
+    try:
+        model = adapted(drawn, recipe="paper", kernel_layer=LinearKernel(32), occluder_layer=Dropping())
+        model.compile()
+        assert np.isfinite(model.train_on_batch(IMAGES, LABELS, return_dict=True)["loss"])
+        assert model.heads[0].kernels.dense.compute_dtype == model.heads[0].occluders.dense.compute_dtype == "float32"
+        assert keras.config.dtype_policy().name == "mixed_bfloat16"
+    finally:
+        keras.config.set_dtype_policy("float32")
+
+
+class Impossible(CompositionalMixture):
+    def call(self, inputs):
+        return super().call(inputs) + np.array([0, -np.inf], "float32")
+
+
+def test_a_layer_that_is_not_finite_is_named(drawn):
+    with pytest.raises(ValueError, match="`mixture_layer` gives NaN or infinity"):
+        adapted(drawn, mixture_layer=Impossible(3, 2))
+
+
+class Forgetful(keras.Layer):
     def __init__(self, gain=1.0, **kwargs):
         super().__init__(**kwargs)
         self.gain = gain
+
+    def get_config(self):
+        return {}
+
+
+class Holding(OccluderModel):
+    def __init__(self, inner, **kwargs):
+        super().__init__(**kwargs)
+        self.inner = inner
 
 
 @pytest.mark.parametrize(
     ("options", "message"),
     [
         ({"occluder_layer": EvenOccluder}, "must be an instance"),
-        ({"occluder_layer": Forgetful(gain=3)}, "`get_config` of Forgetful.*lacks `gain`"),
+        ({"occluder_layer": Forgetful(gain=3)}, "`from_config` of Forgetful.*lacks `gain`"),
+        ({"occluder_layer": Holding(keras.layers.Dense(1))}, "deserialize the layer `inner`"),
+        ({"occluder_layer": keras.Sequential([keras.layers.Dense(4), OccluderModel()])}, "give it `trainable=True`"),
         ({"occluder_layer": own_layers.SoftmaxMixture(3)}, r"`occluder_layer` must map \(batch, 8, 8, 32\)"),
         ({"mixture_layer": BiasedMixture(4)}, r"to \(batch, 8, 8, 3, mixtures\)"),
         ({"kernel_layer": BiasedKernel(16)}, "`num_kernels` the value 16"),
