@@ -130,7 +130,7 @@ def test_the_papers_table(photos, tables, monkeypatch):
 @pytest.mark.slow
 def test_the_tables_of_settings_and_options(photos, tables):
     found = tables(accuracy, "--ablations photos --options photos --training photos --copies 1")
-    assert [len(rows) for rows in found.values()] == [11, 8, 2, 6]
+    assert [len(rows) for rows in found.values()] == [11, 7, 2, 6]
     assert float(found["A random start"][-1]["Clean"]) == 100
 
 

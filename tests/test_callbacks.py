@@ -55,7 +55,6 @@ def test_accuracy_by_level_agrees_with_the_model_and_the_logs(run, drawn):
     assert list(events(run.logs / "validation")["epoch_occluded_accuracy"].values()) == pytest.approx(means)
 
 
-@pytest.mark.slow
 def test_pictures_are_written_for_each_epoch(run):
     written = events(run.logs / "occlusion")
     for tag in ("overlays", "use/chart"):
@@ -63,7 +62,6 @@ def test_pictures_are_written_for_each_epoch(run):
         assert np.asarray(Image.open(io.BytesIO(written[tag][1][2]))).std() > 10
 
 
-@pytest.mark.slow
 def test_dead_kernels_and_mixtures_are_counted(run):
     written, head = events(run.logs / "occlusion"), run.model.heads[0]
     assert written["use/dead_kernels"][1] == 96 - len(np.unique(run.found.parts))
@@ -72,7 +70,6 @@ def test_dead_kernels_and_mixtures_are_counted(run):
     assert written["use/cells_per_kernel"][1][:, 2].sum() == 96
 
 
-@pytest.mark.slow
 def test_the_projector_holds_each_heads_kernels(run):
     folder = run.logs / "occlusion"
     config = text_format.Parse((folder / "projector_config.pbtxt").read_text(), projector.ProjectorConfig())
@@ -83,7 +80,6 @@ def test_the_projector_holds_each_heads_kernels(run):
     np.testing.assert_array_equal(use[:, 1], np.bincount(run.found.parts.ravel(), minlength=96))
 
 
-@pytest.mark.slow
 def test_the_sample_spans_a_sorted_set_and_each_level_hides_its_share():
     labels = np.arange(200) // 50
     images = np.broadcast_to(labels[:, None, None, None], (200, 32, 32, 3)).astype("uint8")
@@ -97,7 +93,6 @@ def test_the_sample_spans_a_sorted_set_and_each_level_hides_its_share():
     np.testing.assert_array_equal(again._batches["L2"].images, monitor._batches["L2"].images)
 
 
-@pytest.mark.slow
 def test_mistakes_are_named_before_the_first_epoch(adapted_model, drawn):
     images, labels = (part[:4] for part in drawn)
     with pytest.raises(ValueError, match="Labels are missing"):

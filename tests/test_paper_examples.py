@@ -97,7 +97,6 @@ def test_paper_benchmark_runs(paper, archive, tmp_path, capsys, dataset, layers,
     assert f"{dataset}, {layers[-1]}" in capsys.readouterr().out
 
 
-@pytest.mark.slow
 def test_paper_benchmark_names_what_is_missing(paper, tmp_path, capsys):
     with pytest.raises(SystemExit):
         paper.main([str(tmp_path), *SMALL])

@@ -57,7 +57,6 @@ def test_the_best_model_is_adapted_scores_as_reported_and_saves(search, tiny_bac
     assert logs["val_occluded_accuracy"] == pytest.approx(max(t.score for t in search.tuner.oracle.trials.values()))
 
 
-@pytest.mark.slow
 def test_the_default_space_covers_the_settings_and_starts_at_the_recipe(tiny_backbone):
     hypermodel, hp = CompNetHyperModel(tiny_backbone(), num_classes=3), keras_tuner.HyperParameters()
     names = ["num_kernels", "num_mixtures", "concentration", "prior", "vmf_weight", "mixture_weight", "feature_layers"]
@@ -65,7 +64,6 @@ def test_the_default_space_covers_the_settings_and_starts_at_the_recipe(tiny_bac
     assert hypermodel.space["feature_layers"] == [None, "fine", "coarse"]
 
 
-@pytest.mark.slow
 def test_values_reach_the_model(tiny_backbone):
     space = {"num_mixtures": np.array([1, 4]), "feature_layers": ["coarse", ["fine", "coarse"]]}
     hypermodel, hp = CompNetHyperModel(tiny_backbone(), space=space, **FIXED), keras_tuner.HyperParameters()
@@ -92,7 +90,6 @@ def test_a_named_backbone_is_built_once_and_scaled_as_usual(drawn):
     np.testing.assert_array_equal(ours, usual)
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
@@ -159,7 +156,6 @@ def test_a_trainable_backbone_is_searched_and_each_trial_has_its_own(tiny_backbo
             assert np.mean(model.explain(drawn[0]).labels == drawn[1]) > 0.9
 
 
-@pytest.mark.slow
 def test_regularizers_are_searched_under_lasting_names(tiny_backbone):
     space = {"kernel_regularizer": [keras.regularizers.L1(0.5), None]}
     hypermodel, hp = CompNetHyperModel(tiny_backbone(), space=space, **FIXED), keras_tuner.HyperParameters()

@@ -56,6 +56,9 @@ class Serving(Float32Layer):
 
 
 def crop_model(network: Network, signature: Signature) -> tuple[list[Tensor], Outputs]:
+    # A graph cannot read a variable as a number.
+    rejects = signature.unknown_score and network.head.novelty.rejection_threshold is not None
+
     def serve(images: Tensor, hidden: Tensor = None) -> Outputs:
         found = network.forward(images, hidden, explain=signature.occlusion_map or signature.unknown_score)
         outputs = {"probabilities": math.class_probabilities(found["logits"])}
@@ -63,7 +66,7 @@ def crop_model(network: Network, signature: Signature) -> tuple[list[Tensor], Ou
             outputs["occlusion"] = math.resize(found["occlusion"], network.image_shape[:2])
         if signature.unknown_score:
             outputs["unknown_score"] = found["unknown_score"]
-        if signature.unknown_score and network.head.novelty.rejection_threshold is not None:
+        if rejects:
             outputs["rejected"] = found["unknown_score"] > network.head.novelty.threshold
         return outputs
 

@@ -92,7 +92,6 @@ def test_a_review_finds_the_wrong_class_and_grades_only_what_it_knows(review):
         assert (row["grade_doubt"] > 0) == (min(row["model_grade"], 1) != row["grade"])
 
 
-@pytest.mark.slow
 def test_thresholds_part_the_grades_and_keep_their_defaults_without_them():
     shares, grades = np.repeat([0.1, 0.3, 0.9, 0.35], [9, 6, 6, 1]), np.repeat([0, 1, 2, 0], [9, 6, 6, 1])
     assert grading.fit_thresholds(shares, grades) == pytest.approx((0.2, 0.625))
@@ -195,7 +194,6 @@ def test_class_folders_stay_so_beside_label_files_and_captions(tmp_path):
     assert not any(inputs.holds_boxes(path, "train") for path in (tmp_path, tmp_path / "train/cat"))
 
 
-@pytest.mark.slow
 def test_every_row_of_a_table_is_trained_on(tmp_path):
     label_files.write("coco", tmp_path)
     rows = [f"images/a.png,{label},1,1,9,9,{grade}" for label, grade in zip("abc", ("0", "2", ""), strict=True)]

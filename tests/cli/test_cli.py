@@ -156,7 +156,6 @@ def test_train_and_evaluate_take_the_users_occluders(home, trained, model, tmp_p
     assert capsys.readouterr().out.strip() == evaluate(model, images, occluders=texture).to_json().strip()
 
 
-@pytest.mark.slow
 def test_evaluate_keeps_the_numbering_when_classes_are_absent(home, trained, command, tmp_path):
     shutil.copytree(home / "photos/test/train", tmp_path / "train")
     report = json.loads(command("evaluate", trained, tmp_path, "--format", "json", "--max-images", 1).out)
@@ -219,7 +218,6 @@ def test_an_overlay_takes_another_name_than_the_users_file(home, trained, comman
     assert (tmp_path / "0-overlay.png").read_text() == "mine"
 
 
-@pytest.mark.slow
 def test_a_failed_write_keeps_the_old_file(tmp_path):
     (tmp_path / "old.html").write_text("old")
     with pytest.raises(OSError, match="full"), replacing(tmp_path / "old.html") as partial:
@@ -343,7 +341,6 @@ def test_demo(command, tmp_path, few_samples):
     assert all(np.asarray(Image.open(tmp_path / name)).std() > 10 for name in ("demo.png", "demo-frame.png"))
 
 
-@pytest.mark.slow
 def test_drawn_objects_are_seeded_and_balanced():
     images, labels = draw_objects(12, size=32)
     assert (images.shape, images.dtype, np.bincount(labels).tolist()) == ((12, 32, 32, 3), np.uint8, [2] * 6)
@@ -381,7 +378,6 @@ def test_overlays_among_the_photos_are_not_classified(home, trained, command, tm
     assert data.find_images(tmp_path) == [tmp_path / "0.png", tmp_path / "bridge-overlay.png"]
 
 
-@pytest.mark.slow
 def test_naming_a_picture_tries_no_earlier_name_again(tmp_path, monkeypatch):
     tried = []
     monkeypatch.setattr(outputs, "_identity", lambda path: tried.append(path) or str(path))

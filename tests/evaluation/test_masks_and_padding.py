@@ -109,7 +109,6 @@ def test_batches_with_different_parts_are_not_joined():
         join([Batch(IMAGES), Batch(IMAGES, hidden=IMAGES[..., 0] > 0)])
 
 
-@pytest.mark.slow
 def test_a_reservoir_takes_early_and_late_images_alike():
     rows, rng = list(Batch(np.arange(10))), np.random.default_rng(0)
     taken = [one.images[0] for _ in range(2000) for one in reservoirs(rows, 3, rng)[0]]

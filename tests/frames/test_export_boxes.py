@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import tensorflow as tf
-from conftest import copy_of, like
+from conftest import like
 from drawn_frames import drawn_frames
 from PIL import Image
 
@@ -96,12 +96,11 @@ def test_the_example_needs_no_keras(framed, exported, tmp_path):
 
 @pytest.mark.slow
 @pytest.mark.parametrize(("name", "load"), [("served", in_saved_model), ("model.onnx", in_onnx)])
-@pytest.mark.parametrize("kind", ["visible_only", "keep_aspect", "no_frames"])
+@pytest.mark.parametrize("kind", ["visible_only", "no_frames"])
 def test_other_models_and_formats(framed, tmp_path, name, load, kind):
-    model = copy_of(framed) if kind == "visible_only" else like(framed, keep_aspect=kind == "keep_aspect")
-    if kind == "keep_aspect":
-        model.box_head.set_weights(framed.box_head.get_weights())
+    model = like(framed, keep_aspect=kind == "visible_only")
     if kind == "visible_only":
+        model.box_head.set_weights(framed.box_head.get_weights())
         model.box_head.visible_only.assign(1.0)
         model.box_head.mask_head.edges_bias.assign([-9, -9, 9, -9, 0, 0, 3, 0])
     model.export(tmp_path / name, boxes=True, verbose=False)

@@ -41,7 +41,7 @@ def test_an_exported_model_agrees_with_keras_at_two_batch_sizes(models, drawn, t
 
 
 @pytest.mark.parametrize("form", FORMATS)
-@pytest.mark.slow
+@pytest.mark.slow_variants
 def test_the_command_exports_known_masks_and_the_unknown_score(fresh_model, drawn, tmp_path, form):
     name, run, needed = FORMATS[form]
     pytest.importorskip(needed)

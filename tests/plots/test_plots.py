@@ -75,7 +75,6 @@ def test_a_map_beside_its_image_leaves_the_image_as_it_is():
     assert left > width - 0.5 and (right - left, right) == (width, shown.axes.get_xlim()[1])
 
 
-@pytest.mark.slow
 def test_overlays_caption_each_image_and_tint_only_the_hidden_half():
     figure = plots.overlays(Scripted(), GREYS[:3], columns=2)
     assert [axes.get_title() for axes in figure.axes[:2]] == [
@@ -97,7 +96,6 @@ def test_evidence_boxes_the_cell_of_the_leading_kernel():
     assert panel.patches[0].get_bbox().bounds == (7.5, 19.5, 4, 4)
 
 
-@pytest.mark.slow
 def test_kernel_patches_are_the_closest_ones_centred_on_their_cell():
     images = GREYS.copy()
     images[:, 20:24, 8:12, 1] = 200
@@ -113,7 +111,6 @@ def test_a_listed_kernel_that_wins_nothing_is_marked():
     assert (tiles(figure)[0] == 255).all() and tiles(figure)[1].max() == 39
 
 
-@pytest.mark.slow
 def test_mixture_rows_hold_the_least_hidden_correct_images():
     labels = np.arange(40) % 2
     labels[0] = 1
@@ -140,7 +137,6 @@ def test_a_real_model_gives_the_same_pictures_from_arrays_and_datasets(adapted_m
         )
 
 
-@pytest.mark.slow
 def test_charts_draw_the_reports_numbers(report, adapted_model, drawn):
     pooled = evaluate(pooled_baseline(adapted_model, *drawn), *drawn, levels=["L2"], max_images=6, verbose=0)
     figure = plots.accuracy_by_occlusion({AWKWARD: report, "pooled": pooled}, kind="noise")
@@ -165,7 +161,6 @@ def test_levels_of_one_name_must_agree(report, adapted_model, drawn):
         plots.accuracy_by_occlusion({"a": report, "b": other})
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize(
     ("call", "message"),
     [

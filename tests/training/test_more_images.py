@@ -117,7 +117,6 @@ def test_bad_images_change_nothing(fresh_model):
     np.testing.assert_equal(fresh_model.get_weights(), before)
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("size", [100, 50_000])
 def test_the_sketch_estimates_the_share_of_new_images(size):
     known, others = np.random.default_rng(0).random((2, size)).astype("float32")
