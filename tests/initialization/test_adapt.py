@@ -116,7 +116,7 @@ def test_images_beyond_the_sample_count_in_full_and_pass_the_backbone_once(capsy
     directions, _, alpha, _ = parameters(head)
     grids = pixels - 127.5
     norms = np.linalg.norm(grids, axis=-1, keepdims=True)
-    shares = special.softmax(40 * grids / norms @ directions, axis=-1)
+    shares = special.softmax(30 * grids / norms @ directions, axis=-1)
     for label in (0, 1):
         expected = reference_coefficients(shares[labels == label].sum(axis=0)[None], 1.0)[0]
         np.testing.assert_allclose(alpha[:, :, label, 0], expected, atol=2e-5)

@@ -303,13 +303,15 @@ def test_memory_does_not_grow_with_the_frames(tmp_path, monkeypatch):
     for limit in ("_OBJECTS", "_BACKGROUNDS"):
         monkeypatch.setattr(instances, limit, 8)
     peaks = []
-    for count in (2, 20, 120):
+    for count in (20, 120):
         write("kitti", tmp_path / str(count), many(count))
+        # Only a second load is measured, since the first may import modules or grow one of Python's own tables.
+        data.from_boxes(tmp_path / str(count), image_size=(128, 128))
         tracemalloc.start()
         data.from_boxes(tmp_path / str(count), image_size=(128, 128))
         peaks.append(tracemalloc.get_traced_memory()[1])
         tracemalloc.stop()
-    assert peaks[2] - peaks[1] < 0.2 * 200 * 128 * 128 * 3
+    assert peaks[1] - peaks[0] < 0.2 * 200 * 128 * 128 * 3
 
 
 GRADES = [[2, -1], [], [0, 1, 0]]

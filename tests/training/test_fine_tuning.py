@@ -133,10 +133,11 @@ def test_training_on_some_classes_finishes_and_says_what_is_left_to_do(adapted_m
 
 def test_the_backbone_speeds_up_and_slows_down_over_the_run(adapted_model):
     distiller = distillation.Distiller(adapted_model.extractor, 0.75, OwnPictures(), 0)
-    distiller.begin(keras.optimizers.SGD(), 1000, 50, range(2))
+    (optimizer := keras.optimizers.SGD()).iterations.assign(1000)
+    distiller.begin(optimizer, 1000, 50, range(2))
     multipliers = values(distiller.multiplier(np.array([1000, 1004, 1009, 1050, 1099, 2000])))
     np.testing.assert_allclose(multipliers, [0.1, 0.498, 0.980, 0.5, 0.01, 0.01], atol=1e-3)
-    distiller.begin(keras.optimizers.SGD(), 5, 50, range(0))
+    distiller.begin(optimizer, 5, 50, range(0))
     np.testing.assert_allclose(values(distiller.multiplier(np.array([5, 19, 500]))), [1 / 30, 0.5, 1], atol=1e-6)
 
 
