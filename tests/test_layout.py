@@ -19,6 +19,7 @@ def test_the_top_holds_only_the_packages_of_the_layout():
     assert [one.name for one in found if not (one.ispkg and one.name.startswith("_"))] == sorted(PUBLIC + INNER)
 
 
+@pytest.mark.slow
 def test_public_modules_resolve_but_the_heavy_ones_wait_until_they_are_used():
     code = """
         import sys, keras_compnet

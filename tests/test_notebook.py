@@ -9,6 +9,7 @@ pytest.importorskip("keras_hub")
 nbclient, nbformat = map(pytest.importorskip, ("nbclient", "nbformat"))
 
 
+@pytest.mark.slow
 def test_the_notebook_draws_overlays_and_writes_for_tensorboard(tmp_path):
     notebook = nbformat.read(Path(__file__).parents[1] / "examples/quick_start.ipynb", 4)
     [parameters] = (cell for cell in notebook.cells if "parameters" in cell.metadata.get("tags", ()))

@@ -180,6 +180,7 @@ def test_a_box_of_no_area_is_not_known_and_leaves_the_others_their_rows(framed, 
 
 
 @pytest.mark.traced
+@pytest.mark.slow
 def test_a_near_copy_or_a_false_box_around_an_object_hides_little_of_it(framed):
     unchecked, errors = make_model(check_boxes=False), []
     unchecked.set_weights(framed.get_weights())

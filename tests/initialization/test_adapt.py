@@ -120,7 +120,8 @@ def test_images_beyond_the_sample_count_in_full_and_pass_the_backbone_once(capsy
     for label in (0, 1):
         expected = reference_coefficients(shares[labels == label].sum(axis=0)[None], 1.0)[0]
         np.testing.assert_allclose(alpha[:, :, label, 0], expected, atol=2e-5)
-    assert sum(passed) == count + sum(recipes.SURFACES.values())
+    # The paper's recipe draws each kind of occluder twice: whole, and with an edge.
+    assert sum(passed) == count + 2 * sum(recipes.SURFACES.values())
     assert "adapt: 100%" in capsys.readouterr().err
 
 
