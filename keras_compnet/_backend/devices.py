@@ -172,3 +172,14 @@ def predict_once(model: keras.Model, inputs: Tensor) -> Tensor:
     """`predict_on_batch`, which under `tf.distribute` returns the batch once for each replica."""
     count = len(keras.tree.flatten(inputs)[0])
     return keras.tree.map_structure(lambda output: output[:count], model.predict_on_batch(inputs))
+
+
+@contextlib.contextmanager
+def float32_policy() -> Iterator[None]:
+    """Layers that are made within compute in float32, whatever the global dtype policy."""
+    before = keras.config.dtype_policy()
+    keras.config.set_dtype_policy("float32")
+    try:
+        yield
+    finally:
+        keras.config.set_dtype_policy(before)

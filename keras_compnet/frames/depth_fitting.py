@@ -4,20 +4,18 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from keras_compnet.frames.depth_order import LEVEL_GROUND, layout_features
+from keras_compnet.frames.depth_order import APPEARANCE_WEIGHT, LEVEL_GROUND, OVERLAP_GRID, layout_features
 from keras_compnet.frames.mask_head import MARGIN
 from keras_compnet.structures import geometry
-
-_SAMPLES, _APPEARANCE_WEIGHT = (12, 12), 0.5
 
 
 def appearance_odds(boxes: np.ndarray, odds: Sequence[np.ndarray]) -> float:
     """The log odds that the first of two boxes is in front, from each one's `odds` of being seen where they meet."""
     shared = geometry.intersection(*boxes)
-    first, second = map(geometry.resampled, odds, geometry.grown(boxes, MARGIN), [shared] * 2, [_SAMPLES] * 2)
+    first, second = map(geometry.resampled, odds, geometry.grown(boxes, MARGIN), [shared] * 2, [OVERLAP_GRID] * 2)
     # A corner of a box is seldom its object, whatever is in front.
-    weights = np.outer(*(one.prod(axis=0) for one in geometry.plain_profiles(boxes, shared, _SAMPLES))) + 1e-6
-    return _APPEARANCE_WEIGHT * float(np.average(first - second, weights=weights))
+    weights = np.outer(*(one.prod(axis=0) for one in geometry.plain_profiles(boxes, shared, OVERLAP_GRID))) + 1e-6
+    return APPEARANCE_WEIGHT * float(np.average(first - second, weights=weights))
 
 
 def choose_order_prior(pairs: Sequence[np.ndarray], odds: Sequence[float]) -> np.ndarray:

@@ -14,7 +14,7 @@ from keras_compnet.structures import geometry
 LEVEL_GROUND = np.array([0.0, 0.0, 0.0, 2.0, 0.0], "float32")
 # A box is compared with this many others, those that overlap it most, so that the cost is linear.
 NEIGHBOURS = 16
-_OVERLAP_GRID, _EDGE_SCALE, _APPEARANCE_WEIGHT, _NESTED_ODDS = (12, 12), 0.1, 0.5, 4.0
+OVERLAP_GRID, _EDGE_SCALE, APPEARANCE_WEIGHT, _NESTED_ODDS = (12, 12), 0.1, 0.5, 4.0
 # These log odds shift a mask head's maps: to hidden where a nearer object is seen, to visible over a farther one,
 # and to present where a nearer object leaves no background to be seen.
 _HIDDEN_ODDS, _VISIBLE_ODDS, _AMODAL_ODDS = 8.0, 3.0, 2.0
@@ -66,9 +66,9 @@ def appearance_odds(first: InstanceMasks, second: InstanceMasks) -> Tensor:
     shared = geometry.intersection(first.boxes, second.boxes)
     weights, odds = 1.0, []
     for boxes, amodal, hidden in (first, second):
-        weights = weights * geometry.resampled(amodal, boxes, shared, _OVERLAP_GRID)
-        odds.append(math.logit(geometry.resampled(hidden, boxes, shared, _OVERLAP_GRID), 1e-4))
-    return _APPEARANCE_WEIGHT * math.weighted_mean(odds[1] - odds[0], weights + 1e-3)
+        weights = weights * geometry.resampled(amodal, boxes, shared, OVERLAP_GRID)
+        odds.append(math.logit(geometry.resampled(hidden, boxes, shared, OVERLAP_GRID), 1e-4))
+    return APPEARANCE_WEIGHT * math.weighted_mean(odds[1] - odds[0], weights + 1e-3)
 
 
 def _moved(chances: Tensor, log_odds: Tensor) -> Tensor:

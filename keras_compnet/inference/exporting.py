@@ -93,8 +93,7 @@ def export_model(
     with contextlib.ExitStack() as stack:
         if format == "onnx":
             stack.enter_context(devices.exporting_onnx())
-        stack.callback(keras.config.set_dtype_policy, keras.config.dtype_policy())
-        keras.config.set_dtype_policy("float32")
+        stack.enter_context(devices.float32_policy())
         # These runtimes lack 16-bit kernels for some operations.
         if format in FORMATS.values():
             network = network.replace(extractor=in_float32(network.extractor))

@@ -1,11 +1,8 @@
 """Layers that the user puts in the place of the kernels, the mixtures or the occluders."""
 
-import contextlib
 import dataclasses
 import inspect
-import itertools
 import operator
-from collections.abc import Iterator, Sequence
 from typing import Any
 
 import keras
@@ -43,19 +40,6 @@ def cloned(argument: str, layer: keras.Layer | Config, **changes: Any) -> keras.
         if name not in config and operator.ne(*map(keras.saving.serialize_keras_object, (given, kept))):
             raise ValueError(f"{rule} The config lacks `{name}`.")
     return clone
-
-
-@contextlib.contextmanager
-def in_float32(layers: Sequence[keras.Layer]) -> Iterator[None]:
-    """Makes `layers` and their sublayers compute in float32, and those that they create meanwhile too."""
-    for layer in itertools.chain(*map(layers_within, layers)):
-        layer.dtype_policy = "float32"
-    before = keras.config.dtype_policy()
-    keras.config.set_dtype_policy("float32")
-    try:
-        yield
-    finally:
-        keras.config.set_dtype_policy(before)
 
 
 def _keeps_features(layer: VMFKernel, shape: Shape) -> bool:

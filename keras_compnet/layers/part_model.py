@@ -5,13 +5,14 @@ from typing import Any, NamedTuple
 import keras
 from keras import ops
 
-from keras_compnet._backend.private import resolved_seed
+from keras_compnet._backend.devices import float32_policy
+from keras_compnet._backend.private import layers_within, resolved_seed
 from keras_compnet._core import checks
 from keras_compnet._core.types import Config, Shape, Tensor
 from keras_compnet.layers.base import Float32Layer
 from keras_compnet.layers.compositional_mixture import CompositionalMixture
 from keras_compnet.layers.occluder_model import OccluderModel
-from keras_compnet.layers.own_layers import OWN_LAYERS, Stock, cloned, in_float32
+from keras_compnet.layers.own_layers import OWN_LAYERS, Stock, cloned
 from keras_compnet.layers.vmf_kernel import VMFKernel
 
 
@@ -66,7 +67,11 @@ class PartModel(Float32Layer):
 
     def build(self, input_shape: Shape) -> None:
         checks.rank(type(self).__name__, input_shape, "batch, height, width, channels", slice(1, None))
-        with in_float32([self.kernels, self.mixtures, self.occluders]):
+        # The sublayers of a user's layer compute in float32 too: those that it has, and those that it builds.
+        for layer in (self.kernels, self.mixtures, self.occluders):
+            for inner in layers_within(layer):
+                inner.dtype_policy = "float32"
+        with float32_policy():
             self.stock = Stock.of(self.kernels, self.mixtures, self.occluders, tuple(input_shape[1:]), self.num_classes)
         self.kernels.regularized_by_head = "kernel_layer" in self.own and self.stock.kernels is not None
         self.num_kernels, self.num_mixtures, self.num_occluders, _ = self.stock.sizes.values()
