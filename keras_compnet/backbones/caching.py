@@ -4,7 +4,7 @@ import hashlib
 import json
 import tempfile
 import zipfile
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import TypeAlias
 
@@ -18,7 +18,10 @@ from keras_compnet._core.types import AnyPath, Tensor
 from keras_compnet.saving.files import errors_naming
 from keras_compnet.structures.batches import in_groups
 
-_NAME_KEYS = {"name", "keras_history", "shared_object_id", "input_layers", "output_layers", "trainable"}
+_IGNORED_KEYS, _REFERENCE_KEYS = (
+    {"name", "shared_object_id", "trainable"},
+    {"keras_history", "input_layers", "output_layers"},
+)
 
 
 def run_extractor(extractor: keras.Model, images: np.ndarray) -> list[Tensor]:
@@ -31,15 +34,26 @@ def features_of(extractor: keras.Model, images: Tensor) -> list[Tensor]:
     return [ops.cast(grid, "float32") for grid in keras.tree.flatten(grids)]
 
 
-def _without_names(config: object) -> object:
-    if isinstance(config, dict):
-        return {key: _without_names(value) for key, value in config.items() if key not in _NAME_KEYS}
-    return [_without_names(item) for item in config] if isinstance(config, list | tuple) else config
+def _without_names(config: object, places: Mapping[str, int]) -> object:
+    """A model's config, which refers to each layer by its place in the model instead of its name."""
+    if isinstance(config, list | tuple):
+        return [_without_names(item, places) for item in config]
+    if not isinstance(config, dict):
+        return config
+    if "output_layers" in config:
+        places = {layer["name"]: place for place, layer in enumerate(config["layers"])}
+    return {
+        key: [places.get(one, one) for one in keras.tree.flatten(value)]
+        if key in _REFERENCE_KEYS
+        else _without_names(value, places)
+        for key, value in config.items()
+        if key not in _IGNORED_KEYS
+    }
 
 
 def fingerprint_of(extractor: keras.Model) -> bytes:
-    """A hash of the layers, options and weights. Names differ between equal models, so they are left out."""
-    config = _without_names(keras.saving.serialize_keras_object(extractor))
+    """A hash of the layers, their connections, their options and their weights. Equal models may differ in names."""
+    config = _without_names(keras.saving.serialize_keras_object(extractor), {})
     shapes = [output.shape for output in extractor.outputs]
     digest = hashlib.sha256(json.dumps([config, shapes], sort_keys=True, default=str).encode())
     for weight in extractor.weights:
