@@ -5,12 +5,13 @@ import numpy as np
 # ImageNet's mean and deviation take 255 to 2.64. Resampling overshoots, and noise adds values below zero.
 _MAX_VALUE, _MAX_SCALED, _MAX_STANDARDIZED = 512, 2.65, 16
 _MAX_CENTRED, _NOISE_FLOOR, _MAX_SHARE_BELOW_FLOOR = 240, -40, 0.02
+_ROUNDING = -1e-3
 _ADVICE = "Pass RGB in 0..255: the backbone's own scaling is inside the model, or goes there as `preprocessing`."
 
 
 def check_finite(images: np.ndarray) -> None:
     if images.dtype.kind == "f" and not np.isfinite(images).all():
-        raise ValueError("Some pixels are NaN or infinite. Repair or drop those images.")
+        raise ValueError("Some pixels are NaN or infinite, and must be in 0..255. Repair or drop those images.")
 
 
 class PixelRange:
@@ -50,6 +51,12 @@ class PixelRange:
                 f"The images look already scaled, to 0..1 or -1..1, or by a mean and a deviation. {_ADVICE} If they "
                 "are all nearly black, pass them as uint8."
             )
+
+
+def check_overshoot(image: np.ndarray) -> None:
+    """Refuses pixels that lie further outside 0..255 than resampling takes them. A dark image passes."""
+    if not _ROUNDING < image.min() <= image.max() <= 255:
+        check_pixels(image[None])
 
 
 def check_pixels(*batches: np.ndarray) -> None:

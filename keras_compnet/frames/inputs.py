@@ -27,11 +27,7 @@ def checked_frame(frame: Tensor) -> np.ndarray:
             "`frame` must be one RGB image of shape (height, width, 3), as `data.read_image` gives. "
             f"Received: shape={frame.shape}, dtype={frame.dtype}"
         )
-    if frame.dtype != np.uint8:
-        low, high = frame.min(), frame.max()
-        if not (low > -1 and high < 256):
-            raise ValueError(f"`frame` must hold finite RGB values in 0..255. Received: values from {low} to {high}")
-        check_pixels(frame[None])
+    check_pixels(frame[None])
     return letterbox.as_uint8(frame)
 
 

@@ -7,6 +7,7 @@ from typing import TypeAlias
 import numpy as np
 
 from keras_compnet._core import checks
+from keras_compnet._inputs.pixel_range import check_overshoot
 from keras_compnet.occlusion import pictures
 from keras_compnet.occlusion.recipes import BY_KIND, Cover
 from keras_compnet.occlusion.sampler import OccluderSampler
@@ -48,11 +49,7 @@ def checked_image(image: np.ndarray) -> np.ndarray:
         raise ValueError(
             f"An image must be numbers of shape (height, width, 3). Received: shape={image.shape}, dtype={image.dtype}"
         )
-    if not 0 <= image.min() <= image.max() <= 255:
-        raise ValueError(
-            "Images must be RGB in 0..255; do any scaling inside the model. "
-            f"Received: min={image.min()}, max={image.max()}"
-        )
+    check_overshoot(image)
     return image
 
 

@@ -192,3 +192,12 @@ def test_compnet_and_baseline_score_the_same_with_a_cache(adapted_model, drawn):
     assert plain["compnet"].class_names == ["a", "b", "c"]
     assert plain["compnet"].accuracy("clean").value == (explanation.labels == drawn[1]).mean()
     assert plain["compnet"].clean_marked == pytest.approx((explanation.occlusion > 0.5).mean(), abs=1e-3)
+
+
+@pytest.mark.parametrize("pixels", [(0, 255.00002), (-12, 270)], ids=["bilinear", "bicubic"])
+def test_pixels_that_resizing_took_out_of_range_are_scored(adapted_model, drawn, pixels):
+    images = drawn[0][:6].astype("float32")
+    images[:, 0, :2, 0] = pixels
+    report = evaluate(adapted_model, images, drawn[1][:6], kinds=["white"], verbose=0)
+    assert report.accuracy("clean").value == 1
+    assert adapted_model.explain_boxes(images[0], [[0, 0, 32, 32]]).labels == drawn[1][0]
