@@ -1,5 +1,6 @@
 """A small U-Net that tells, for each pixel, how much of it a fence covers."""
 
+from pathlib import Path
 from typing import Any
 
 import keras
@@ -10,6 +11,8 @@ from keras_compnet._core import math
 from keras_compnet._core.types import Tensor
 from keras_compnet.layers.base import UNet
 
+# scripts/train_fence_finder.py makes this file.
+WEIGHTS_FILE = Path(__file__).with_name("segmenter.npz")
 # Space-to-depth makes channels of blocks of this side, as wide products are fast. Image sides must divide by STRIDE.
 _BLOCK, STRIDE = 4, 16
 _PIXELS, _STEM, _FINE, _COARSE = _BLOCK**2, 24, 32, 48
