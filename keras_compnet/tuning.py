@@ -8,10 +8,10 @@ import keras
 import keras_tuner
 import numpy as np
 
-from keras_compnet._backend.private import resolved_seed, tuner_checkpoints
+from keras_compnet._backend.private import resolved_seed
 from keras_compnet._core import checks
 from keras_compnet._core.types import Backbone, Config, DataSource
-from keras_compnet._inputs.reading import has_length, read
+from keras_compnet._inputs.reading import read
 from keras_compnet.backbones import hub
 from keras_compnet.backbones.caching import FeatureCache, as_cache
 from keras_compnet.backbones.extractor import build_extractor, load_backbone
@@ -32,7 +32,7 @@ _SPACE: dict[str, list] = {
     "prior": [None, 0.3, 0.5, 0.7],
     "vmf_weight": [None, 0.3],
     "mixture_weight": [None, 0.0, 1.0],
-    "learning_rate": [None, 3e-5, 3e-4],
+    "learning_rate": [None, 1e-4, 1e-3],
 }
 _SET_BY_LAYERS = {"kernel_layer": ["num_kernels", "concentration"], "mixture_layer": ["num_mixtures"]}
 
@@ -147,10 +147,7 @@ class CompNetHyperModel(keras_tuner.HyperModel):
         for monitor in monitors:
             monitor.cache = cache
         kwargs["callbacks"] = [*monitors, *others]
-        history = model.fit(*args, **kwargs)
-        if model.extractor.trainable_weights and model.settings.calibrated:
-            _recalibrate_best_epoch(model, others, dict(zip("xy", args, strict=False)) | kwargs)
-        return history
+        return model.fit(*args, **kwargs)
 
     def _default_monitor(self, model: CompNet, options: Config) -> OcclusionMonitor:
         """One monitor for every trial, so that all are scored on the same occluded images."""
@@ -164,16 +161,6 @@ class CompNetHyperModel(keras_tuner.HyperModel):
             x, y = validation_data[:2] if isinstance(validation_data, tuple | list) else (validation_data, None)
             self._monitor = validation_data, OcclusionMonitor(read(model.adapter.labelled(x), y, steps=steps))
         return self._monitor[1]
-
-
-def _recalibrate_best_epoch(model: CompNet, callbacks: Sequence[keras.callbacks.Callback], options: Config) -> None:
-    """Recalibrates the tuner's checkpoints, which are saved at an epoch's end, before `fit` recalibrates."""
-    for path in tuner_checkpoints(callbacks):
-        model.load_weights(path)
-        steps = None if has_length(options["x"]) else options.get("steps_per_epoch")
-        given = {name: options[name] for name in ("x", "y", "hidden", "verbose") if name in options}
-        model.recalibrate(**given, steps=steps)
-        model.save_weights(path)
 
 
 def _checked_rate(rate: object) -> float | None:

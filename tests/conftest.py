@@ -82,7 +82,7 @@ def run_python(code, *arguments, **environment):
 # torch.compile needs a C++ toolchain and minutes for each model.
 JIT_MODES = [False] if keras.backend.backend() == "torch" else [False, True]
 
-FEW_FENCES = (fence_finder, "_STEPS_PER_SIDE", 0), (fence_finder, "_GATE_ROUNDS", 1), (map_refiner, "_SAMPLES", 16)
+FEW_FENCES = (fence_finder, "_GATE_ROUNDS", 1), (map_refiner, "_SAMPLES", 16)
 
 _RUN_EAGERLY, _PROGRAM = keras.Model.run_eagerly, compiling.Compiled._program
 

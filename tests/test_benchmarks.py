@@ -14,7 +14,7 @@ from conftest import draw_stripes, make_backbone
 from PIL import Image
 from pycocotools import mask as rle
 from quality import masks, paper
-from timing import growth, head, measuring
+from timing import growth, head, measuring, training
 
 from keras_compnet.structures import geometry
 from keras_compnet.synthetic.frames import draw_frame, save_frames
@@ -28,7 +28,7 @@ def in_one_process(tmp_path, monkeypatch, few_fences, few_samples):
     monkeypatch.chdir(tmp_path)
     make_backbone().save("backbone.keras")
     monkeypatch.setattr(steps, "build_compnet", functools.partial(steps.build_compnet, num_kernels=16))
-    for module in (steps, measuring, growth, head):
+    for module in (steps, measuring, growth, head, training):
         monkeypatch.setattr(module, "in_new_process", steps._finished)
 
 
@@ -130,8 +130,16 @@ def test_the_papers_table(photos, tables, monkeypatch):
 @pytest.mark.slow
 def test_the_tables_of_settings_and_options(photos, tables):
     found = tables(accuracy, "--ablations photos --options photos --training photos --copies 1")
-    assert [len(rows) for rows in found.values()] == [11, 7, 2, 6]
+    assert [len(rows) for rows in found.values()] == [12, 7, 2, 6]
     assert float(found["A random start"][-1]["Clean"]) == 100
+
+
+@pytest.mark.slow
+def test_the_tables_of_epochs_light_and_int8(photos, tables):
+    pytest.importorskip("ai_edge_litert")
+    found = tables(accuracy, "--gains photos --light photos --int8 photos --copies 1 --epochs 1")
+    assert [len(rows) for rows in found.values()] == [3, 2, 2]
+    assert all(float(row["Clean"]) == 100 for row in found["The epochs"][1:] + found["LiteRT"])
 
 
 @pytest.mark.slow

@@ -2,7 +2,7 @@
 
 import contextlib
 import warnings
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 import keras
@@ -53,8 +53,3 @@ def parents_of(dataset: Any) -> list[Any]:
     if hasattr(dataset, "_original_dataset"):
         return [dataset._original_dataset]
     return dataset._inputs() if hasattr(dataset, "cardinality") else []
-
-
-def tuner_checkpoints(callbacks: Iterable[keras.callbacks.Callback]) -> list[str]:
-    """Where KerasTuner keeps the weights of a trial's best epoch."""
-    return [callback.filepath for callback in callbacks if type(callback).__name__ == "SaveBestEpoch"]

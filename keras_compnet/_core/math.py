@@ -98,6 +98,11 @@ def one_hot(labels: Tensor, predictions: Tensor) -> Tensor:
     return ops.one_hot(ops.cast(ops.reshape(labels, (-1,)), "int32"), classes, dtype=predictions.dtype)
 
 
+def any_in_map(maps: Tensor) -> Tensor:
+    """`(B, 1, 1)`: one for each of the `(B, H, W)` maps that marks anything, and otherwise zero."""
+    return ops.cast(ops.max(maps, axis=(1, 2), keepdims=True) > 0, "float32")
+
+
 def class_probabilities(logits: Tensor) -> Tensor:
     """A softmax, without Keras's warning where there is only one class."""
     return activations.softmax(logits) if logits.shape[-1] > 1 else 1 + 0 * logits

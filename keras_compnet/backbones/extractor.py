@@ -91,9 +91,10 @@ def build_extractor(
     family = applications.family_scaling(steps)
 
     if names is not None:
-        targets = [selection.named(steps, name) for name in names]
+        targets = ends = [selection.named(steps, name) for name in names]
     else:
-        targets = pyramid[-levels:] or selection.automatic(steps, output, levels, drop_top=family is not None)
+        ends = pyramid[-levels:] or selection.automatic(steps, output, levels, drop_top=family is not None)
+        targets = selection.without_duplicate(steps, ends)
     if shape != own_shape and any(len(target.shape) == 3 for target in targets):
         raise ValueError(
             f"This transformer's position embeddings fix its input at {own_shape}: leave `input_shape` out. "
@@ -131,6 +132,7 @@ def build_extractor(
     grids.sort(key=lambda grid: -grid.shape[1] * grid.shape[2])
 
     extractor = Extractor(images, grids if len(grids) > 1 else grids[0], name="extractor")
+    extractor.layers_before_format_13 = tuple(step.name for step in ends) if targets != ends else ()
     # A partly frozen backbone stays so.
     if not trainable or not extractor.trainable_weights:
         set_trainable(extractor, bool(trainable))

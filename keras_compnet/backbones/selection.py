@@ -8,6 +8,7 @@ from keras_compnet._core import checks
 from keras_compnet.backbones.graph import Step, ancestors, bottlenecks
 
 _POOLING = (layers.GlobalAveragePooling2D, layers.GlobalMaxPooling2D, layers.Flatten)
+_LOCAL_POOLING = (layers.MaxPooling2D, layers.AveragePooling2D)
 _MAX_EXTRA_TOKENS = 8
 
 
@@ -56,6 +57,15 @@ def automatic(steps: list[Step], output: Step, levels: int, *, drop_top: bool) -
             f"pooling and classifier{remedy}. Received: output shape {output.shape}"
         )
     return found
+
+
+def without_duplicate(steps: list[Step], found: list[Step]) -> list[Step]:
+    """If the last layer only pools the one before, as in VGG, both say the same. The previous pooling is then read."""
+    if len(found) < 2 or not isinstance(found[-1].operation, _LOCAL_POOLING):
+        return found
+    first = next(step for step in ancestors(steps, found[-2:-1]) if step.shape[1:3] == found[-2].shape[1:3])
+    is_duplicate = found[-1].needs == {id(found[-2].output)} and isinstance(first.operation, _LOCAL_POOLING)
+    return [*found[:-2], first, found[-1]] if is_duplicate else found
 
 
 def token_grid(count: int, size: Sequence[int], patch_size: int | Sequence[int] | None, steps: list[Step]) -> tuple:

@@ -4,6 +4,7 @@ The path says which data, settings and epoch a checkpoint belongs to, so one ren
 """
 
 import contextlib
+import functools
 import hashlib
 import shutil
 import warnings
@@ -15,6 +16,7 @@ import keras
 
 from keras_compnet import CompNet
 from keras_compnet.data import Splits
+from keras_compnet.saving.files import write_whole
 from keras_compnet.saving.outputs import digest_of
 
 from .version import __version__
@@ -60,7 +62,8 @@ class Checkpoints:
         self.folder.mkdir(parents=True)
 
     def save(self, model: CompNet, epoch: int) -> None:
-        model.save(self.folder / f"epoch-{epoch}.keras")
+        # `model.save` would recalibrate first, but a resumed run needs the weights that the optimizer has.
+        write_whole(functools.partial(keras.saving.save_model, model), self.folder / f"epoch-{epoch}.keras")
         for _, path in self._saved()[:-1]:
             path.unlink()
 

@@ -5,11 +5,12 @@ from typing import Any, NamedTuple
 import keras
 from keras import ops
 
+from keras_compnet._backend.devices import to_numpy
 from keras_compnet._backend.private import resolved_seed
 from keras_compnet._core import checks, math
 from keras_compnet._core.types import Config, Shape, Tensor
-from keras_compnet._inputs import sketch
 from keras_compnet.head import colour_histogram
+from keras_compnet.head.class_prior import ClassPrior
 from keras_compnet.head.discriminant import Discriminant, Pooled, pool
 from keras_compnet.head.novelty import Novelty
 from keras_compnet.head.occlusion_map import OcclusionMap
@@ -120,16 +121,25 @@ class CompNetHead(Float32Layer):
         self.presence = Presence(self.num_classes, self.grid, self.occlusion_map.feature_count, name="presence")
         self.discriminant: Any = None
         if settings.discriminant:
-            self.discriminant = Discriminant(self.num_classes, prepared, settings.colour, name="discriminant")
+            options = settings.colour, settings.train_discriminant
+            self.discriminant = Discriminant(self.num_classes, prepared, *options, name="discriminant")
         self.novelty = Novelty(name="novelty")
         self.temperature = self.add_state("temperature", (), settings.temperature or 1.0)
         self.smoothing = self.add_state("smoothing", (), "ones")
         self.adapted = self.add_state("adapted", (), "zeros")
-        self.stale = self.add_state("stale", (), "zeros")  # whether the backbone has moved since the calibration
+        self.stale = self.add_state("stale", (), "zeros")  # whether training has outdated the calibration
         self.held_out_accuracy = self.add_state("held_out_accuracy", (2,), migrations.UNKNOWN)  # clean, and occluded
         self.images_per_class = self.add_state("images_per_class", (self.num_classes,), migrations.UNKNOWN)
         self.held_out_images = self.add_state("held_out_images", (2,), migrations.UNKNOWN)  # behind each accuracy
-        self.image_hashes = self.add_state("image_hashes", (sketch.SIZE,), migrations.UNKNOWN)  # of those it has learnt
+        self.class_prior = ClassPrior(self.num_classes, name="class_prior")
+
+    def held_out_estimate(self) -> str:
+        """The accuracy that the closed-form fit measured, in words, or nothing if it measured none."""
+        shares, counts = to_numpy(self.held_out_accuracy), to_numpy(self.held_out_images)
+        if shares[0] == migrations.UNKNOWN or self.num_classes == 1:
+            return ""
+        clean, occluded = ("an unknown number of" if count == migrations.UNKNOWN else int(count) for count in counts)
+        return f"{shares[0]:.1%} of {clean} clean images, {shares[1]:.1%} of {occluded} occluded copies"
 
     @property
     def has_directions(self) -> bool:
@@ -143,10 +153,10 @@ class CompNetHead(Float32Layer):
             features = [whitening(level) for whitening, level in zip(self.whitenings, features, strict=True)]
         return list(features), norms
 
-    def likelihoods(self, vectors: Sequence[Tensor]) -> list[Likelihoods]:
+    def likelihoods(self, vectors: Sequence[Tensor], detached: bool = False) -> list[Likelihoods]:
         """Relative to the uniform density, which removes a constant in the hundreds from scores and losses."""
         return [
-            part.likelihoods(level, math.log_sphere_area(part.stock.features[-1]))
+            part.likelihoods(level, math.log_sphere_area(part.stock.features[-1]), detached)
             for part, level in zip(self.parts, vectors, strict=True)
         ]
 
@@ -203,7 +213,8 @@ class CompNetHead(Float32Layer):
     def pooled(self, vectors: Sequence[Tensor], norms: Sequence[Tensor], colours: Tensor, hidden: Tensor) -> Pooled:
         """The discriminant's input. A cell that may be hidden counts for little."""
         importance = math.resize(norms[-1], self.grid) if self.settings.weight_by_norm else ops.ones_like(hidden)
-        return pool(vectors, colours, importance, ops.square(1 - ops.stop_gradient(hidden)), self.discriminant.region)
+        visible = ops.square(1 - ops.stop_gradient(hidden))
+        return pool(vectors, colours, importance, visible, self.discriminant.region, self.discriminant.constancy)
 
     def details(
         self,
@@ -220,23 +231,26 @@ class CompNetHead(Float32Layer):
         vectors, norms = self.prepare(inputs[: len(self.shapes)])
         levels, hidden = self.likelihoods(vectors), self.cells(hidden, extents)
         groups = self.combine(levels, norms)
-        result = self.reason(groups, hidden, None if self.discriminant else judged, revive)
+        result = self.reason(groups, hidden, None, revive)
         scores, pooled = result["scores"], None
         if self.discriminant:
             covered = math.either(self.surfaces(levels, norms, vectors, result)[0], hidden)
             pooled = self.pooled(vectors, norms, inputs[-1] if self.settings.colour else None, covered)
-            scores = self.discriminant.scores(pooled, scores)
-        outputs = {"logits": self.temperature * scores, "visible_likelihood": result["visible_likelihood"]}
-        outputs["levels"] = levels
+            scores = self.discriminant.scores(pooled, scores, self.temperature)
+        logits = self.temperature * scores + self.class_prior.log_weights
+        outputs = {"logits": logits, "visible_likelihood": result["visible_likelihood"], "levels": levels}
         if not explain:
             # Kernels without directions have no cosines to raise.
             distance = sum(_mean_distance(level.closest, hidden) for level in levels) * float(self.has_directions)
-            return outputs | {"kernel_distance": distance, "groups": groups}
+            if self.settings.detach_mixture_loss:
+                again = self.reason(self.combine(self.likelihoods(vectors, detached=True), norms), hidden)
+                outputs["visible_likelihood"] = again["visible_likelihood"]
+            return outputs | {"kernel_distance": distance, "groups": groups, "regions": pooled}
+        # The maps are those of the class that all terms choose together.
+        result = self.reason(groups, hidden, judged_or_best(judged, logits))
         evidence = result["evidence"]
         if pooled is not None:
-            # The maps are those of the class that both terms choose together.
-            result = self.reason(groups, hidden, judged_or_best(judged, scores))
-            evidence = self.discriminant.evidence(pooled, result["is_class"], result["evidence"])
+            evidence = self.discriminant.evidence(pooled, result["is_class"], evidence, self.temperature)
         maps = self._maps(*self.surfaces(levels, norms, vectors, result), result, hidden)
         mismatch = self.novelty.mismatch(self.parts[-1], vectors[-1], result)
         return {
@@ -265,10 +279,16 @@ class CompNetHead(Float32Layer):
         for part, level in zip(self.parts, details["levels"], strict=True):
             part.regularize(level)
 
+    def decay_loss(self) -> Tensor:
+        """What draws the discriminant back to the closed form. The more images there are, the less it counts."""
+        return self.discriminant.penalty() / self.class_prior.images if self.discriminant else ops.zeros((), "float32")
+
     def call(self, inputs: Tensor, hidden: Tensor = None, images: Tensor = None) -> Tensor:
         inputs = self.with_colours(keras.tree.flatten(inputs), images)
         found = self.details(inputs, hidden, explain=self.return_maps, revive=True)
         self.regularize(found)
+        if self.discriminant:
+            self.add_loss(self.decay_loss())
         probabilities = math.class_probabilities(found["logits"])
         if not self.return_maps:
             return probabilities
@@ -281,6 +301,8 @@ class CompNetHead(Float32Layer):
     @classmethod
     def from_config(cls, config: Config) -> "CompNetHead":
         rest, settings = migrations.split_config(config, HeadSettings.names())
+        # Keras restores a hand-stacked model's optimizer by position, and before format 13 that had no such weight.
+        settings["train_discriminant"] &= config["format_version"] >= 13
         return cls(**rest, **settings)
 
 

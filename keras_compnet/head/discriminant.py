@@ -21,6 +21,12 @@ _CENTRING = 2.0
 _SCALE = 0.7
 # Scores shrink with this power of the visible share.
 _EXPONENT = 0.25
+# Each tile's descriptor is scaled by its small share of the crop, so the correction gets it enlarged by this gain.
+_REGION_GAINS = np.array([1] + [4] * _TILES**2, "float32")[:, None]
+# The correction is stored in units of this many logits, where a step of Adam's usual size is a useful change.
+_UNIT = 16.0
+# This decay holds where too few images can be held out to choose one.
+DEFAULT_DECAY = 0.1
 
 
 def _places(cells: int) -> np.ndarray:
@@ -58,7 +64,9 @@ def _membership(grid: Shape, coarser: Shape) -> np.ndarray:
     return np.kron(*(np.eye(few, dtype="float32")[math.nearest_cells(few, many)] for many, few in sides))
 
 
-def pool(vectors: Sequence[Tensor], colours: Tensor, importance: Tensor, visible: Tensor, region: Tensor) -> Pooled:
+def pool(
+    vectors: Sequence[Tensor], colours: Tensor, importance: Tensor, visible: Tensor, region: Tensor, constancy: Tensor
+) -> Pooled:
     """`importance` and `visible` weigh the cells, and `region` is an `object_region`."""
     grid = tuple(map(int, visible.shape[1:]))
     importance, visible = (ops.reshape(maps, (-1, 1, grid[0] * grid[1])) for maps in (importance + 1e-12, visible))
@@ -70,6 +78,8 @@ def pool(vectors: Sequence[Tensor], colours: Tensor, importance: Tensor, visible
     for level, flat in zip(vectors[1:], cells[1:], strict=True):
         means.append(_SCALE * ops.matmul(ops.matmul(shares, _membership(grid, level.shape[1:3])), flat))
     if colours is not None:
+        seen = ops.sum(weights[:, 1:], axis=1, keepdims=True)
+        colours = colour_histogram.under_white_light(colours, seen, constancy)
         cells.append(_flat(colour_histogram.histograms(colours)))
         means.append(_SCALE * ops.sqrt(ops.matmul(shares, cells[-1]) + 1e-8))
     return Pooled(ops.concatenate(means, axis=2), masses, shares, cells)
@@ -88,12 +98,15 @@ def _strengths(masses: Tensor) -> Tensor:
 class Discriminant(Float32Layer):
     """A region's score is the cosine with the class's mean, where the spread within classes is whitened.
 
-    `adapt` sets the weights. A further class needs only its means.
+    `adapt` sets those weights, and a further class needs only its means. The optimizer trains a linear `correction` to
+    the logits, which starts at zero and decays towards it.
     """
 
     saved_as = "discriminant"
 
-    def __init__(self, num_classes: int, shapes: Sequence[Shape], colour: bool, **kwargs: Any) -> None:
+    def __init__(
+        self, num_classes: int, shapes: Sequence[Shape], colour: bool, learns: bool = True, **kwargs: Any
+    ) -> None:
         """`shapes` are those of the vectors, finest grid first."""
         super().__init__(**kwargs)
         self.shapes, size = tuple(map(tuple, shapes)), sum(one[-1] for one in shapes) + colour * colour_histogram.BINS
@@ -103,28 +116,47 @@ class Discriminant(Float32Layer):
         self.means = self.add_state("means", (REGIONS, size, num_classes), "zeros")  # centred and projected
         # What the mixtures' score gives up of its weight, and the weights of the whole and of the tiles.
         self.blend = self.add_state("blend", (3,), "zeros")
+        self.correction = self.add_state("correction", (REGIONS, size, num_classes), "zeros", trainable=learns)
+        self.decay = self.add_state("decay", (), DEFAULT_DECAY)  # the precision of the correction's Gaussian prior
+        # This is a weight, so that loaded means are always read as they were learnt: 1 with colour constancy, else 0.
+        self.constancy = self.add_state("constancy", (), "zeros")
         self.built = True
 
     def _projected(self, pooled: Pooled) -> Tensor:
         centred = ops.reshape(pooled.descriptors - self.centre, (-1, self.centre.shape[1]))
         return ops.reshape(ops.matmul(centred, self.projection), (-1, *self.centre.shape))
 
-    def terms(self, pooled: Pooled) -> Tensor:
-        """`(B, 2, C)`: the score of the whole, and that of the tiles."""
-        cosines = _by_region(math.unit(self._projected(pooled)), self.means) / math.lengths(self.means, 1)[:, 0]
-        scores = cosines * _strengths(pooled.masses)
-        return ops.concatenate([scores[:, :1], ops.sum(scores[:, 1:], axis=1, keepdims=True)], axis=1)
+    def terms(self, pooled: Pooled) -> tuple[Tensor, Tensor]:
+        """The `(B, 2, C)` scores of the whole and of the tiles, and the flat inputs of the correction."""
+        directions = math.unit(self._projected(pooled)) * _strengths(pooled.masses)
+        scores = _by_region(directions, self.means) / math.lengths(self.means, 1)[:, 0]
+        inputs = ops.reshape(ops.multiply(directions, _REGION_GAINS), (-1, REGIONS * self.means.shape[1]))
+        return ops.concatenate([scores[:, :1], ops.sum(scores[:, 1:], axis=1, keepdims=True)], axis=1), inputs
 
-    def scores(self, pooled: Pooled, of_mixtures: Tensor) -> Tensor:
-        return (1 - self.blend[0]) * of_mixtures + math.dot(ops.swapaxes(self.terms(pooled), 1, 2), self.blend[1:])
+    def learnt(self, inputs: Tensor) -> Tensor:
+        """What the correction adds to the logits."""
+        return _UNIT * ops.matmul(inputs, ops.reshape(self.correction, (inputs.shape[1], -1)))
 
-    def evidence(self, pooled: Pooled, is_class: Tensor, of_mixtures: Tensor) -> Tensor:
+    def scores(self, pooled: Pooled, of_mixtures: Tensor, temperature: Tensor) -> Tensor:
+        terms, inputs = self.terms(pooled)
+        learnt = self.learnt(inputs) / temperature
+        return (1 - self.blend[0]) * of_mixtures + math.dot(ops.swapaxes(terms, 1, 2), self.blend[1:]) + learnt
+
+    def penalty(self) -> Tensor:
+        """Minus the log of the correction's prior, but for a constant."""
+        return self.decay * (_UNIT**2 / 2) * ops.sum(ops.square(self.correction))
+
+    def evidence(self, pooled: Pooled, is_class: Tensor, of_mixtures: Tensor, temperature: Tensor) -> Tensor:
         """`(B, h, w)`: each cell's part in the score of a one-hot class."""
         size, classes = self.means.shape[1:]
-        means = ops.matmul(is_class, ops.transpose(ops.reshape(self.means, (-1, classes))))
-        slopes = ops.matmul(math.unit(ops.reshape(means, (-1, size))), ops.transpose(self.projection))
+        means, learnt = (
+            ops.reshape(ops.matmul(is_class, ops.transpose(ops.reshape(x, (-1, classes)))), (-1, REGIONS, size))
+            for x in (self.means, self.correction)
+        )
         blend = ops.concatenate([self.blend[1:2], *[self.blend[2:]] * (REGIONS - 1)])[:, None]
-        factors = blend * _strengths(pooled.masses) / math.lengths(self._projected(pooled))
+        filters = blend * math.unit(means) + ops.multiply(learnt, _REGION_GAINS) * (_UNIT / temperature)
+        slopes = ops.matmul(ops.reshape(filters, (-1, size)), ops.transpose(self.projection))
+        factors = _strengths(pooled.masses) / math.lengths(self._projected(pooled))
         slopes = factors * ops.reshape(slopes, (-1, REGIONS, size))
         by_cell, start, grid = -ops.sum(slopes * self.centre, axis=2, keepdims=True), 0, self.shapes[0][1:3]
         for at, cells in enumerate(pooled.cells):

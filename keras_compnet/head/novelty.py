@@ -24,7 +24,12 @@ class Novelty(Float32Layer):
         # The allowance is how much a known object's mismatch grows with the share of it that is hidden.
         self.allowance = self.add_state("allowance", (), "zeros")
         self.threshold = self.add_state("threshold", (), NO_THRESHOLD)
+        self.rate = self.add_state("rate", (), 0.05)  # of false rejections, which the threshold was set for
         self.built = True
+
+    @property
+    def rejects(self) -> bool:
+        return self.rejection_threshold is not None
 
     @property
     def rejection_threshold(self) -> float | None:

@@ -97,16 +97,3 @@ def of_no_images(network: Network) -> Explanation:
     with network.on_one_device() as local:
         one = explain(local, [Batch(np.zeros((1, *network.image_shape), "uint8"))], None, None)
     return Explanation(**{name: part[:0] for name, part in vars(one).items()})
-
-
-def rejection_threshold(network: Network, source: Iterable[Batch], rate: float) -> float:
-    """The split-conformal quantile, whose false rejection rate holds for new images and not only for these."""
-    # It goes batch by batch, since the maps of a whole set may not fit in memory.
-    scores = np.concatenate([explain(network, [batch], None, None).unknown_score for batch in source])
-    rank = int(np.ceil((len(scores) + 1) * (1 - rate) - 1e-9))
-    if rank > len(scores):
-        raise ValueError(
-            f"A false rejection rate of {rate} needs at least {int(np.ceil(1 / rate - 1e-9)) - 1} validation "
-            f"images. Add some or raise the rate. Received: {len(scores)} images"
-        )
-    return float(np.sort(scores)[rank - 1])

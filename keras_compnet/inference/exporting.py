@@ -20,6 +20,10 @@ from keras_compnet.saving.files import write_whole
 FORMATS = {".onnx": "onnx", ".tflite": "litert"}
 # This is the first ONNX opset with `Einsum`, `Round` and broadcasting `Where`.
 OLDEST_OPSET = 12
+NO_QUANTIZATION = (
+    "Keras quantizes neither convolutions nor the compositional head, so `quantize` would change nothing. For int8 "
+    "weights, export to LiteRT: `model.export('model.tflite', optimizations=[tf.lite.Optimize.DEFAULT])`."
+)
 
 
 class Signature(NamedTuple):

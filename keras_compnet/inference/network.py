@@ -27,10 +27,6 @@ Outputs = dict[str, Tensor]
 MAPS = "occlusion", "surfaces", "objects", "gate"
 
 
-def _any(maps: Tensor) -> Tensor:
-    return ops.cast(ops.max(maps, axis=(1, 2), keepdims=True) > 0, "float32")
-
-
 @dataclasses.dataclass(frozen=True)
 class Network:
     """A model's layers. It holds nothing of its own."""
@@ -125,12 +121,7 @@ class Network:
 
     def outline(self, pixels: Tensor, maps: Outputs, hidden: Tensor, sizes: Tensor, more: Sequence = ()) -> Tensor:
         """The head's map with the refiner's outlines."""
-        if self.refiner is None:
-            return maps["occlusion"]
-        surfaces = self.refiner.refine(pixels, maps["surfaces"], sizes, hidden, more)
-        # Only the refiner has the outline of a known mask.
-        gate = maps["gate"] if hidden is None else ops.maximum(maps["gate"], _any(hidden))
-        return gate * surfaces + (1 - gate) * math.resize(maps["objects"], self.refiner.grid)
+        return maps["occlusion"] if self.refiner is None else self.refiner.refine(pixels, maps, sizes, hidden, more)
 
     def refine(self, pixels: Tensor, maps: Outputs, fence: Tensor, hidden: Tensor, sizes: Tensor) -> Tensor:
         """The final map, from the head's `MAPS` and the finder's map."""
@@ -139,8 +130,10 @@ class Network:
             return occlusion
         occlusion = math.resize(occlusion, self.image_shape[:2])
         # The smears of inpainting look somewhat hidden, so beside a fence only what is surely hidden counts.
+        # The refiner's smoothing spreads and sharpens them, and then the bar is higher still.
         sure = ops.square(ops.square(occlusion))
-        return ops.maximum(fence, occlusion + _any(fence) * (sure - occlusion))
+        sure = sure if self.refiner is None else sure + self.refiner.smoothing * (ops.square(sure) - sure)
+        return ops.maximum(fence, occlusion + math.any_in_map(fence) * (sure - occlusion))
 
     def before_backbone(self, batch: Batch) -> tuple[Batch, np.ndarray | None]:
         """The first two stages, for a cache. Images keep their type, so that it knows those that have not changed."""

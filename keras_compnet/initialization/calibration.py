@@ -15,6 +15,7 @@ from keras_compnet.head.presence import Presence
 from keras_compnet.head.settings import HeadSettings
 from keras_compnet.initialization import trial
 from keras_compnet.initialization.counts import Counts
+from keras_compnet.initialization.decay import Examples, choose_decay
 from keras_compnet.initialization.discriminant import Moments
 from keras_compnet.initialization.features import Level
 from keras_compnet.initialization.regression import fit_blend, fit_logistic, fit_temperatures
@@ -32,7 +33,7 @@ _CLEAN_WEIGHT = 0.1
 _CLEAN_WEIGHT_FOR_OBJECTS = 2.0
 # The head gets more images than the trial fit, and is right more often. Its temperature grows by this power of that.
 _TEMPERATURE_POWER = 0.25
-_MAX_CLEAN, _MIN_SEARCH_IMAGES, _MANY_CLASSES = 192, 32, 4
+_MAX_CLEAN, _MAX_SEEN, _MIN_SEARCH_IMAGES, _MANY_CLASSES = 192, 512, 32, 4
 
 
 class Choice(NamedTuple):
@@ -127,20 +128,20 @@ def _with_objects(scales: Calibration, held: HeldOut, terms: Tensor, surfaces: T
     return scales._replace(**dict(zip(names, map(to_numpy, (*objects, *gate)), strict=True)))
 
 
-def _with_blend(
-    scales: Calibration, spec: HeadSpec, analysis: Analysis, held: HeldOut, scores: np.ndarray, maps: Tensor
-) -> tuple[Calibration, np.ndarray]:
-    """`scales` with the blend, and the logits. The blend is relative to the temperature, so a given one still holds."""
-    colours = [held.levels[0].colours[held.rows]] if spec.head.settings.colour else []
-    [terms] = held.through(functools.partial(trial.discriminant_terms, spec, analysis), maps, *colours)
-    terms = np.concatenate([scores[:, None], to_numpy(terms)], axis=1)
+def _terms(spec: HeadSpec, analysis: Analysis, images: HeldOut, scores: Tensor, maps: Tensor) -> list[np.ndarray]:
+    """The `(N, 3, C)` scores of the mixtures, the whole object and the tiles, and the inputs of the correction."""
+    colours = [images.levels[0].colours[images.rows]] if spec.head.settings.colour else []
+    terms, inputs = images.through(functools.partial(trial.discriminant_terms, spec, analysis), maps, *colours)
+    return [np.concatenate([to_numpy(scores)[:, None], to_numpy(terms)], axis=1), to_numpy(inputs)]
+
+
+def _blended(held: HeldOut, terms: np.ndarray, temperature: float) -> tuple[np.ndarray, np.ndarray]:
+    """The factors that make logits of the `terms`, and the weights of the images that set the confidence."""
     weights = held.levels[0].weight[held.rows]
-    factors = fit_blend(terms, held.labels, weights, scales.temperature)
+    factors = fit_blend(terms, held.labels, weights, temperature)
     # Behind an object of another class either answer is fair, so those copies do not set the confidence.
     weights = weights * (_image_weights(held, 1, 1, 0) > 0)
-    factors *= fit_blend((factors @ terms)[:, None], held.labels, weights, 1.0)
-    blend = factors / scales.temperature
-    return scales._replace(blend=np.array([1 - blend[0], *blend[1:]])), factors @ terms
+    return factors * fit_blend((factors @ terms)[:, None], held.labels, weights, 1.0), weights
 
 
 def _with_explanations(
@@ -150,18 +151,38 @@ def _with_explanations(
     held: HeldOut,
     evidence: np.ndarray,
     analysis: Analysis | None,
+    seen: HeldOut | None = None,
 ) -> Calibration:
-    """`scales`, with the maps, the blend, the unknown score's allowance and the accuracy that they give."""
-    weights = parts, np.array(scales.log_concentrations), np.array(scales.prior_log_odds), evidence
-    scores, maps, features, terms, mismatches = held.through(functools.partial(trial.explanations, spec, *weights))
-    if spec.head.settings.calibrate_map:
-        kernel, bias, maps = _fit_map(spec, held, features, maps)
-        scales = scales._replace(map_kernel=kernel, map_bias=bias)
+    """`scales`, with the maps, the blend, the unknown score's allowance and the accuracy that they give.
+
+    Given the images that the trial fit has `seen`, it also chooses the decay.
+    """
+    fitted = parts, np.array(scales.log_concentrations), np.array(scales.prior_log_odds), evidence
+    explanations, classes = functools.partial(trial.explanations, spec, *fitted), spec.head.num_classes
+
+    def explained(judged: np.ndarray) -> tuple:
+        scores, maps, features, terms, mismatches = held.through(explanations, judged)
+        *regression, maps = _fit_map(spec, held, features, maps) if spec.head.settings.calibrate_map else (0, 0, maps)
+        return to_numpy(scores), regression, maps, terms, mismatches
+
+    scores, regression, maps, terms, mismatches = explained(np.zeros((len(held.rows), classes)))
+    if analysis:
+        first_choice, (of_held, inputs) = scores.argmax(axis=1), _terms(spec, analysis, held, scores, maps)
+        factors, weights = _blended(held, of_held, scales.temperature)
+        # The blend is relative to the temperature, so that a given one still holds.
+        scores, blend = factors @ of_held, factors / scales.temperature
+        scales = scales._replace(blend=np.array([1 - blend[0], *blend[1:]]))
+        if seen:
+            finest, of_mixtures = seen.levels[0], seen.through(explanations, np.zeros((len(seen.rows), classes)))[0]
+            of_seen, own = _terms(spec, analysis, seen, of_mixtures, finest.hidden[seen.rows])
+            train = Examples(own, (factors @ of_seen).astype("float32"), seen.labels, finest.weight[seen.rows])
+            scales = scales._replace(decay=choose_decay(train, Examples(inputs, scores, held.labels, weights)))
+        if (scores.argmax(axis=1) != first_choice).any():
+            # In use, the maps are those of the class that the whole model picks.
+            _, regression, maps, terms, mismatches = explained(scores.argmax(axis=1)[:, None] == np.arange(classes))
+    scales = scales._replace(map_kernel=regression[0], map_bias=regression[1])
     if held.upright:
         scales = _with_objects(scales, held, terms, maps)
-    scores = to_numpy(scores)
-    if analysis:
-        scales, scores = _with_blend(scales, spec, analysis, held, scores, maps)
     correct = (scores.argmax(axis=1) == held.labels)[: len(held.rows) - held.upright]
     if len(right := np.flatnonzero(correct)):
         shares = to_numpy(maps).mean(axis=(1, 2))[right]
@@ -208,7 +229,7 @@ def calibrate_added(
         if old.analysis and known > 1 and len(rows.held):
             rest = np.setdiff1d(np.arange(len(rows.labels)), rows.held)
             new = Moments(len(counts.classes), old.analysis, settings, levels, rest, rows.labels[rest]).analysis()
-            analysis = old.analysis._replace(means=np.dstack([old.analysis.means, new.means]))
+            analysis = new.after(old.analysis)
     evidence = both.expectation.evidence  # type: ignore[union-attr]
     found = _with_explanations(scales, spec, trial.as_stored(both.parts), held, evidence, analysis)
     found = found._replace(temperature=settings.temperature or found.temperature)
@@ -235,12 +256,16 @@ def calibrate(
     else:
         # One class has no cross-entropy to choose by. The map's regression makes up for a prior that is off.
         choice, parts = Choice(0, scales[0], smoothings[0], priors[0], 1), trial.as_stored(counts.parts(smoothings[0]))
-    expected, analysis = (kept and kept.expectation) or counts.expectation(), None
+    expected = (kept and kept.expectation) or counts.expectation()
+    analysis = seen = None
     # On its own training images the discriminant would look perfect.
     if settings.discriminant and len(rows.held) and spec.head.num_classes > 1:
         rest = np.setdiff1d(np.arange(len(rows.labels)), rows.held)
         analysis = Moments(spec.head.num_classes, expected, settings, levels, rest, rows.labels[rest]).analysis()
-    found = _with_explanations(Calibration(*choice[1:]), spec, parts, held, expected.evidence, analysis)
+        if len(rows.held) >= _MIN_SEARCH_IMAGES:
+            some = rest[np.unique(np.linspace(0, len(rest) - 1, _MAX_SEEN).astype(int))]
+            seen = HeldOut(levels, some, rows.labels[some], len(some))
+    found = _with_explanations(Calibration(*choice[1:]), spec, parts, held, expected.evidence, analysis, seen)
     gain = (len(rows.labels) / (len(rows.labels) - len(rows.held))) ** _TEMPERATURE_POWER
     found = found._replace(temperature=settings.temperature or gain * found.temperature)
     return found if len(rows.held) else found._replace(held_out_accuracy=NOT_MEASURED, held_out_images=NOT_MEASURED)

@@ -23,10 +23,10 @@ _FULL_WEIGHT_MASS = 0.25
 
 @compiled()
 def _describe(
-    vectors: Sequence[Tensor], colours: Tensor, norms: Tensor, visible: Tensor, region: Tensor
+    vectors: Sequence[Tensor], colours: Tensor, norms: Tensor, visible: Tensor, region: Tensor, constancy: Tensor
 ) -> Sequence[Tensor]:
     importance = ops.ones_like(visible) if norms is None else math.resize(norms, visible.shape[1:])
-    return pool(vectors, colours, importance, ops.square(visible), region)[:2]
+    return pool(vectors, colours, importance, ops.square(visible), region, constancy)[:2]
 
 
 def _whitening(residuals: np.ndarray, masses: np.ndarray) -> np.ndarray:
@@ -53,11 +53,14 @@ class Moments:
     ) -> None:
         region = source.region if isinstance(source, Analysis) else object_region(source.probabilities)
         self.region = (region if settings.learn_presence else np.ones_like(region)).astype("float32")
+        wanted = np.array(settings.colour_constancy, "float32")
+        self.constancy = source.constancy if isinstance(source, Analysis) else wanted
         self.settings, self.sums, self.masses = settings, np.zeros((classes, 1, 1)), np.zeros((classes, REGIONS, 1))
         descriptors, masses = self.add(levels, rows, labels)
         if not isinstance(source, Analysis):
             means = (self.sums / (self.masses + 1e-9)).astype("float32")
-            source = Analysis(self.region, means.mean(axis=0), _whitening(descriptors - means[labels], masses), means)
+            projection = _whitening(descriptors - means[labels], masses)
+            source = Analysis(self.region, means.mean(axis=0), projection, self.constancy, means, means)
         self.basis = source
 
     def add(self, levels: Sequence[Level], rows: np.ndarray, labels: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
@@ -67,7 +70,8 @@ class Moments:
             colours = finest.colours[chunk] if self.settings.colour else None
             norms = levels[-1].norms[chunk] if self.settings.weight_by_norm else None
             vectors = [take(level.vectors, chunk) for level in levels]
-            found.append(map(to_numpy, _describe(vectors, colours, norms, 1 - finest.hidden[chunk], self.region)))
+            fixed = self.region, self.constancy
+            found.append(map(to_numpy, _describe(vectors, colours, norms, 1 - finest.hidden[chunk], *fixed)))
         descriptors, masses = (np.concatenate(part)[: len(rows)] for part in zip(*found, strict=True))
         masses = masses * finest.weight[rows, None, None]
         self.sums = self.sums + np.zeros(descriptors.shape[1:])
@@ -81,7 +85,13 @@ class Moments:
         """The discriminant's weights. Where nothing of a class was seen, its mean is the centre."""
         centred = ((self.sums - self.masses * self.basis.centre) / (self.masses + 1e-9)).astype("float32")
         projected = centred.reshape(-1, centred.shape[2]) @ self.basis.projection
-        return self.basis._replace(means=projected.reshape(centred.shape).transpose(1, 2, 0))
+        means = projected.reshape(centred.shape).transpose(1, 2, 0)
+        return self.basis._replace(means=means, correction=np.zeros_like(means))
+
+    def with_correction_of(self, old: Analysis) -> Analysis:
+        """The weights, with what the optimizer has taught `old` carried over to the new whitening."""
+        change = linalg.solve_triangular(self.basis.projection, old.projection)
+        return self.analysis()._replace(correction=change @ old.correction)
 
     def blended(self, known: np.ndarray, added: np.ndarray) -> Analysis:
         """The weights with each mean averaged between the earlier `known` images and the `added` ones."""

@@ -8,7 +8,6 @@ from typing import Any
 import numpy as np
 from tqdm.auto import tqdm
 
-from keras_compnet._inputs import sketch
 from keras_compnet.head.compnet_head import CompNetHead
 from keras_compnet.head.settings import HeadSettings
 from keras_compnet.initialization import sampling, updating
@@ -160,7 +159,7 @@ def fit_head(
     found = given._replace(
         parts=[one.on_host() for one in counts.parts(float(given.calibration.smoothing))],
         images_per_class=drawn.totals,
-        image_hashes=sketch.with_hashes(given.image_hashes, drawn.hashes),
+        log_weights=np.zeros(len(drawn.totals)),
         expectation=counts.expectation(),
         analysis=moments.analysis() if moments else None,
     )
@@ -174,20 +173,18 @@ def adapt_head(data: TrainingData, head: CompNetHead, given: HeadFit | None = No
 
 
 @occlusion_suspended()
-def update_head(data: TrainingData, head: CompNetHead, added: np.ndarray | None = None) -> HeadFit:
-    """What `head` holds, with the images of `data`, which count as `added` ones of each class if that is given.
+def update_head(data: TrainingData, head: CompNetHead) -> HeadFit:
+    """What `head` holds, with the images of `data`.
 
     The kernels move towards the new features, `α` is blended by the numbers of images, and the occluders follow the
     kernels. Whitening and calibration stay.
     """
     rng, given, settings = np.random.default_rng(data.seed), HeadFit.of(head), head.settings
     inputs = _FitImages(data, settings, rng, every_class=False)
-    drawn, rows, recorded = inputs.drawn, inputs.rows, given.images_per_class != UNKNOWN
-    added = drawn.totals if added is None else added
+    added, rows, recorded = inputs.drawn.totals, inputs.rows, given.images_per_class != UNKNOWN
     # A file of format 1 has no counts, so its weights count as much as the new images.
     known = np.where(recorded, given.images_per_class, added.max())
-    total = drawn.totals.sum() + inputs.extra
-    with tqdm(total=total, desc="new images", unit=" images", disable=not data.verbose) as bar:
+    with tqdm(total=added.sum() + inputs.extra, desc="new images", unit=" images", disable=not data.verbose) as bar:
         levels, _ = inputs.levels(given.whitenings, 0, rng, bar)
         sample, by_norm = np.arange(len(rows.labels)), settings.weight_by_norm
         kernels = [
@@ -205,8 +202,7 @@ def update_head(data: TrainingData, head: CompNetHead, added: np.ndarray | None 
     return given._replace(
         parts=updating.blended(given.parts, counts, known, added, float(given.calibration.smoothing)),
         analysis=moments.blended(known, added) if moments else None,
-        images_per_class=np.where(recorded, np.rint(known + added), UNKNOWN),
-        image_hashes=sketch.with_hashes(given.image_hashes, drawn.hashes),
+        images_per_class=np.where(recorded, known + added, UNKNOWN),
     )
 
 
@@ -231,5 +227,5 @@ def recalibrate_head(data: TrainingData, head: CompNetHead) -> HeadFit:
     return given._replace(
         parts=parts,
         calibration=found._replace(log_concentrations=given.calibration.log_concentrations),
-        analysis=moments.analysis() if moments else None,
+        analysis=moments.with_correction_of(given.analysis) if moments and given.analysis else None,
     )

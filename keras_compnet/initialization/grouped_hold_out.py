@@ -11,11 +11,15 @@ from keras_compnet.synthetic.textures import with_channels
 _LEVELS, _SAMPLED_SIDE = 8, 48
 # One cut through a large class would part its kinds, such as dark cars from light ones, and make the model too unsure.
 _MAX_ROWS_PER_CUT = 48
+# With the light taken out, each channel has this mean. That is done if it brings neighbours this much closer.
+_MEAN_LEVEL, _CLOSER = 116, 0.8
 
 
-def _colour_shares(image: np.ndarray) -> np.ndarray:
+def _colour_shares(image: np.ndarray, without_light: bool) -> np.ndarray:
     step = max(1, min(image.shape[:2]) // _SAMPLED_SIDE)
     pixels = with_channels(image[::step, ::step], 3).reshape(-1, 3)
+    if without_light:
+        pixels = pixels * (_MEAN_LEVEL / (np.abs(pixels.mean(axis=0)) + 1))
     red, green, blue = np.clip(pixels // (256 // _LEVELS), 0, _LEVELS - 1).astype("int16").T
     bins = red + _LEVELS * (green + _LEVELS * blue)
     return np.bincount(bins, minlength=_LEVELS**3) / len(bins)
@@ -35,6 +39,11 @@ def _gap(histograms: np.ndarray, held: np.ndarray) -> float:
     return float(distance.cdist(histograms[held], np.delete(histograms, held, axis=0)).min(axis=1).mean())
 
 
+def _spacing(histograms: np.ndarray) -> float:
+    """The mean distance from a row to its nearest neighbour."""
+    return float(np.sort(distance.cdist(histograms, histograms), axis=1)[:, 1].mean())
+
+
 def _held_rows(histograms: np.ndarray) -> np.ndarray:
     side = _smaller_side(histograms)
     if len(histograms) <= _MAX_ROWS_PER_CUT:
@@ -52,4 +61,6 @@ def held_out_rows(images: Sequence[np.ndarray]) -> np.ndarray:
     """
     if len(images) < 4:
         return np.zeros(0, int)
-    return _held_rows(np.sqrt([_colour_shares(image) for image in images]))
+    as_seen, unlit = (np.sqrt([_colour_shares(image, without) for image in images]) for without in (False, True))
+    # Colour jitter gives twins different colours, and a cut by those would be no better than a random one.
+    return _held_rows(unlit if _spacing(unlit) < _CLOSER * _spacing(as_seen) else as_seen)

@@ -6,8 +6,8 @@ from typing import NamedTuple
 import numpy as np
 
 from keras_compnet._backend.devices import to_numpy
-from keras_compnet._inputs import sketch
 from keras_compnet.head.compnet_head import CompNetHead
+from keras_compnet.head.discriminant import DEFAULT_DECAY
 from keras_compnet.head.novelty import NO_THRESHOLD
 from keras_compnet.head.presence import CERTAIN
 from keras_compnet.layers.own_layers import Stock
@@ -80,19 +80,21 @@ class Calibration(NamedTuple):
     held_out_accuracy: np.ndarray = NOT_MEASURED
     held_out_images: np.ndarray = NOT_MEASURED
     blend: np.ndarray = np.zeros(3)
+    decay: float = DEFAULT_DECAY
 
     def assign(self, head: CompNetHead) -> None:
         for part, known in zip(head.parts, map(np.atleast_1d, self.log_concentrations), strict=True):
             if (weight := part.stock.weights().get("scale")) is not None:
                 weight.assign(np.pad(known, (0, weight.shape[0] - len(known)), "mean"))
-        for weight, value in zip(_calibrated_weights(head), self[1:-1], strict=True):
+        for weight, value in zip(_calibrated_weights(head), self[1:-2], strict=True):
             weight.assign(np.full(weight.shape, value, "float32"))
         if head.discriminant:
             head.discriminant.blend.assign(self.blend.astype("float32"))
+            head.discriminant.decay.assign(np.float32(self.decay))
 
 
 def _calibrated_weights(head: CompNetHead) -> list:
-    """The head's weights in the order of `Calibration`'s fields, but for the first and the last field."""
+    """The head's weights in the order of `Calibration`'s fields, but for the first field and the last two."""
     scales, regression = (head.smoothing, head.reasoning.prior_log_odds, head.temperature), head.occlusion_map
     measured = head.held_out_accuracy, head.held_out_images
     objects = head.presence.kernel, head.presence.bias, head.presence.gate_kernel, head.presence.gate_bias
@@ -107,12 +109,21 @@ class Expectation(NamedTuple):
 
 
 class Analysis(NamedTuple):
-    """The weights of a `Discriminant`, but for its `blend`."""
+    """The weights of a `Discriminant`, but for its `blend` and its `decay`."""
 
     region: np.ndarray
     centre: np.ndarray
     projection: np.ndarray
+    constancy: np.ndarray
     means: np.ndarray
+    correction: np.ndarray
+
+    def keeping(self, labels: list[int]) -> "Analysis":
+        return self._replace(means=self.means[..., labels], correction=self.correction[..., labels])
+
+    def after(self, old: "Analysis") -> "Analysis":
+        pairs = (old.means, self.means), (old.correction, self.correction)
+        return Analysis(*old[:-2], *map(np.dstack, pairs))
 
     def weights_in(self, head: CompNetHead) -> list[tuple]:
         return [(getattr(head.discriminant, name), value) for name, value in self._asdict().items()]
@@ -125,7 +136,7 @@ class HeadFit(NamedTuple):
     calibration: Calibration = Calibration()
     parts: Sequence[Parts] = ()
     images_per_class: np.ndarray = np.zeros(0)
-    image_hashes: np.ndarray = sketch.EMPTY
+    log_weights: np.ndarray = np.zeros(0)  # of the classes
     expectation: Expectation | None = None
     analysis: Analysis | None = None
 
@@ -140,8 +151,9 @@ class HeadFit(NamedTuple):
         analysis = None
         if head.discriminant:
             analysis = Analysis(*(to_numpy(getattr(head.discriminant, name)) for name in Analysis._fields))
-            calibration = calibration._replace(blend=to_numpy(head.discriminant.blend))
-        images = to_numpy(head.images_per_class), to_numpy(head.image_hashes)
+            blend, decay = to_numpy(head.discriminant.blend), float(to_numpy(head.discriminant.decay))
+            calibration = calibration._replace(blend=blend, decay=decay)
+        images = to_numpy(head.images_per_class), to_numpy(head.class_prior.log_weights)
         return cls(whitenings, calibration, parts, *images, expectation, analysis)
 
     def keeping(self, labels: list[int]) -> "HeadFit":
@@ -150,24 +162,23 @@ class HeadFit(NamedTuple):
         return self._replace(
             parts=parts,
             images_per_class=self.images_per_class[labels],
+            log_weights=self.log_weights[labels],
             expectation=self.expectation and Expectation(*(maps[labels] for maps in self.expectation)),
-            analysis=self.analysis and self.analysis._replace(means=self.analysis.means[..., labels]),
+            analysis=self.analysis and self.analysis.keeping(labels),
         )
 
     def after(self, old: "HeadFit") -> "HeadFit":
         """This fit, with the classes of `old` ahead of its own."""
         if old.expectation is None or self.expectation is None:
             return self
-        both = self._replace(
+        return self._replace(
             parts=[new.after(kept) for new, kept in zip(self.parts, old.parts, strict=True)],
             images_per_class=np.concatenate([old.images_per_class, self.images_per_class]),
+            # A new class weighs as much as the usual old one.
+            log_weights=np.concatenate([old.log_weights, self.log_weights + np.median(old.log_weights)]),
             expectation=Expectation(*map(np.concatenate, zip(old.expectation, self.expectation, strict=True))),
+            analysis=old.analysis and self.analysis and self.analysis.after(old.analysis),
         )
-        if old.analysis and self.analysis:
-            return both._replace(
-                analysis=old.analysis._replace(means=np.dstack([old.analysis.means, self.analysis.means]))
-            )
-        return both
 
     def assign(self, head: CompNetHead) -> None:
         """Sets every weight of `head`, but for those that only the user's layers have."""
@@ -184,6 +195,7 @@ class HeadFit(NamedTuple):
         for weight, value in self.analysis.weights_in(head) if self.analysis else []:
             weight.assign(value.astype("float32"))
         head.images_per_class.assign(self.images_per_class.astype("float32"))
-        head.image_hashes.assign(self.image_hashes)
+        head.class_prior.expect(self.images_per_class, np.ones(head.num_classes))
+        head.class_prior.log_weights.assign(self.log_weights.astype("float32"))
         head.novelty.threshold.assign(NO_THRESHOLD)
         head.adapted.assign(1.0)

@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from keras_compnet._core.types import DataSource, Shape, Verbosity
-from keras_compnet._inputs import reading, sketch
+from keras_compnet._inputs import reading
 from keras_compnet._inputs.labels import class_indices
 from keras_compnet._inputs.repeats import identity
 from keras_compnet.initialization.features import Extract
@@ -59,7 +59,6 @@ class Sample(NamedTuple):
     images: list[Batch]
     totals: np.ndarray  # how many images each class has in all
     scales: np.ndarray  # for each class's weights, so that they add up to as many images as they are worth
-    hashes: np.ndarray  # of all the images, for a sketch
 
     def scaled(self, images: Sequence[Batch]) -> list[Batch]:
         return [one.replace(sample_weight=one.weight * self.scales[one.parts["labels"]]) for one in images]
@@ -69,11 +68,9 @@ def draw_sample(data: TrainingData, rng: np.random.Generator, every_class: bool 
     """An equal quota of each class, class by class."""
     labels = range(len(data.class_names))
     quota, moments = max(SAMPLE_IMAGES // len(labels), _MIN_PER_CLASS), np.zeros((len(labels), 3))
-    hashes = []
 
     def tallied(one: Batch) -> int:
         moments[label := int(one.parts["labels"][0])] += 1, one.weight, one.weight**2
-        hashes.append(sketch.hash_of(one))
         return label
 
     kept = reservoirs(data.crops(), quota, rng, tallied)
@@ -88,7 +85,7 @@ def draw_sample(data: TrainingData, rng: np.random.Generator, every_class: bool 
     # The others still join the counts, but they shall not be held out or start a viewpoint.
     floors = {label: _MIN_WEIGHT * min(1 / scales[label], max(one.weight for one in kept[label])) for label in present}
     images = [one for label in present for one in kept[label] if one.weight >= floors[label]]
-    return Sample(images, moments[:, 0].astype(int), scales, np.array(hashes))
+    return Sample(images, moments[:, 0].astype(int), scales)
 
 
 def beyond(sample: Sequence[Batch], data: TrainingData) -> Iterator[Batch]:

@@ -113,12 +113,13 @@ def explanations(
     expected_evidence: Tensor,
     vectors: Sequence[Tensor],
     norms: Sequence[Tensor],
+    judged: Tensor,
 ) -> list[Tensor]:
-    """The scores, the posterior map, the features of both calibrated ones, and the mismatch."""
+    """The scores; and for the `judged` class the posterior map, the calibrated maps' features, and the mismatch."""
     head = spec.head
     with spec.with_weights(parts, log_concentrations, prior_log_odds):
         found = head.likelihoods(vectors)
-        result = head.reason(head.combine(found, norms))
+        result = head.reason(head.combine(found, norms), None, judged)
         features = head.occlusion_map.features(found, norms, vectors[0], result)
         mismatch = head.novelty.mismatch(head.parts[-1], vectors[-1], result)
     with keras.StatelessScope([(head.presence.expected_evidence, expected_evidence)]):
@@ -136,7 +137,7 @@ def discriminant_terms(
     colours: Tensor = None,
 ) -> list[Tensor]:
     with keras.StatelessScope(analysis.weights_in(spec.head)):
-        return [spec.head.discriminant.terms(spec.head.pooled(vectors, norms, colours, maps))]
+        return list(spec.head.discriminant.terms(spec.head.pooled(vectors, norms, colours, maps)))
 
 
 @compiled()

@@ -101,7 +101,8 @@ class Float32Layer(keras.layers.Layer):
     def load_own_variables(self, store: Store) -> None:
         if self.saved_by_model:
             return
-        weights, saved = self._weights_by_name(), {key: store[key] for key in list(store.keys())}
+        weights = self._weights_by_name()
+        saved = {key: store[key] for key in list(store.keys()) if not migrations.is_dropped(f"{self.saved_as}/{key}")}
         version = int(saved.pop("format_version", 1))
         retired = {key: saved.pop(key) for key in list(saved) if migrations.is_retired(f"{self.saved_as}/{key}")}
         added = migrations.since(version).weights

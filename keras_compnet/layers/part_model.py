@@ -85,11 +85,15 @@ class PartModel(Float32Layer):
         known = set(map(id, self.stock.weights().values()))
         return [weight for weight in self.weights if id(weight) not in known]
 
-    def likelihoods(self, features: Tensor, offset: float = 0.0) -> Likelihoods:
-        """The log-likelihoods `E` and `O`, each plus `offset`, and the similarities to the kernels."""
+    def likelihoods(self, features: Tensor, offset: float = 0.0, detached: bool = False) -> Likelihoods:
+        """The log-likelihoods `E` and `O`, each plus `offset`, and the similarities to the kernels.
+
+        If `detached`, their gradient stops before the kernels.
+        """
         cosines = self.kernels.similarities(features) if self.stock.kernels else None
         # Our own kernels would only compute those cosines again.
         densities = self.kernels(features) if "kernel_layer" in self.own else self.kernels.log_densities(cosines)
+        densities = ops.stop_gradient(densities) if detached else densities
         objects, occluders = (layer(densities) + offset for layer in (self.mixtures, self.occluders))
         return Likelihoods(objects, occluders, ops.softmax(densities) if cosines is None else cosines)
 

@@ -26,15 +26,8 @@ class Adaptation:
     images_per_class: dict[str, int | None]
     pixel_scaling: str
     held_out_images: tuple[int, int] | None = None  # how many each of the two accuracies is of
-
-    def _accuracy(self) -> str:
-        if self.held_out_accuracy is None:
-            return "unknown"
-        clean, occluded = self.held_out_images or ["an unknown number of"] * 2
-        return (
-            f"{self.held_out_accuracy:.1%} of {clean} clean images, "
-            f"{self.held_out_occluded_accuracy:.1%} of {occluded} occluded copies"
-        )
+    decay: float | None = None  # of the discriminant's trained correction, towards the closed form
+    held_out_estimate: str = ""  # the two accuracies, in words
 
     def __str__(self) -> str:
         counts = [f"{name!r} {'unknown' if n is None else n}" for name, n in self.images_per_class.items()]
@@ -42,7 +35,8 @@ class Adaptation:
         return (
             f"Concentration: {', '.join(f'{value:.3g}' for value in self.concentration) or 'none'}\n"
             f"Prior: {self.prior:.3g}\nSmoothing: {self.smoothing:.3g}\nTemperature: {self.temperature:.3g}\n"
-            f"Held-out accuracy: {self._accuracy()}\n"
+            f"Decay: {'none' if self.decay is None else format(self.decay, '.3g')}\n"
+            f"Held-out accuracy: {self.held_out_estimate or 'unknown'}\n"
             f"Images for each class: {', '.join(counts[:_LISTED_CLASSES])}{f' and {more} more classes' * (more > 0)}\n"
             f"Pixel scaling: {self.pixel_scaling}"
         )
@@ -61,4 +55,6 @@ def adaptation_of(head: CompNetHead, class_names: Sequence[str], extractor: kera
     held_out = None if clean is None or first == UNKNOWN else (first, second)
     counts = (None if count == UNKNOWN else int(count) for count in to_numpy(head.images_per_class))
     images, scaling = dict(zip(class_names, counts, strict=True)), describe_scaling(extractor)
-    return Adaptation(concentration, prior, smoothing, temperature, clean, occluded, images, scaling, held_out)
+    decay = float(to_numpy(head.discriminant.decay)) if head.discriminant else None
+    measured = clean, occluded, images, scaling, held_out, decay, head.held_out_estimate()
+    return Adaptation(concentration, prior, smoothing, temperature, *measured)

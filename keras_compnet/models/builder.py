@@ -41,8 +41,11 @@ def build_compnet(
     joint_layers: bool | None = None,
     occluder_edges: bool | None = None,
     simplex_gradient: bool | None = None,
+    detach_mixture_loss: bool | None = None,
     discriminant: bool | None = None,
+    train_discriminant: bool | None = None,
     colour: bool | None = None,
+    colour_constancy: bool | None = None,
     learn_presence: bool | None = None,
     kernel_regularizer: Hook = None,
     kernel_constraint: Hook = None,
@@ -82,9 +85,11 @@ def build_compnet(
             None keeps the recipe's value; docs/settings.md has each.
         concentration, trainable_concentration, prior, temperature, smoothing, occluder_choice: The head's scales.
         whiten, whitened_channels, class_kernels, weight_by_norm, joint_layers, occluder_edges: The head's start.
-        calibrate_map, discriminant, colour, learn_presence: What the default recipe adds to the head.
+        calibrate_map, discriminant, colour, colour_constancy, learn_presence: What the default recipe adds to the head.
         kernel_regularizer, kernel_constraint, similarity_regularizer: As for `VMFKernel`.
         coefficient_regularizer, coefficient_constraint, simplex_gradient: As for `CompositionalMixture`.
+        train_discriminant: Whether the optimizer goes on from the discriminant's closed form.
+        detach_mixture_loss: The mixture loss trains the mixtures alone, and not the kernels.
         weight_decay, vmf_weight, mixture_weight: The weights of the loss's terms.
         backbone_rate, restoration_weight, cell_weight, occluded_share: For a trainable backbone.
         keep_aspect, fill_hidden, find_fences, refine_map, check_boxes: The stages before and after the head.

@@ -36,7 +36,6 @@ from keras_compnet.frames.fitting import fit_box_head
 from keras_compnet.frames.network import FrameNetwork
 from keras_compnet.head.compnet_head import head_with
 from keras_compnet.inference import explaining, exporting
-from keras_compnet.initialization.driver import update_head
 from keras_compnet.layers.base import Store
 from keras_compnet.layers.part_model import PartModel
 from keras_compnet.legacy.network import with_retired_weights
@@ -46,9 +45,8 @@ from keras_compnet.models.adaptation import Adaptation, adaptation_of
 from keras_compnet.models.blueprint import Blueprint, blueprint_of
 from keras_compnet.models.guard import Guard
 from keras_compnet.occlusion.generator import Occluders
-from keras_compnet.saving.files import write_whole
 from keras_compnet.structures.explanations import Explanation, FrameExplanation
-from keras_compnet.training import editing, optimizers, stages, stock_callbacks
+from keras_compnet.training import editing, optimizers, rejection, stages, stock_callbacks
 from keras_compnet.training.objective import Objective
 from keras_compnet.training.own_occluders import OwnOccluders
 from keras_compnet.training.session import FitSession
@@ -164,8 +162,9 @@ class CompNet(keras.Model):
         sample_weight: Tensor = None,
         training: bool = True,
     ) -> Tensor:
-        keras_loss = super().compute_loss(x, y, y_pred, sample_weight, training)
-        terms = self._objective.terms(self.network, keras_loss, self.losses, x, y, y_pred, sample_weight)
+        adjusted = self._objective.adjusted(self.network, y_pred) if training else y_pred
+        keras_loss = super().compute_loss(x, y, adjusted, sample_weight, training)
+        terms = self._objective.terms(self.network, keras_loss, self.losses, x, y, y_pred, sample_weight, training)
         return self._objective.total(terms, y_pred, self._guard.session, training)
 
     def train_step(self, *arguments: Tensor) -> Tensor:
@@ -179,7 +178,7 @@ class CompNet(keras.Model):
     @property
     def non_trainable_variables(self) -> list[keras.Variable]:
         # On JAX, a step can use only the variables that the model lists.
-        return super().non_trainable_variables + getattr(self._objective.distiller, "variables", [])
+        return super().non_trainable_variables + getattr(self._objective.helper, "variables", [])
 
     # Training by gradients
 
@@ -198,7 +197,7 @@ class CompNet(keras.Model):
         """As in Keras, but it needs no arguments.
 
         Args:
-            optimizer: By default Adam at 1e-4, or at 1e-3 with a trainable backbone; Adagrad at 0.01 for the paper
+            optimizer: By default Adam at 3e-4, or at 1e-3 with a trainable backbone; Adagrad at 0.01 for the paper
                 recipe. A trainable backbone moves by at most `backbone_rate` times the steps of any optimizer.
             loss: The class term, by default `ClassLoss`. The model adds the others.
             metrics: By default, accuracy.
@@ -206,8 +205,7 @@ class CompNet(keras.Model):
 
         >>> model.compile(keras.optimizers.AdamW(3e-4))
         """
-        if optimizer is None:
-            optimizer = optimizers.default_optimizer(self.recipe, self._objective.distils(self.extractor))
+        optimizer = optimizer or optimizers.default_optimizer(self.recipe, self._objective.distils(self.extractor))
         if self.num_classes == 1:
             metrics, weighted_metrics = map(optimizers.with_class_accuracy, (metrics, weighted_metrics))
         loss = ClassLoss(dtype="float32") if loss is None else loss
@@ -242,9 +240,8 @@ class CompNet(keras.Model):
     ) -> keras.callbacks.History:
         """As in Keras, after `adapt` on the training data if the model has not had it.
 
-        An adapted model first learns the images that are new to it, as by `add_images`. If they far outnumber the
-        earlier ones, it adapts again.
-        The first call also trains the fence finder and the map's refiner, on occluded copies of some of the images.
+        An adapted model goes on from its weights, unless every class now has four times its earlier images.
+        The first call also trains the map's refiner, on occluded copies of some of the images.
         A trainable backbone learns from occluded copies that each step makes, and `recalibrate` follows.
         Given a dataset of `data.from_boxes`, it also calls `learn_scenes`.
 
@@ -257,7 +254,7 @@ class CompNet(keras.Model):
             hidden: Masks of known occlusion, for an array `x`.
             cache: `True`, a folder or a `FeatureCache`. Every epoch then reuses the backbone's features, unless the
                 images differ from pass to pass, as with random augmentation.
-            adapt: If false, an adapted model takes only the optimizer's steps, whatever the images.
+            adapt: If false, an adapted model never starts afresh, however many images there are.
 
         Returns:
             Keras's `History`, with each term of the loss.
@@ -285,20 +282,22 @@ class CompNet(keras.Model):
         iteration = int(devices.to_numpy(self.optimizer.iterations))
         with self._guard.fitting(session):
             stock_callbacks.restore_backups(self, callbacks)
-            if stages.before_epochs(self.network, session, source, adapt, new_occluders):
+            asked = adapt, new_occluders, weights or {}, self.settings.occluded_share
+            afresh, copies, ending = stages.before_epochs(self.network, session, source, *asked)
+            if afresh:
                 reset_optimizer(self)
             self.occluders = own
-            stages.mark_stale(self.network)
+            self._guard.begin_epochs(self.network, ending, callbacks)
             if source.cache:
                 session.use_cache(self.network, source.cache, self.seed if shuffle else None)
             if distiller:
                 distiller.begin(self.optimizer, iteration, session.steps_per_epoch, run)
-            with self._objective.using(self, distiller), session.arguments(shuffle, lambda: self.stop_training) as data:
+            arguments = session.arguments(shuffle, lambda: self.stop_training)
+            with self._objective.using(self, distiller, copies), arguments as data:
                 data |= {"batch_size": batch_size, "validation_batch_size": validation_batch_size}
                 data |= {"validation_freq": validation_freq, "class_weight": weights}
                 history = super().fit(**data, verbose=verbose, callbacks=callbacks)
-        if self.extractor.trainable_weights:
-            stages.after_fine_tuning(self.network, session.train.x, source)
+        ending.after_epochs(self.network)
         return history
 
     def train_on_batch(
@@ -341,7 +340,7 @@ class CompNet(keras.Model):
         Given a dataset of `data.from_boxes`, it also does what `learn_scenes` does.
 
         Args:
-            x, y: Images and labels, or a batched `tf.data.Dataset` or `PyDataset` of both. It is read twice.
+            x, y: Images and labels, or a batched `tf.data.Dataset` or `PyDataset` of both. It must be rereadable.
             occluders: Your own textures and cut-outs, which join the drawn occluders: a folder, paths, uint8 arrays of
                 any size, or an `OcclusionGenerator`. A picture with a transparent background is a cut-out.
                 The model uses them from then on, unless it is given others. Its files do not hold them, so a loaded
@@ -380,7 +379,7 @@ class CompNet(keras.Model):
         """Fit the occluders, discriminant, prior, temperature, map and unknown score to a trained backbone.
 
         The mixtures keep what they have learnt.
-        `fit` ends with this. Call it yourself on a checkpoint from the middle of `fit`, and after `train_on_batch`.
+        `fit` does this at its end and for each checkpoint. Call it yourself after `train_on_batch`.
 
         Args:
             x, y: The training data, as for `adapt`.
@@ -454,7 +453,7 @@ class CompNet(keras.Model):
         reading.require_rereadable(x)
         data = Data(self.adapter.labelled(x, hidden), judged_classes(y, self.class_names), batch_size)
         own = self.occluders.updated(occluders, occluder_images, self.image_shape)
-        stages.learn_head(self.network, update_head, self._source(data, own, verbose, cache))
+        stages.add_images(self.network, self._source(data, own, verbose, cache))
         self.occluders = own
         reset_optimizer(self)
         return self
@@ -489,9 +488,8 @@ class CompNet(keras.Model):
         """
         self._guard.require_adapted()
         own = self.occluders.updated(occluders, occluder_images, self.image_shape)
-        read = functools.partial(
-            self.adapter.for_backbone, self.adapter.inputs(x, hidden), y, batch_size, labelled=False
-        )
+        inputs = self.adapter.inputs(x, hidden)
+        read = functools.partial(self.adapter.for_backbone, inputs, y, batch_size, labelled=False)
         names, renumbered = editing.new_classes(x, read, self.class_names, class_names)
         model = self._with_classes([*self.class_names, *names], own)
         source = Source(renumbered, names, own, batch_size, self.seed, verbose, as_cache(cache))
@@ -537,10 +535,7 @@ class CompNet(keras.Model):
         """
         rate = checks.between("false_rejection_rate", false_rejection_rate, 0, 1)
         self._guard.require_calibrated()
-        source = self.adapter.read(self.adapter.inputs(x), labelled=False)
-        with self.network.on_one_device() as network:
-            threshold = explaining.rejection_threshold(network, source, rate)
-        self.head.novelty.threshold.assign(threshold)
+        rejection.set_threshold(self.network, self.adapter.read(self.adapter.inputs(x), labelled=False), rate)
 
     # Inference
 
@@ -557,10 +552,8 @@ class CompNet(keras.Model):
         **kwargs: Any,
     ) -> Logs:
         validating = self._guard.session.validating() if self._guard.session else contextlib.nullcontext()
-        with (
-            self._guard.checking(self, Data(x, y, batch_size or 32, steps, sample_weight), labelled=True) as x,
-            validating,
-        ):
+        data = Data(x, y, batch_size or 32, steps, sample_weight)
+        with self._guard.checking(self, data, labelled=True) as x, validating:
             return super().evaluate(x, y, batch_size, verbose, sample_weight, steps, callbacks, return_dict, **kwargs)
 
     def test_on_batch(
@@ -718,11 +711,15 @@ class CompNet(keras.Model):
             print(f"Saved {filepath}")
 
     def save(self, filepath: AnyPath, overwrite: bool = True, zipped: bool | None = None, **kwargs: Any) -> None:
-        write_whole(functools.partial(super().save, overwrite=overwrite, zipped=zipped, **kwargs), filepath, overwrite)
+        write = functools.partial(super().save, overwrite=overwrite, zipped=zipped, **kwargs)
+        self._guard.save(self.network, write, filepath, overwrite)
 
     def save_weights(self, filepath: AnyPath, overwrite: bool = True, max_shard_size: float | None = None) -> None:
         write = functools.partial(super().save_weights, overwrite=overwrite, max_shard_size=max_shard_size)
-        write_whole(write, filepath, overwrite)
+        self._guard.save(self.network, write, filepath, overwrite)
+
+    def quantize(self, mode: str | None = None, *args: Any, **kwargs: Any) -> None:
+        raise NotImplementedError(exporting.NO_QUANTIZATION)
 
     def save_own_variables(self, store: Store) -> None:
         super().save_own_variables(store)

@@ -3,18 +3,22 @@
 import collections
 import contextlib
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 import keras
 import numpy as np
 
 from keras_compnet._backend import devices, private
-from keras_compnet._core.types import Tensor
+from keras_compnet._core.types import AnyPath, Tensor
 from keras_compnet._inputs.adapter import Data, DataAdapter
 from keras_compnet.frames.box_head import BoxHead
+from keras_compnet.frames.network import FrameNetwork
 from keras_compnet.head.compnet_head import CompNetHead
+from keras_compnet.saving.files import write_whole
+from keras_compnet.training import stock_callbacks
 from keras_compnet.training.objective import Objective
 from keras_compnet.training.session import FitSession
+from keras_compnet.training.stages import Recalibration, mark_stale
 
 _NOT_ADAPTED = "This model has seen no training images yet. Call `fit` or `adapt` first."
 
@@ -23,6 +27,7 @@ class Guard:
     def __init__(self, adapter: DataAdapter, head: CompNetHead, box_head: BoxHead, objective: Objective) -> None:
         self.adapter, self.head, self.box_head, self.objective = adapter, head, box_head, objective
         self.session: FitSession | None = None  # that of a running `fit`
+        self._epochs: tuple[Recalibration, stock_callbacks.Callbacks] | None = None  # of that `fit`, once they begin
         self._checked = collections.deque[None]()  # an entry for each thread whose data is checked already
 
     def require_adapted(self) -> None:
@@ -30,12 +35,12 @@ class Guard:
             raise RuntimeError(_NOT_ADAPTED)
 
     def require_calibrated(self, frames: bool = False) -> None:
-        """It only warns if the backbone has been trained since."""
+        """It only warns if training has outdated the calibration."""
         self.require_adapted()
         if not self.session and devices.to_numpy(self.head.stale):
             warnings.warn(
-                "The backbone has been trained since the confidence, the map and the unknown score were calibrated, "
-                "as in a checkpoint from the middle of `fit`. Call `recalibrate` with the training data.",
+                "The backbone or your own layers have been trained since the confidence, the map and the unknown score "
+                "were calibrated, as by `train_on_batch`. Call `recalibrate` with the training data.",
                 stacklevel=3,
             )
         if frames and not self.session and devices.to_numpy(self.box_head.stale):
@@ -87,7 +92,20 @@ class Guard:
             with self._unchecked():
                 yield
         finally:
-            self.session = None
+            self.session = self._epochs = None
+
+    def begin_epochs(
+        self, network: FrameNetwork, recalibration: Recalibration, callbacks: stock_callbacks.Callbacks
+    ) -> None:
+        mark_stale(network)
+        self._epochs = recalibration, callbacks
+
+    def save(self, network: FrameNetwork, write: Callable[[AnyPath], object], path: AnyPath, overwrite: bool) -> None:
+        """A checkpoint holds the model that `fit` would leave if it ended now."""
+        with contextlib.ExitStack() as stack:
+            if self._epochs is not None and not stock_callbacks.is_backup(path, self._epochs[1]):
+                stack.enter_context(self._epochs[0].meanwhile(network))
+            write_whole(write, path, overwrite)
 
     @contextlib.contextmanager
     def checking(self, model: keras.Model, data: Data, labelled: bool) -> Iterator[Tensor]:

@@ -10,7 +10,7 @@ from keras_compnet.frames.box_head import BoxHead
 from keras_compnet.frames.network import FrameNetwork
 from keras_compnet.layers.base import Store
 from keras_compnet.legacy.files import box_head_weights
-from keras_compnet.saving.migrations import untrained_without_names
+from keras_compnet.saving.migrations import current_format, untrained_without_names
 from keras_compnet.training.own_occluders import OwnOccluders
 
 
@@ -20,6 +20,7 @@ def save(store: Store, model: keras.Model, box_head: BoxHead, occluders: OwnOccl
         "occluders": occluders.arrays(),
         "optimizer": state_names(model),
     }
+    store["format_version"] = np.array(current_format())
     for group, arrays in groups.items():
         for name, value in arrays.items():
             store[f"{group}.{name}"] = value
@@ -27,6 +28,12 @@ def save(store: Store, model: keras.Model, box_head: BoxHead, occluders: OwnOccl
 
 def load(saved: dict[str, np.ndarray], model: keras.Model, network: FrameNetwork) -> Mapping[str, np.ndarray]:
     """It takes its groups out of `saved`, and returns that of the user's occluders."""
+    earlier = list(getattr(model.extractor, "layers_before_format_13", ()))
+    if saved.pop("format_version", None) is None and earlier:
+        raise ValueError(
+            "These weights are from a version that read other layers of this backbone by default. Build the model "
+            f"with `feature_layers={earlier}`, or with those that you named then."
+        )
     box_head, scenes, occluders, names = (
         {key.removeprefix(prefix): saved.pop(key) for key in list(saved) if key.startswith(prefix)}
         for prefix in ("box_head.", "scenes.", "occluders.", "optimizer.")

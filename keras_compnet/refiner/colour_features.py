@@ -12,6 +12,8 @@ _COLOURS, _REGIONS = 16, (8, 8)
 # The opponent axes are brightness, red against blue, and green against both, in units of a clearly visible difference.
 _COLOUR_AXES = (np.array([[1 / 3, 1 / 3, 1 / 3], [2, 0, -2], [-1.5, 3, -1.5]]) / 18).astype("float32")
 _GRAIN_WEIGHT, _MIN_GRAIN, _MIN_SHARE = 0.6, 0.02, 1e-4
+# The bilateral filter reaches this share of the side.
+_REACH = 0.12
 
 
 def blurred(maps: Tensor, width: float) -> Tensor:
@@ -50,6 +52,11 @@ class Palette:
 
     def _everywhere(self, *values: Tensor) -> Tensor:
         return ops.tile(ops.concatenate(values, axis=1), (1, 1, *self.size))
+
+    def smoothed(self, maps: Tensor) -> Tensor:
+        """A joint bilateral filter: each pixel takes the mean of the `maps` over nearby pixels of its own colour."""
+        sums = resize_planes(self.members * maps, _REGIONS, area_matrix) + _MIN_SHARE * _mean(maps)
+        return self._by_colour_and_region(blurred(sums, _REACH) / blurred(self.shares, _REACH))
 
     def image_features(self) -> Tensor:
         """Features of how widely each colour is spread. A fence has its colours in every region, unlike an object."""

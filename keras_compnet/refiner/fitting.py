@@ -4,6 +4,7 @@ import warnings
 from collections.abc import Callable
 
 import numpy as np
+from keras import ops
 from sklearn.exceptions import ConvergenceWarning
 from sklearn.neural_network import MLPClassifier
 from sklearn.preprocessing import StandardScaler
@@ -12,7 +13,7 @@ from keras_compnet._backend.devices import to_numpy
 from keras_compnet._core.types import Tensor
 from keras_compnet.occlusion.recipes import BUSH, FENCE, SOLID
 from keras_compnet.occlusion.sampler import OccluderSampler, occluded_copies
-from keras_compnet.refiner.map_refiner import INPUTS, UNITS, MapRefiner
+from keras_compnet.refiner.map_refiner import INPUTS, UNITS, MapRefiner, palette_of
 
 _SAMPLES, _PIXELS_EACH, _CHUNK, _ITERATIONS = 256, 64, 16, 100
 # None stands for a clean image.
@@ -24,7 +25,8 @@ def fit_refiner(sampler: OccluderSampler, maps_of: Callable[..., Tensor]) -> lis
     refiner, rng, terms, labels = MapRefiner(sampler.photos[0].shape), sampler.rng, [], []
     for _ in range(_SAMPLES // _CHUNK):
         images, masks = occluded_copies(_RECIPES * (_CHUNK // len(_RECIPES)), sampler)
-        features = np.concatenate(list(map(to_numpy, refiner.features(images, maps_of(images)))), axis=1)
+        palette = palette_of(ops.convert_to_tensor(images, "float32"))
+        features = np.concatenate(list(map(to_numpy, refiner.features(palette, maps_of(images)))), axis=1)
         rows, places = np.arange(_CHUNK)[:, None], rng.random((2, _CHUNK, _PIXELS_EACH))
         down, across = (places * np.reshape(refiner.grid, (2, 1, 1))).astype(int)
         terms.append(features[rows, :, down, across].reshape(-1, features.shape[1]))
@@ -37,4 +39,4 @@ def fit_refiner(sampler: OccluderSampler, maps_of: Callable[..., Tensor]) -> lis
     kernel = found.coefs_[0].T / scaler.scale_
     bias = found.intercepts_[0] - kernel @ scaler.mean_
     kernel = np.pad(kernel, ((0, 0), (0, INPUTS - kernel.shape[1])))
-    return [kernel[None], bias[None, :, None], found.coefs_[1].T[None], found.intercepts_[1], np.ones(())]
+    return [kernel[None], bias[None, :, None], found.coefs_[1].T[None], found.intercepts_[1], *np.ones(2)]

@@ -1,6 +1,6 @@
 """A network with one hidden layer, which judges each pixel by its colour features and by the head's map."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -17,6 +17,8 @@ UNITS = 16
 # Models of formats 4 to 9 have two more inputs, from their fence finder.
 INPUTS = FEATURES + 2
 _MIN_CELLS, _MAX_CELLS = 56, 112
+# A mean of maps is less sure than it should be, so its log odds are multiplied by this.
+_SHARPNESS = 1.5
 
 
 def _block_means(images: Tensor, down: int, across: int) -> Tensor:
@@ -61,24 +63,31 @@ class MapRefiner(Float32Layer):
         self.output_kernel = self.add_state("output_kernel", (1, 1, UNITS), "zeros")
         self.output_bias = self.add_state("output_bias", (1,), "zeros")
         self.learnt = self.add_state("learnt", (), "zeros")
+        self.smoothing = self.add_state("smoothing", (), "zeros")  # It is one, but zero in files before format 13.
         self.built = True
 
     @property
     def ready(self) -> bool:
         return bool(to_numpy(self.learnt))
 
-    def features(self, images: Tensor, coarse: Tensor, sizes: Tensor = None) -> list[Tensor]:
-        palette = palette_of(images, sizes)
+    def features(self, palette: Palette, coarse: Tensor) -> list[Tensor]:
         return [palette.image_features(), palette.guess_features(math.resize_planes(coarse[:, None], self.grid))]
 
     def refine(
-        self, images: Tensor, coarse: Tensor, sizes: Tensor, hidden: Tensor, more: Sequence[Tensor] = ()
+        self, images: Tensor, maps: Mapping[str, Tensor], sizes: Tensor, hidden: Tensor, more: Sequence[Tensor] = ()
     ) -> Tensor:
         """The `(B, h, w)` refined map, from the head's and a mask of known occlusion. `more` are further features."""
-        features = ops.concatenate([*self.features(images, coarse, sizes), *more], axis=1)
+        palette, gate, known = palette_of(images, sizes), maps["gate"], None
+        smoothing = ops.convert_to_tensor(self.smoothing)
+        features = ops.concatenate([*self.features(palette, maps["surfaces"]), *more], axis=1)
         weights = [one[0] for one in (self.kernel, self.bias, self.output_kernel, self.output_bias)]
-        refined = classify_pixels(features, weights)[:, 0]
-        if hidden is None:
-            return refined
-        hidden = letterbox.stretch(hidden[..., None], sizes)[..., 0]
-        return math.either(refined, math.resize(hidden, self.grid, math.area_matrix))
+        if hidden is not None:
+            known = math.resize(letterbox.stretch(hidden[..., None], sizes)[..., 0], self.grid, math.area_matrix)
+            # Only the refined surfaces have a known mask's outline. It is inpainted, so smoothing would spread it.
+            gate, smoothing = ops.maximum(gate, math.any_in_map(hidden)), smoothing * (1 - math.any_in_map(hidden))
+        surfaces = math.either(classify_pixels(features, weights)[:, 0], known)
+        mixed = gate * surfaces + (1 - gate) * math.resize(maps["objects"], self.grid)
+        # The network has learnt from drawn occluders. On real ones it errs elsewhere than the head does.
+        smoothed = palette.smoothed((mixed + math.resize(maps["surfaces"], self.grid))[:, None] / 2)[:, 0]
+        odds = ops.log((ops.relu(smoothed) + 1e-4) / (ops.relu(1 - smoothed) + 1e-4))
+        return mixed + smoothing * (ops.sigmoid(_SHARPNESS * odds) - mixed)

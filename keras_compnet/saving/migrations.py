@@ -18,6 +18,7 @@ class Migration(NamedTuple):
     weights: Mapping[str, float] = {}  # by the layer's `saved_as` and the weight's name, or * for its others
     retired: Sequence[str] = ()  # weights that a layer no longer has. `legacy` reads those of an older file
     trained: Sequence[str] = ()  # weights that became trainable, by their layer's name and their own
+    dropped: Sequence[str] = ()  # weights that a layer no longer has, and that no answer depended on
 
 
 MIGRATIONS = {
@@ -37,7 +38,7 @@ MIGRATIONS = {
         {"joint_layers": True, "occluder_edges": False, "simplex_gradient": False}
         | dict.fromkeys(["kernel_regularizer", "kernel_constraint", "similarity_regularizer"])
         | dict.fromkeys(["coefficient_regularizer", "coefficient_constraint"]),
-        {"head/held_out_images": UNKNOWN, "head/image_hashes": UNKNOWN},
+        {"head/held_out_images": UNKNOWN},
     ),
     9: Migration(),  # what it learnt from frames is the weights of its box head; see `legacy.files`
     10: Migration(
@@ -58,6 +59,20 @@ MIGRATIONS = {
     12: Migration(  # it names the variables of its optimizer
         dict.fromkeys(["kernel_layer", "mixture_layer", "occluder_layer"]),
         retired=[f"fence_finder/{name}" for name in ("kernel", "bias", "output_kernel", "output_bias", "threshold")],
+    ),
+    13: Migration(
+        {"colour_constancy": False, "detach_mixture_loss": False, "train_discriminant": True},
+        {
+            "discriminant/correction": 0.0,
+            "discriminant/decay": 0.1,
+            "discriminant/constancy": 0.0,
+            "class_prior/*": 0.0,
+            "class_prior/images": 1000.0,
+            "novelty/rate": 0.05,
+            "map_refiner/smoothing": 0.0,
+        },
+        trained=["discriminant/correction"],
+        dropped=["head/image_hashes"],
     ),
 }
 
@@ -82,6 +97,10 @@ def untrained_without_names() -> list[str]:
 
 def is_retired(name: str) -> bool:
     return any(name in migration.retired for migration in MIGRATIONS.values())
+
+
+def is_dropped(name: str) -> bool:
+    return any(name in migration.dropped for migration in MIGRATIONS.values())
 
 
 def settings_config(settings: object) -> Config:

@@ -16,6 +16,7 @@ from keras_compnet.losses import MixtureLoss
 from keras_compnet.regularizers import squared_weights
 from keras_compnet.training.cell_loss import cell_error
 from keras_compnet.training.distillation import Distiller
+from keras_compnet.training.occluded_copies import OccludedCopies
 from keras_compnet.training.own_occluders import OwnOccluders
 from keras_compnet.training.recipes import Settings
 from keras_compnet.training.session import FitSession
@@ -44,10 +45,16 @@ class Objective:
     def __init__(self, settings: Settings) -> None:
         self.settings = settings
         self.distiller: Distiller | None = None  # that of a run of fine-tuning
+        self.copies: OccludedCopies | None = None  # those of a `fit` with a frozen backbone
         self._retired = Float32Layer.retired
         self._trackers = [keras.metrics.Mean(name=name, dtype="float32") for name in TERMS]
         # Keras hands `compute_loss` only the probabilities, so `forward` leaves the rest here. Replicas are threads.
         self._last = threading.local()
+
+    @property
+    def helper(self) -> Distiller | OccludedCopies | None:
+        """What gives the training steps their occluded images. It has `variables`, `trackers` and a `step`."""
+        return self.distiller or self.copies
 
     def distils(self, extractor: keras.Model) -> bool:
         return bool(extractor.trainable_weights and self.settings.restoration_weight)
@@ -66,12 +73,19 @@ class Objective:
             model.train_function = model.test_function = model.predict_function = None
 
     @contextlib.contextmanager
-    def using(self, model: keras.Model, distiller: Distiller | None) -> Iterator[None]:
+    def using(self, model: keras.Model, distiller: Distiller | None, copies: Sequence[Tensor]) -> Iterator[None]:
+        """For the epochs of one `fit`. `copies` are the arrays of `OccludedCopies`, if there are any."""
         self.use(model, distiller)
+        if copies:
+            with devices.scope_of(model):
+                self.copies = OccludedCopies(copies, int(devices.to_numpy(model.optimizer.iterations)))
+            model.train_function = model.test_function = model.predict_function = None
         try:
             yield
         finally:
             self.use(model, None)
+            if copies:
+                self.copies = model.train_function = model.test_function = model.predict_function = None
 
     def join_open_run(self, model: keras.Model) -> None:
         """A loop of `train_on_batch` is one run, of unknown length, until the next `compile` or `fit`."""
@@ -80,9 +94,9 @@ class Objective:
             self.use(model, distiller)
 
     def trackers(self, session: FitSession | None) -> list[keras.Metric]:
-        # Validation images are not occluded, so they lack the terms of fine-tuning.
-        is_tuning = session is not None and not session.is_validating
-        return self._trackers + (self.distiller.trackers if self.distiller and is_tuning else [])
+        # Validation images are not occluded, so they lack the helper's terms.
+        is_training = session is not None and not session.is_validating
+        return self._trackers + (self.helper.trackers if self.helper and is_training else [])
 
     def total(self, terms: Sequence[Tensor], y_pred: Tensor, session: FitSession | None, training: bool) -> Tensor:
         """The sum of the `terms`, each of which it logs."""
@@ -91,9 +105,9 @@ class Objective:
         share = _PerExample(name="per_example", dtype="float32")(ones, ones)
         for tracker, term in zip(self.trackers(session), terms, strict=False):
             tracker.update_state(term / share, sample_weight=ops.sum(ones))
-        if training and self.distiller:
+        if training and self.helper:
             # Counting in `forward` would have the replicas take turns, and mix up their `losses`.
-            self.distiller.step.assign_add(1.0)
+            self.helper.step.assign_add(1.0)
         return sum(terms)
 
     def forward(self, network: Network, inputs: Tensor, training: bool) -> tuple[Tensor, list[Tensor]]:
@@ -102,13 +116,20 @@ class Objective:
         network.head.regularize(details)
         probabilities = class_probabilities(details["logits"])
         unlabelled = [self.settings.vmf_weight * ops.mean(details["kernel_distance"])]
-        if network.extractor.trainable_weights:
+        if network.extractor.trainable_weights or network.head.discriminant:
             unlabelled.append(self._weight_loss(network))
         self._last.outputs, self._last.unlabelled = (probabilities, details), unlabelled
         return probabilities, unlabelled
 
     def _weight_loss(self, network: Network) -> Tensor:
-        return self.settings.weight_decay * squared_weights(network.extractor)
+        return self.settings.weight_decay * squared_weights(network.extractor) + network.head.decay_loss()
+
+    def adjusted(self, network: Network, y_pred: Tensor) -> Tensor:
+        """The probabilities that a training step's class loss gets: with the classes' sizes as their prior."""
+        probabilities, details = vars(self._last).get("outputs", (None, Outputs()))
+        if probabilities is not y_pred:
+            return y_pred
+        return class_probabilities(details["logits"] + network.head.class_prior.adjustment)
 
     def terms(
         self,
@@ -119,8 +140,9 @@ class Objective:
         y: Tensor,
         y_pred: Tensor,
         weights: Tensor,
+        training: bool,
     ) -> list[Tensor]:
-        """The `TERMS` in order, then those of fine-tuning. `keras_loss` is the class term plus those `added`.
+        """The `TERMS` in order, then the helper's. `keras_loss` is the class term plus those `added`.
 
         The terms of `forward` are taken anew, since only now are the sample weights known.
         """
@@ -141,4 +163,6 @@ class Objective:
             cells = cell_error(one_hot(y, y_pred), *details["cells"])
             terms.append(self.settings.restoration_weight * mean(ones, details["restoration_error"], weights))
             terms.append(self.settings.cell_weight * mean(ones, cells, weights))
+        elif training and self.copies:
+            terms.append(self.copies.loss(network.head) * mean(ones, ones))
         return terms

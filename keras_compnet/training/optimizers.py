@@ -9,11 +9,26 @@ from keras_compnet._backend.optimizer_state import in_jax_state, slots
 from keras_compnet._core.types import Config, T, Tensor
 from keras_compnet.training.distillation import Distiller
 
+# Adagrad's first steps are its longest. On few images they would undo the smoothing of `α`, so they are warmed up.
+_WARM_UP_STEPS = 1000
+
+
+@keras.saving.register_keras_serializable(package="keras_compnet")
+class SimplexAdagrad(keras.optimizers.Adagrad):
+    """Adagrad with the steps that it takes on `α` itself, which is stored times the number of kernels."""
+
+    def update_step(self, gradient: Tensor, variable: Tensor, learning_rate: Tensor) -> None:
+        if "scaled_coefficients" in variable.name and len(variable.shape) == 5:
+            warmed = ops.minimum((ops.cast(self.iterations, "float32") + 1) / _WARM_UP_STEPS, 1.0)
+            learning_rate = learning_rate * warmed * variable.shape[-1]
+        super().update_step(gradient, variable, learning_rate)
+
 
 def default_optimizer(recipe: str, restoring: bool) -> keras.Optimizer:
     if restoring:
         return keras.optimizers.Adam(1e-3)
-    return keras.optimizers.Adagrad(0.01) if recipe == "paper" else keras.optimizers.Adam(1e-4)
+    # The paper's Adagrad is PyTorch's, whose sums start at zero. Keras's 0.1 would all but freeze the kernels.
+    return SimplexAdagrad(0.01, initial_accumulator_value=0.0) if recipe == "paper" else keras.optimizers.Adam(3e-4)
 
 
 def with_class_accuracy(metrics: T) -> T:

@@ -1,59 +1,62 @@
 """What `adapt`, `fit` and `recalibrate` learn without the optimizer, and in which order."""
 
 import contextlib
-import heapq
-import math
 import warnings
-from collections.abc import Callable, Iterator
-from typing import Any
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any, NamedTuple
 
 import numpy as np
-from tqdm.auto import tqdm
 
-from keras_compnet._backend.devices import from_first_process, to_numpy
-from keras_compnet._core.types import Config, DataSource, Shape
-from keras_compnet._inputs import reading, sketch
+from keras_compnet._backend.devices import from_first_process, is_multiprocess, to_numpy
+from keras_compnet._core.types import Config, DataSource
+from keras_compnet._inputs import reading
 from keras_compnet.backbones.caching import feature_function
 from keras_compnet.fences.finder import SEGMENTER
 from keras_compnet.fences.fitting import fit_finder
 from keras_compnet.frames.fitting import Options, fit_box_head, update_box_head
 from keras_compnet.frames.inputs import instance_bank_of
 from keras_compnet.frames.network import FrameNetwork
+from keras_compnet.head.compnet_head import CompNetHead
 from keras_compnet.inference.explaining import unrefined
 from keras_compnet.initialization.driver import adapt_head, recalibrate_head, update_head
 from keras_compnet.initialization.result import HeadFit
-from keras_compnet.initialization.sampling import weighted_crops
-from keras_compnet.occlusion.layer import occlusion_suspended
 from keras_compnet.occlusion.sampler import OccluderSampler
 from keras_compnet.refiner.fitting import fit_refiner
-from keras_compnet.structures import letterbox
 from keras_compnet.structures.batches import Batch
-from keras_compnet.training.new_images import new_images_in
+from keras_compnet.training.census import Census, take_census
+from keras_compnet.training.occluded_copies import describe_copies
+from keras_compnet.training.rejection import threshold_keeper
 from keras_compnet.training.session import FitSession
 from keras_compnet.training.source import Source
 
-# The fence finder and the refiner learn from this many training images.
-_PHOTOS = 256
+# A later `fit` starts afresh if every class has this many times its earlier images.
+_GROWTH_TO_START_AFRESH = 4
+
+
+def _snapshot(network: FrameNetwork) -> Callable[[], None]:
+    """A function that puts back all but the backbone as it is now."""
+    before = [(layer, list(map(np.array, layer.get_weights())), layer.retired) for layer in network.layers[1:]]
+
+    def restore() -> None:
+        for layer, weights, retired in before:
+            layer.set_weights(weights)
+            layer.retired = retired
+
+    return restore
 
 
 @contextlib.contextmanager
 def _all_or_nothing(network: FrameNetwork) -> Iterator[None]:
     """Undoes the stages within on an error or Ctrl-C, since they depend on each other, as refiner and head do."""
-    before = [(layer, list(map(np.array, layer.get_weights())), layer.retired) for layer in network.layers[1:]]
-    try:
+    with contextlib.ExitStack() as undoing:
+        undoing.callback(_snapshot(network))
         yield
-    except BaseException:
-        for layer, weights, retired in before:
-            layer.set_weights(weights)
-            layer.retired = retired
-        raise
+        undoing.pop_all()
 
 
 def learn_head(network: FrameNetwork, fitter: Callable[..., HeadFit], source: Source, **options: Any) -> None:
     with network.on_one_device() as local:
         found = fitter(source.for_head(local), local.head, **options)
-    if network.head.novelty.rejection_threshold is not None:
-        warnings.warn("The unknown score has changed, so call `calibrate_rejection` again.", stacklevel=3)
     from_first_process(found).assign(network.head)
 
 
@@ -85,48 +88,48 @@ def _assign_frames(network: FrameNetwork, found: Config | None) -> None:
             presence.assign(np.where(np.isnan(masks), to_numpy(presence), masks))
 
 
-def _sampling_key(one: Batch) -> float:
-    """A key for weighted sampling. It comes from the pixels, so that a reshuffled, resumed run gets the same sample."""
-    return -math.log(float(sketch.hash_of(one)) + 1e-12) / one.weight
-
-
-@occlusion_suspended()
-def sample_photos(source: Source, image_shape: Shape) -> list[np.ndarray]:
-    # It keeps copies, since a view would keep its whole batch in memory.
-    sample = heapq.nsmallest(_PHOTOS, (one[[0]] for one in weighted_crops(source.read())), key=_sampling_key)
-    return [letterbox.resize(one.images[0], image_shape) for one in sample]
-
-
-def _learn_finder(network: FrameNetwork, photos: list[np.ndarray], source: Source) -> None:
-    with network.on_one_device():
-        found = fit_finder(photos, source.occluders.pictures, source.seed)
-    network.finder.set_weights(from_first_process(found))  # type: ignore[union-attr]
-    network.finder.keep_retired({})  # type: ignore[union-attr]
+def _learn_finder(network: FrameNetwork, photos: list[np.ndarray], source: Source, anew: bool) -> None:
+    """Sets the fence finder's gates, if they are wanted `anew` or if the model has no segmenter yet."""
+    if network.finder is not None and photos and (anew or network.finder.kind != SEGMENTER):
+        with network.on_one_device():
+            found = fit_finder(photos, source.occluders.pictures, source.seed)
+        network.finder.set_weights(from_first_process(found))
+        network.finder.keep_retired({})
 
 
 def _learn_refiner(network: FrameNetwork, photos: list[np.ndarray], source: Source) -> None:
-    sampler = OccluderSampler(np.random.default_rng([source.seed, 1]), source.occluders.pictures, photos)
-    with network.on_one_device() as local:
-        extract = feature_function(local.extractor, source.cache)
-        found = fit_refiner(sampler, lambda images: unrefined(local, Batch(images), extract)["surfaces"])
-    network.refiner.set_weights(from_first_process(found))  # type: ignore[union-attr]
+    if network.refiner is not None and photos:
+        sampler = OccluderSampler(np.random.default_rng([source.seed, 1]), source.occluders.pictures, photos)
+        with network.on_one_device() as local:
+            extract = feature_function(local.extractor, source.cache)
+            found = fit_refiner(sampler, lambda images: unrefined(local, Batch(images), extract)["surfaces"])
+        network.refiner.set_weights(from_first_process(found))
 
 
-def _learn_from_pixels(network: FrameNetwork, source: Source, finder_too: bool) -> None:
-    """The refiner learns after the finder, which learns if it is asked to or is not of today's kind."""
-    stages = [_learn_finder] if network.finder is not None and (finder_too or network.finder.kind != SEGMENTER) else []
-    stages += [] if network.refiner is None else [_learn_refiner]
-    if stages and (photos := sample_photos(source, network.image_shape)):
-        for stage in tqdm(stages, "fences and outlines", disable=not source.verbose):
-            stage(network, photos, source)
+def _start(network: FrameNetwork, source: Source) -> None:
+    # The gates will leave these images alone, so the head is fitted without the finder.
+    learn_head(network.replace(finder=None), adapt_head, source)
+    if source.verbose and (estimate := network.head.held_out_estimate()):
+        print(f"Held-out accuracy of the closed-form start: {estimate}")
 
 
 def adapt(network: FrameNetwork, x: DataSource, source: Source) -> None:
     # The frames go first, since a mistake in them shows at once.
-    frames = _fit_frames(network, fit_box_head, x, source)
+    frames, rejects = _fit_frames(network, fit_box_head, x, source), network.head.novelty.rejection_threshold
     with _all_or_nothing(network):
-        learn_head(network, adapt_head, source)
+        _start(network, source)
+        if network.finder is not None:
+            _learn_finder(network, take_census(source, network.image_shape).photos, source, anew=True)
         _assign_frames(network, frames)
+    if rejects is not None:
+        warnings.warn("The head has started afresh, so call `calibrate_rejection` again.", stacklevel=3)
+
+
+def add_images(network: FrameNetwork, source: Source) -> None:
+    """The calibration stays, and so does the rejection threshold."""
+    keep_threshold = threshold_keeper(network, [], source)
+    learn_head(network, update_head, source)
+    keep_threshold(network)
 
 
 def check_fit(network: FrameNetwork, source: Source, new_occluders: bool) -> None:
@@ -139,55 +142,111 @@ def check_fit(network: FrameNetwork, source: Source, new_occluders: bool) -> Non
         warnings.warn("In this model only `adapt` uses `occluders`, so pass them to it.", stacklevel=3)
 
 
+def _is_outgrown(head: CompNetHead, counts: np.ndarray) -> bool:
+    """Whether a start from so many more images is better than the head's, and none of its layers is frozen."""
+    known, layers = to_numpy(head.images_per_class), [x for part in head.parts for x in (part.kernels, part.mixtures)]
+    grown = ((known > 0) & (counts >= _GROWTH_TO_START_AFRESH * known)).all()
+    return bool(grown) and all(layer.trainable_weights for layer in layers)
+
+
+class Start(NamedTuple):
+    afresh: bool  # whether the head's trainable weights were replaced
+    copies: list[np.ndarray]  # the arrays of `OccludedCopies`
+    recalibration: "Recalibration"
+
+
 def before_epochs(
-    network: FrameNetwork, session: FitSession, source: Source, adapts: bool, new_occluders: bool
-) -> bool:
-    """Runs the fits that precede the epochs, and returns whether the head's trainable weights were replaced."""
-    x, head, new = session.train.x, network.head, None
+    network: FrameNetwork,
+    session: FitSession,
+    source: Source,
+    adapts: bool,
+    new_occluders: bool,
+    class_weights: Mapping[int, float],
+    occluded_share: float,
+) -> Start:
+    """Runs the fits that precede the epochs."""
+    x, head = session.train.x, network.head
     if first := not to_numpy(head.adapted):
         reading.require_rereadable(x)
-    elif adapts and reading.is_rereadable(x):
-        new = new_images_in(head, source, x, session.ends)
-    afresh = new is not None and new.outnumber_the_rest
+    census = Census.of(head)
+    waiting = any(layer is not None and not layer.ready for layer in (network.finder, network.refiner))
+    if reading.is_rereadable(x) and (adapts or waiting or new_occluders or reading.has_length(x)):
+        census = take_census(source, network.image_shape)
+    if class_weights and census.sample and census.sample[0].sample_weight is not None:
+        raise ValueError("Keras cannot use `class_weight` and sample weights together. Multiply them yourself.")
+    afresh = first or (adapts and session.ends and _is_outgrown(head, census.counts))
+    recalibration = Recalibration(network, x, source, census)
     with _all_or_nothing(network):
-        if first or afresh:
-            learn_head(network, adapt_head, source)
-        elif new:
-            learn_head(network, update_head, new.source, added=new.counts)
-        waiting = any(layer is not None and not layer.ready for layer in (network.finder, network.refiner))
-        if (new_occluders or afresh or waiting) and reading.is_rereadable(x):
-            _learn_from_pixels(network, source, finder_too=new_occluders or afresh)
+        if afresh:
+            _start(network, source)
+        if afresh or new_occluders or waiting:
+            _learn_finder(network, census.photos, source, anew=afresh or new_occluders)
+            _learn_refiner(network, census.photos, source)
         # With a frozen backbone the frames are learnt now, so that every checkpoint has them.
         if not network.extractor.trainable_weights:
-            learn_frames(network, fit_box_head if afresh else update_box_head, x, source)
-    return first or new is not None
+            learn_frames(network, fit_box_head if afresh and not first else update_box_head, x, source)
+        if afresh:
+            recalibration.keep_threshold(network)
+        weights = np.array([class_weights.get(label, 1.0) for label in range(head.num_classes)])
+        earlier = 0.0 if afresh else float(to_numpy(head.class_prior.images))
+        head.class_prior.expect(census.counts, census.weights * weights, earlier)
+        return Start(afresh, describe_copies(network, source, census, occluded_share, weights), recalibration)
 
 
-def _recalibrate_crops(network: FrameNetwork, x: DataSource, source: Source) -> None:
-    if network.head.settings.calibrated:
-        if not reading.is_rereadable(x):
+class Recalibration:
+    """Fits again what training has outdated.
+
+    It is made before the training, since keeping the rejection threshold takes the unknown scores from that time.
+    """
+
+    def __init__(self, network: FrameNetwork, x: DataSource, source: Source, census: Census) -> None:
+        self.x, self.source, self.photos = x, source, census.photos
+        self.keep_threshold = threshold_keeper(network, census.sample, source)
+
+    def _crops(self, network: FrameNetwork) -> None:
+        if not reading.is_rereadable(self.x):
             raise ValueError("This data cannot be read again.")
         with _all_or_nothing(network):
-            learn_head(network, recalibrate_head, source)
-            _learn_from_pixels(network, source, finder_too=False)
+            learn_head(network, recalibrate_head, self.source)
+            _learn_finder(network, self.photos, self.source, anew=False)
+            _learn_refiner(network, self.photos, self.source)
+            self.keep_threshold(network)
+
+    def on_request(self, network: FrameNetwork) -> None:
+        if network.head.settings.calibrated:
+            self._crops(network)
+        learn_frames(network, update_box_head, self.x, self.source)
+
+    def after_epochs(self, network: FrameNetwork) -> None:
+        # Data that was good enough to train on, such as that of only some classes, must not fail a finished run.
+        try:
+            self._crops(network) if to_numpy(network.head.stale) else self.keep_threshold(network)
+        except ValueError as error:
+            warnings.warn(f"The model is trained, but you must call `recalibrate` yourself. {error}", stacklevel=3)
+        if network.extractor.trainable_weights:
+            learn_frames(network, update_box_head, self.x, self.source)
+
+    @contextlib.contextmanager
+    def meanwhile(self, network: FrameNetwork) -> Iterator[None]:
+        """Calibrates the model while a checkpoint is written, and undoes it so that saving changes no training."""
+        outdated = to_numpy(network.head.stale) or network.extractor.trainable_weights or network.head.novelty.rejects
+        with contextlib.ExitStack() as undoing:
+            # If only one of several processes saves, it would wait for the others for ever.
+            if outdated and not is_multiprocess():
+                undoing.callback(_snapshot(network))
+                self.after_epochs(network)
+            yield
 
 
 def recalibrate(network: FrameNetwork, x: DataSource, source: Source) -> None:
-    _recalibrate_crops(network, x, source)
-    learn_frames(network, update_box_head, x, source)
-
-
-def after_fine_tuning(network: FrameNetwork, x: DataSource, source: Source) -> None:
-    # Data that was good enough to train on, such as that of only some classes, must not fail a finished run.
-    try:
-        _recalibrate_crops(network, x, source)
-    except ValueError as error:
-        warnings.warn(f"The model is trained, but you must call `recalibrate` yourself. {error}", stacklevel=3)
-    learn_frames(network, update_box_head, x, source)
+    census = take_census(source, network.image_shape) if reading.is_rereadable(x) else Census.of(network.head)
+    Recalibration(network, x, source, census).on_request(network)
 
 
 def mark_stale(network: FrameNetwork) -> None:
-    """Training the backbone outdates what was fitted to its features."""
-    if network.extractor.trainable_weights:
+    """Training the backbone, or weights of the user's own layers, outdates what was fitted to their outputs."""
+    tuned = bool(network.extractor.trainable_weights)
+    if tuned or any(weight.trainable for part in network.head.parts for weight in part.own_weights()):
         network.head.stale.assign(float(network.head.settings.calibrated))
+    if tuned:
         network.box_head.stale.assign(float(network.box_head.ready))

@@ -1,13 +1,14 @@
 """What Keras's own callbacks need to work on a `CompNet`."""
 
+from pathlib import Path
 from typing import TypeAlias
 
 import keras
 
-from keras_compnet.training import distillation, objective
+from keras_compnet.training import distillation, objective, occluded_copies
 
 Callbacks: TypeAlias = list | keras.callbacks.CallbackList | None
-_LOSSES = (*objective.TERMS, *distillation.TERMS)
+_LOSSES = (*objective.TERMS, *distillation.TERMS, occluded_copies.TERM)
 _BETTER = dict.fromkeys(_LOSSES, "min") | {"occluded_accuracy": "max"}
 
 
@@ -26,9 +27,17 @@ def ready_to_monitor(callbacks: Callbacks) -> Callbacks:
     return sorted(_listed(callbacks), key=lambda callback: not getattr(callback, "adds_to_logs", False))
 
 
+def _backups(callbacks: Callbacks) -> list[keras.callbacks.BackupAndRestore]:
+    return [one for one in _listed(callbacks) if isinstance(one, keras.callbacks.BackupAndRestore)]
+
+
+def is_backup(path: object, callbacks: Callbacks) -> bool:
+    """Whether a file only serves to resume this run, and so must hold the weights that the optimizer has."""
+    return any(Path(str(path)).parent == Path(one.backup_dir) for one in _backups(callbacks))
+
+
 def restore_backups(model: keras.Model, callbacks: Callbacks) -> None:
     """Restore now what `BackupAndRestore` would restore later, so that a resumed run does not adapt again."""
-    for callback in _listed(callbacks):
-        if isinstance(callback, keras.callbacks.BackupAndRestore):
-            callback.set_model(model)
-            callback.on_train_begin()
+    for callback in _backups(callbacks):
+        callback.set_model(model)
+        callback.on_train_begin()

@@ -84,7 +84,7 @@ FAMILIES = [
     ("NASNetMobile", "nasnet", 32, None),
     ("ResNet50", "resnet", 32, ["conv4_block6_out", "conv5_block3_out"]),
     ("ResNet50V2", "resnet_v2", 32, ["conv4_block5_out", "post_relu"]),
-    ("VGG16", "vgg16", 32, ["block5_conv3", "block5_pool"]),
+    ("VGG16", "vgg16", 32, ["block4_pool", "block5_pool"]),
     ("Xception", "xception", 71, None),
 ]
 QUICK = {"ResNet50", "MobileNet"}

@@ -50,7 +50,7 @@ def test_training_goes_on_after_a_second_adapt(adapted_model, drawn, tmp_path, l
         model.save(tmp_path / "model.keras")
         model = keras.saving.load_model(tmp_path / "model.keras")
     model.adapt(*drawn, verbose=0)
-    assert values(model.optimizer.learning_rate) == pytest.approx(1e-4)
+    assert values(model.optimizer.learning_rate) == pytest.approx(3e-4)
     losses = model.fit(*drawn, epochs=3, verbose=0).history["loss"]
     assert losses[-1] < losses[0] - 1e-4
 
@@ -72,7 +72,11 @@ def test_training_goes_on_after_a_second_adapt_in_mixed_precision(drawn):
 def train_the_means(monkeypatch):
     """As a later release might."""
     add_state = Discriminant.add_state
-    monkeypatch.setattr(Discriminant, "add_state", lambda layer, name, *x: add_state(layer, name, *x, name == "means"))
+
+    def with_trained_means(layer, name, *args, trainable=False):
+        return add_state(layer, name, *args, trainable or name == "means")
+
+    monkeypatch.setattr(Discriminant, "add_state", with_trained_means)
     migration = migrations.Migration(trained=["discriminant/means"])
     monkeypatch.setitem(migrations.MIGRATIONS, migrations.current_format() + 1, migration)
 

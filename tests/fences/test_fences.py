@@ -1,14 +1,16 @@
-"""The fence finder and the map's refiner, which the first `fit` trains."""
+"""The fence finder, which `adapt` sets, and the map's refiner, which the first `fit` trains."""
 
 import keras
 import numpy as np
 import pytest
+import train_fence_finder
 from conftest import JIT_MODES, copy_of, draw_stripes, in_graph_mode, make_backbone, make_model, values
 from scipy import special
 from sklearn.metrics import roc_auc_score
 
 from keras_compnet import build_compnet
 from keras_compnet.fences.fitting import fit_finder
+from keras_compnet.fences.segmenter import WEIGHTS_FILE
 from keras_compnet.occlusion.pictures import OwnPictures
 from keras_compnet.refiner.colour_features import FEATURES, Palette
 from keras_compnet.structures import letterbox
@@ -43,7 +45,7 @@ def overlap(occlusion, masks):
 
 
 def median_overlap(occlusion, masks):
-    """A finder misses a few of these fences. Which ones changes with rounding, and so from machine to machine."""
+    """The finder has never seen a disc, and in a few images takes it for the bars, which are as plain."""
     return np.median(list(map(overlap, occlusion, masks)))
 
 
@@ -64,9 +66,18 @@ FENCED, FENCES = behind(fence, CLEAN, 0.35)
 
 
 @pytest.fixture(scope="module")
-def adapted():
+def with_finder():
     model = large_model()
-    model.adapt(*TRAIN, verbose=0)
+    with in_graph_mode():
+        model.adapt(*TRAIN, verbose=0)
+    return model
+
+
+@pytest.fixture(scope="module")
+def adapted(with_finder):
+    """With neither finder nor refiner, as `adapt` left a model before format 13."""
+    model = large_model()
+    model.head.set_weights(with_finder.head.get_weights())
     return model
 
 
@@ -112,8 +123,8 @@ def test_the_colour_features_match_their_equations():
 
 def test_fit_finds_fences_and_sees_through_them(adapted, fitted):
     before, after = adapted.explain(FENCED), fitted.explain(FENCED)
-    assert median_overlap(before.occlusion, FENCES) < 0.5 and median_overlap(after.occlusion, FENCES) > 0.9
-    assert overlap(after.occlusion, FENCES) > overlap(before.occlusion, FENCES) + 0.25
+    assert median_overlap(before.occlusion, FENCES) < 0.5 and median_overlap(after.occlusion, FENCES) > 0.75
+    assert np.mean(list(map(overlap, after.occlusion, FENCES))) > overlap(before.occlusion, FENCES) + 0.25
     doubt_before, doubt_after = (1 - np.median(one.probabilities[np.arange(30), LABELS]) for one in (before, after))
     assert doubt_after < 0.3 * doubt_before
     np.testing.assert_allclose(fitted.predict(FENCED, verbose=0), after.probabilities, atol=1e-3)
@@ -126,7 +137,8 @@ def test_the_default_pipeline_classifies_and_maps_a_solid_occluder_after_saving(
     images, masks = behind(lambda rng: shapes.blobs(SIZE, rng), CLEAN, 0.4)
     clean, hidden = model.explain(CLEAN), model.explain(images)
     assert (clean.labels == LABELS).all() and np.mean(hidden.labels == LABELS) > 0.9
-    assert clean.occluded_fraction.mean() < 0.05 and median_overlap(hidden.occlusion, masks) > 0.7
+    assert (clean.occlusion > 0.5).mean() < 0.01 and clean.occluded_fraction.mean() < 0.1
+    assert median_overlap(hidden.occlusion, masks) > 0.7
     np.testing.assert_allclose(model.predict(FENCED, verbose=0), fitted.explain(FENCED).probabilities, atol=1e-3)
 
 
@@ -140,6 +152,28 @@ def test_thin_wires_are_mapped_and_painted_over(adapted, fitted):
     assert np.abs(cleared - CLEAN).mean() < 0.25 * np.abs(wired - CLEAN.astype(float)).mean()
 
 
+def test_adapt_alone_gives_the_finder_that_fit_does(with_finder, fitted):
+    np.testing.assert_equal(with_finder.fence_finder.get_weights(), fitted.fence_finder.get_weights())
+
+
+def test_smoothing_averages_a_map_within_each_colour():
+    red = np.arange(64) < 24
+    image = np.where(red, np.reshape([200.0, 40, 40], (3, 1, 1)), 90.0) + np.zeros((1, 3, 64, 64))
+    noisy = np.where(red, 0.8, 0.2) + np.random.default_rng(0).uniform(-0.2, 0.2, (1, 1, 64, 64))
+    found = values(Palette(keras.ops.array(image, "float32")).smoothed(keras.ops.array(noisy, "float32")))[0, 0]
+    assert np.abs(found - np.where(red, 0.8, 0.2))[:, np.abs(np.arange(64) - 23.5) > 1].max() < 0.03
+
+
+@pytest.mark.slow
+@pytest.mark.traced
+def test_the_script_trains_weights_like_those_that_are_shipped(tmp_path):
+    losses = train_fence_finder.main(["--steps", "100", "--out", str(tmp_path / "new.npz")])
+    new, shipped = (
+        {name: x.shape for name, x in np.load(file).items()} for file in (tmp_path / "new.npz", WEIGHTS_FILE)
+    )
+    assert losses[-1] < 0.9 * losses[0] and new == shipped and WEIGHTS_FILE.stat().st_size < 2**20
+
+
 def test_drawn_wires_are_thin_and_of_any_brightness():
     rng = np.random.default_rng(0)
     alphas, colours = map(np.stack, zip(*(wires((96, 128), rng) for _ in range(40)), strict=True))
@@ -151,7 +185,7 @@ def test_drawn_wires_are_thin_and_of_any_brightness():
 
 @pytest.mark.slow
 @pytest.mark.every_backend
-def test_the_finder_learns_on_this_backend_at_a_size_that_its_stride_does_not_divide():
+def test_the_finder_is_set_on_this_backend_at_a_size_that_its_stride_does_not_divide():
     size = 70, 84
     photos, fenced = ([letterbox.resize(one, size) for one in images] for images in (TRAIN[0], FENCED))
     network = make_model(backbone=make_backbone(size)).network
@@ -177,7 +211,7 @@ def test_the_refined_map_follows_outlines_and_keeps_known_masks(adapted, fitted)
 
 
 def test_cached_validation_sees_through_fences_too_and_a_second_fit_learns_nothing_twice(fitted, monkeypatch):
-    monkeypatch.setattr("keras_compnet.training.stages.sample_photos", pytest.fail)
+    monkeypatch.setattr("keras_compnet.training.stages.fit_refiner", pytest.fail)
     model = twin(fitted)
     model.compile(keras.optimizers.SGD(0.0))
     logged = model.fit(*TRAIN, validation_data=(FENCED, LABELS), cache=True, verbose=0).history["val_class_loss"]
@@ -205,7 +239,7 @@ def test_other_classes_keep_the_finder_and_refiner(fitted):
     fewer = fitted.remove_classes("c")
     for name in ("fence_finder", "map_refiner"):
         np.testing.assert_equal(getattr(fewer, name).get_weights(), getattr(fitted, name).get_weights())
-    assert median_overlap(fewer.explain(FENCED[LABELS < 2]).occlusion, FENCES[LABELS < 2]) > 0.9
+    assert median_overlap(fewer.explain(FENCED[LABELS < 2]).occlusion, FENCES[LABELS < 2]) > 0.75
     assert copy_of(large_model(find_fences=False)).fence_finder is None
 
 

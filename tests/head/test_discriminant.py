@@ -56,8 +56,9 @@ def test_the_scores_match_their_equations():
     fine, coarse, pixels = rng.normal(size=(4, 6, 5)), rng.normal(size=(2, 3, 7)), rng.uniform(0, 255, (8, 12, 3))
     importance, visible = rng.random((2, 4, 6))
     layer = discriminant.Discriminant(3, [(None, 4, 6, 5), (None, 2, 3, 7)], colour=True)
-    layer.set_weights([rng.uniform(0 if at in (0, 4) else -1, 1, one.shape) for at, one in enumerate(layer.weights)])
-    region, centre, projection, means, blend = map(values, layer.weights)
+    layer.set_weights([rng.uniform(-(one.ndim > 1 and one is not layer.region), 1, one.shape) for one in layer.weights])
+    names = "region", "centre", "projection", "means", "blend", "correction"
+    region, centre, projection, means, blend, correction = (values(getattr(layer, name)) for name in names)
 
     colours = np.apply_along_axis(histogram, -1, pixels).reshape(4, 2, 6, 2, -1).mean(axis=(1, 3))
     cells = [reference.unit(fine), reference.unit(coarse).repeat(2, 0).repeat(2, 1), colours]
@@ -71,14 +72,15 @@ def test_the_scores_match_their_equations():
         for at, own in enumerate(weights, first):
             pooled = [np.tensordot(own / own.sum(), one) for one in cells]
             descriptor = np.concatenate([pooled[0], 0.7 * pooled[1], 0.7 * np.sqrt(pooled[2])])
-            cosines = reference.unit(means[at].T) @ reference.unit((descriptor - centre[at]) @ projection)
-            expected = expected + factor * cosines * own.sum() * weights.sum() ** -0.75
+            filters = factor * reference.unit(means[at].T) + (64 if at else 16) * correction[at].T / 2
+            scores = filters @ reference.unit((descriptor - centre[at]) @ projection)
+            expected = expected + scores * own.sum() * weights.sum() ** -0.75
 
     tensors = [keras.ops.array(one[None], "float32") for one in (fine, coarse, pixels, importance, visible)]
-    pooled = discriminant.pool(tensors[:2], *tensors[2:], layer.region)
-    np.testing.assert_allclose(values(layer.scores(pooled, 24.0))[0], expected, atol=1e-3)
+    pooled = discriminant.pool(tensors[:2], *tensors[2:], layer.region, False)
+    np.testing.assert_allclose(values(layer.scores(pooled, 24.0, 2.0))[0], expected, atol=1e-3)
     for label in range(3):
-        evidence = layer.evidence(pooled, keras.ops.array(np.eye(3)[[label]], "float32"), 1.0)
+        evidence = layer.evidence(pooled, keras.ops.array(np.eye(3)[[label]], "float32"), 1.0, 2.0)
         assert values(evidence).sum() == pytest.approx(expected[label], abs=1e-3)
 
 
@@ -88,6 +90,27 @@ def test_each_cell_has_its_own_colours():
     found = values(colour_histogram.histograms(colour_histogram.sampled(image, (4, 6))))[0]
     np.testing.assert_allclose(found[1, 5], histogram(np.array([200.0, 30, 30])), atol=1e-5)
     assert np.isclose(found, found[0, 0]).all(axis=-1).sum() == 23
+
+
+@pytest.mark.every_backend
+def test_colour_constancy_matches_its_equation_and_leaves_a_red_object_red():
+    rng = np.random.default_rng(0)
+    pixels, weights = rng.uniform(0, 255, (1, 8, 12, 3)) * [0.9, 0.75, 0.6], rng.random((4, 6))
+
+    def corrected(pixels):
+        tensors = (keras.ops.array(one, "float32") for one in (pixels, weights.reshape(1, 1, 24)))
+        return values(colour_histogram.under_white_light(*tensors))
+
+    light = np.average((pixels[0] / 255 + 0.01) ** 4, (0, 1), weights.repeat(2, 0).repeat(2, 1)) ** 0.25
+    np.testing.assert_allclose(corrected(pixels), 0.65 * pixels / light, rtol=1e-4)
+    red, green, blue = corrected(np.full((1, 8, 12, 3), (200, 40, 40)))[0, 0, 0]
+    assert red > 2 * green and green == pytest.approx(blue)
+
+
+def test_colour_constancy_tells_look_alikes_apart_in_warm_light(model):
+    images, labels = look_alikes(60, 1)
+    warm = (images * [1.2, 1, 0.8]).clip(0, 255), labels
+    assert accuracy(model, *warm) > 0.9 and accuracy(colour_blind(colour_constancy=False), *warm) < 0.8
 
 
 def test_colour_tells_apart_what_the_backbone_cannot_even_behind_an_occluder(model):
@@ -123,7 +146,9 @@ def test_the_evidence_accounts_for_the_decision(model):
     )
 
 
-def test_classes_and_images_join_without_the_old_images(model):
+def test_classes_and_images_join_without_the_old_images():
+    # Colour constancy would take each random ground for a light, and make the means of so few images noisy.
+    model = colour_blind(colour_constancy=False)
     (images, labels), test = look_alikes(64, 3, classes=4), look_alikes(60, 4, classes=4)
     grown = model.add_classes(images[labels == 3], ["d"] * 16, verbose=0)
     assert accuracy(grown, *test) > 0.9

@@ -21,6 +21,17 @@ def test_a_scene_is_held_out_whole(smaller):
     assert len(held) == smaller and len(set(places[held])) == 1
 
 
+@pytest.mark.parametrize("seed", range(4))
+def test_a_scene_is_held_out_whole_despite_colour_jitter(seed):
+    rng = np.random.default_rng(seed)
+    places = rng.permutation(np.arange(16) < 6).astype(int)
+    # The two scenes have the same colours, and differ only in how much of the image the darker one covers.
+    dark = np.arange(32)[:, None, None] < np.array([12, 16])[places, None, None, None]
+    images = np.where(dark, 70, 130) + rng.normal(0, 12, (16, 32, 32, 3))
+    held = held_out_rows(list(images * rng.uniform(0.6, 1.4, (16, 1, 1, 3))))
+    assert len(held) == 6 and len(set(places[held])) == 1
+
+
 @pytest.mark.parametrize("count", range(1, 12))
 def test_a_quarter_to_a_half_is_held_out_even_of_equal_images(count):
     held = held_out_rows([np.full((5, 9, 1), 7.0)] * count)

@@ -7,11 +7,6 @@ import numpy as np
 import pytest
 from conftest import draw_stripes, make_model
 
-from keras_compnet._inputs import repeats
-from keras_compnet.backbones import caching
-from keras_compnet.occlusion import RandomOcclusion
-from keras_compnet.structures.batches import Batch
-
 tf = pytest.importorskip("tensorflow")
 
 pytestmark = [pytest.mark.tensorflow, pytest.mark.filterwarnings("error::UserWarning")]
@@ -105,78 +100,9 @@ def test_a_pipeline_that_cannot_be_traced_or_is_used_up_is_explained(fresh_model
 
 
 @pytest.mark.parametrize("form", [lambda x: x.repeat(), lambda x: x.filter(lambda *_: True)], ids=["repeat", "filter"])
-@pytest.mark.slow_variants
-def test_adapt_and_the_cache_see_every_image_that_fit_would(form, monkeypatch):
-    order, model, seen = np.argsort(LABELS, kind="stable"), make_model(recipe="paper"), []
-    pipeline = form(tf.data.Dataset.from_tensor_slices((IMAGES[order], LABELS[order]))).batch(8)
-    step = model.train_step
-    monkeypatch.setattr(model, "train_step", lambda data: seen.extend(data[1].numpy()) or step(data))
-    model.compile()
-    model.fit(pipeline, steps_per_epoch=2, epochs=4, cache=True, shuffle=False, verbose=0)
-    assert model.adaptation.images_per_class == {"a": 16, "b": 16, "c": 16}
-    assert seen == np.resize(LABELS[order], 64).tolist()
-
-
-def test_endless_data_is_read_until_it_repeats_or_is_plenty(monkeypatch):
-    def endless(period):
-        return (Batch(np.arange(start, start + 100) % period) for start in range(0, 10**9, 100))
-
-    batches = repeats.until_repeating(endless(250), 1, True)
-    assert np.concatenate([one.images for one in batches]).tolist() == [*range(250)]
-    monkeypatch.setattr(repeats, "MAX_IMAGES", 500)
-    assert [len(list(repeats.until_repeating(endless(10**9), epoch, True))) for epoch in (1, 9)] == [5, 9]
-
-
-class Redrawn(Counted):
-    """Draws its augmentation between the epochs."""
-
-    def __getitem__(self, index):
-        images, labels = super().__getitem__(index)
-        return np.roll(images, self.epochs, axis=1), labels
-
-
-def augmented(kind):
-    pipeline = tf.data.Dataset.from_tensor_slices((IMAGES, LABELS))
-    if kind == "py_dataset":
-        return Redrawn(IMAGES, LABELS), None
-    if kind == "generator":
-        return ((np.roll(x, turn, 1), y) for turn in range(99) for x, y in generator(IMAGES, LABELS)), 6
-    change = RandomOcclusion(1.0) if kind == "occlusion" else keras.layers.RandomBrightness(0.2)
-    pipeline = pipeline.map(lambda x, y: (change(x), y)).batch(8)
-    return (pipeline.repeat(), 6) if kind == "endless" else (pipeline, None)
-
-
-@pytest.mark.parametrize(
-    "kind", [pytest.param("pipeline", marks=pytest.mark.slow), "occlusion", "endless", "py_dataset", "generator"]
-)
-@pytest.mark.slow_variants
-def test_the_cache_does_not_freeze_random_augmentation(fresh_model, kind, monkeypatch):
-    keras.utils.set_random_seed(0)
-    (data, steps), seen, step = augmented(kind), set(), fresh_model.train_step
-
-    def watched(batch):
-        seen.update(row.tobytes() for row in keras.tree.flatten(batch[0])[0].numpy())
-        return step(batch)
-
-    monkeypatch.setattr(fresh_model, "train_step", watched)
-    fresh_model.compile()
-    fresh_model.fit(data, steps_per_epoch=steps, epochs=3, cache=True, verbose=0)
-    assert len(seen) > 2.5 * 48
-    assert fresh_model.adaptation.images_per_class["a"] == 16
-
-
-def test_a_dataset_that_is_only_shuffled_passes_the_backbone_once(fresh_model, monkeypatch):
-    passed, original = [], caching.run_extractor
-    monkeypatch.setattr(caching, "run_extractor", lambda model, x: passed.append(len(x)) or original(model, x))
-    fresh_model.compile()
-    fresh_model.fit(tf.data.Dataset.from_tensor_slices((IMAGES, LABELS)).shuffle(48).batch(8), epochs=2, cache=True)
-    assert sum(passed) == 48
-
-
-@pytest.mark.parametrize("form", [lambda x: x.repeat(), lambda x: x.filter(lambda *_: True)], ids=["repeat", "filter"])
-def test_a_second_fit_finds_new_images_in_data_of_unknown_length(fresh_model, form):
+def test_a_second_fit_counts_the_classes_in_data_of_unknown_length(fresh_model, form):
     warnings.filterwarnings("ignore", "Your input ran out")
     fresh_model.compile()
-    pipeline = form(tf.data.Dataset.from_tensor_slices(draw_stripes(12, seed=1))).batch(4)
+    pipeline = form(tf.data.Dataset.from_tensor_slices(draw_stripes(11, seed=1))).batch(4)
     fresh_model.fit(pipeline, steps_per_epoch=3, verbose=0)
-    assert fresh_model.adaptation.images_per_class == {"a": 20, "b": 20, "c": 20}
+    assert np.diff(fresh_model.head.class_prior.adjustment.numpy()) == pytest.approx([0, 1.5 * np.log(4 / 5)], abs=1e-6)

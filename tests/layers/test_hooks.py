@@ -108,6 +108,7 @@ def test_a_head_takes_and_saves_them(kind, tmp_path):
     directions, _, alpha, _ = parameters(part)
     corner = features[:, 0, 0] / np.linalg.norm(features[:, 0, 0], axis=-1, keepdims=True)
     wanted = [
+        *[0.0] * (kind is CompNetHead),  # the decay of a discriminant that has not been trained
         (corner @ directions).max(axis=1).mean(),
         0.01 * np.abs(directions).sum(),
         1e-5 * np.square(4 * alpha).sum(),

@@ -134,3 +134,8 @@ def test_a_damaged_cache_entry_is_computed_again(fresh_model, tmp_path, damage):
     fresh_model.compile()
     assert fresh_model.fit(IMAGES[:3], LABELS[:3], cache=tmp_path, verbose=0).history["accuracy"] == [1]
     assert len(os.listdir(tmp_path)) == 3
+
+
+def test_quantize_is_refused_with_the_way_to_int8(adapted_model):
+    with pytest.raises(NotImplementedError, match="export to LiteRT"):
+        adapted_model.quantize("int8")

@@ -35,6 +35,10 @@ def opened(path):
 
 def assert_answers(model, name):
     expected = dict(np.load(GOLDEN / f"{name}.npz"))
+    discriminant = getattr(getattr(model, "head", None), "discriminant", None)
+    # Before format 13 no step moved the correction, and the step is to show the state of the other weights.
+    if discriminant and int(Path(name).parent.name.removeprefix("format_")) < 13:
+        discriminant.correction.constraint = keras.ops.zeros_like
     found = make.answers(model, expected.pop("x"), expected.pop("y"))
     if "loss" in expected:
         # Adam magnifies the rounding of tiny gradients, so the step is judged against its own length.
@@ -61,6 +65,34 @@ def on_its_backends(name):
 @pytest.mark.parametrize("name", [on_its_backends(name) for name in FILES])
 def test_a_golden_file_gives_its_answers(name):
     assert_answers(opened(GOLDEN / name), name)
+
+
+def test_older_weights_keep_their_answers_in_a_model_with_colour_constancy(tmp_path):
+    old, images = opened(GOLDEN / "format_10/default.keras"), np.load(GOLDEN / "format_10/default.keras.npz")["x"]
+    old.save_weights(tmp_path / "old.weights.h5")
+    config = old.get_config()
+    config["settings"]["colour_constancy"] = True
+    (new := CompNet.from_config(config)).load_weights(tmp_path / "old.weights.h5")
+    np.testing.assert_allclose(new.predict_on_batch(images), old.predict_on_batch(images), atol=1e-6)
+
+
+def test_older_weights_are_not_read_from_the_wrong_layer_of_a_vgg(tmp_path):
+    def vgg(**options):
+        blocks = [
+            (keras.layers.Conv2D(8, 3, padding="same", name=f"conv{at}"), keras.layers.MaxPooling2D(name=f"pool{at}"))
+            for at in (1, 2)
+        ]
+        backbone = keras.Sequential([keras.Input((16, 16, 3)), *blocks[0], *blocks[1]])
+        return CompNet(backbone, num_classes=2, num_kernels=4, **options)
+
+    assert vgg().extractor.output_names == ["pool1", "pool2"]
+    vgg().save_weights(path := tmp_path / "vgg.weights.h5")
+    vgg().load_weights(path)
+    with h5py.File(path, "r+") as file:
+        del file["vars/format_version"]
+    with pytest.raises(ValueError, match=r"feature_layers=\['conv2', 'pool2'\]"):
+        vgg().load_weights(path)
+    vgg(feature_layers=["conv2", "pool2"]).load_weights(path)
 
 
 def test_a_lost_optimizer_state_would_be_noticed():

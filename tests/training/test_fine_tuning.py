@@ -63,7 +63,7 @@ def test_fit_brings_occluded_features_closer_to_clean_ones(adapted_model, drawn)
     )
     assert after < 0.7 * before
     with warnings.catch_warnings():
-        warnings.filterwarnings("error", "The backbone has been trained")
+        warnings.filterwarnings("error", "The backbone")
         assert np.mean(model.explain(clean).labels == drawn[1]) > 0.95
     assert len(model.evaluate(*drawn, verbose=0)) == 7
 
@@ -76,16 +76,16 @@ def test_recalibration_changes_the_confidence_and_the_map_but_not_the_classes(ad
     noisy = np.where(np.random.default_rng(0).random((48, 32, 32, 1)) < 0.7, 255, drawn[0])
     with pytest.warns(UserWarning, match="Call `recalibrate`"):
         stale = model.explain(noisy)
-    learnt = [values(weight) for weight in model.trainable_weights]
-    with pytest.warns(UserWarning, match="call `calibrate_rejection` again"):
-        model.recalibrate(*drawn, verbose=0)
+    learnt = [values(weight) for weight in model.trainable_weights[:-1]]  # The last, the correction, is whitened anew.
+    model.recalibrate(*drawn, verbose=0)
     fresh = model.explain(noisy)
-    for weight, before in zip(model.trainable_weights, learnt, strict=True):
+    for weight, before in zip(model.trainable_weights[:-1], learnt, strict=True):
         np.testing.assert_allclose(values(weight), before, rtol=1e-6)
     # Training leaves β exactly as it was, so any change is the recalibration's.
     moved = values(model.heads[1].occluders.coefficients - adapted_model.heads[1].occluders.coefficients)
     assert np.abs(moved).max() > 1e-3
-    assert model.rejection_threshold is None and model.adaptation.temperature != adapted_model.adaptation.temperature
+    assert model.explain(drawn[0]).rejected.mean() <= 0.07
+    assert model.adaptation.temperature != adapted_model.adaptation.temperature
     assert np.abs(fresh.occlusion - stale.occlusion).max() > 0.05 and not values(model.head.stale)
 
 
@@ -107,6 +107,21 @@ def test_an_interrupted_run_ends_where_an_unbroken_one_does(adapted_model, drawn
     assert resumed.fit(*drawn, callbacks=[keras.callbacks.BackupAndRestore(tmp_path)], **options).epoch == [1, 2]
     for one, other in zip(whole.get_weights(), resumed.get_weights(), strict=True):
         np.testing.assert_allclose(one, other, atol=1e-4, rtol=1e-4)
+
+
+@pytest.mark.every_backend
+@pytest.mark.filterwarnings("error:The backbone")
+def test_a_checkpoint_is_the_finished_model_and_saving_it_changes_no_step(adapted_model, drawn, tmp_path):
+    saved, plain = tunable(adapted_model), tunable(adapted_model)
+    checkpoints = [keras.callbacks.ModelCheckpoint(tmp_path / "{epoch}.keras")]
+    for model, callbacks in ((saved, checkpoints), (plain, None)):
+        model.calibrate_rejection(draw_stripes(seed=1)[0], false_rejection_rate=0.1)
+        model.fit(*drawn, epochs=2, batch_size=48, shuffle=False, callbacks=callbacks, verbose=0)
+    first, last = (keras.saving.load_model(tmp_path / f"{epoch}.keras") for epoch in (1, 2))
+    for one, other in zip(last.get_weights(), plain.get_weights(), strict=True):
+        np.testing.assert_allclose(one, other, atol=1e-4, rtol=1e-4)
+    assert first.explain(draw_stripes(seed=2)[0]).rejected.mean() < 0.25
+    assert first.explain(np.full((1, 32, 32, 3), 255)).rejected.all()
 
 
 @pytest.mark.slow

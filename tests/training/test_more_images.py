@@ -3,9 +3,8 @@
 import keras
 import numpy as np
 import pytest
-from conftest import draw_stripes, like, make_model, parameters
+from conftest import draw_stripes, make_model, parameters
 
-from keras_compnet._inputs import sketch
 from keras_compnet.synthetic.objects import draw_objects
 
 IMAGES, LABELS = draw_objects(240, size=32, num_classes=3)
@@ -35,12 +34,9 @@ def test_a_second_fit_on_far_more_images_is_as_good_as_a_new_model(tmp_path):
 
 
 @pytest.mark.every_backend
-@pytest.mark.parametrize("how", ["fit", "add_images"])
-@pytest.mark.slow_variants
-def test_new_images_join_the_old_ones(fresh_model, how):
+def test_new_images_join_the_old_ones(fresh_model):
     assert accuracy(fresh_model, *OTHER_LOOK) < 0.7
-    fresh_model.compile()
-    getattr(fresh_model, how)(*OTHER_LOOK, verbose=0)
+    fresh_model.add_images(*OTHER_LOOK, verbose=0)
     assert accuracy(fresh_model, *OTHER_LOOK) > 0.9 and accuracy(fresh_model, STRIPES, KINDS) > 0.9
     assert counts(fresh_model) == [32] * 3
 
@@ -58,55 +54,31 @@ def test_one_class_gets_images_by_name_and_the_others_keep_their_coefficients(op
     assert counts(model) == [16, 32, 16]
 
 
-@pytest.mark.slow
-def test_known_images_are_not_learnt_twice(fresh_model, adapted_model):
-    fresh_model.compile(keras.optimizers.SGD(0.0))
-    fresh_model.fit(STRIPES[::-2].astype("float32"), KINDS[::-2], verbose=0)
-    np.testing.assert_allclose(parameters(fresh_model.heads[0])[2], parameters(adapted_model.heads[0])[2], atol=1e-6)
-    for _ in range(2):
-        fresh_model.fit(np.concatenate([STRIPES, OTHER_LOOK[0][:2]]), np.r_[KINDS, OTHER_LOOK[1][:2]], verbose=0)
-        assert counts(fresh_model) == [16, 17, 17]
-
-
 def test_frozen_layers_stay_as_they_are(fresh_model):
     fresh_model.heads[0].kernels.trainable = False
     before = parameters(fresh_model.heads[0])[0]
     fresh_model.compile()
-    fresh_model.fit(*OTHER_LOOK, verbose=0)
+    fresh_model.fit(*draw_stripes(192), verbose=0)
     np.testing.assert_array_equal(parameters(fresh_model.heads[0])[0], before)
 
 
-class Noisy(keras.utils.PyDataset):
-    def __init__(self, images, labels):
-        super().__init__()
-        self.images, self.labels, self.rng = images, labels, np.random.default_rng(0)
-
-    def __len__(self):
-        return 1
-
-    def __getitem__(self, index):
-        return (self.images + self.rng.normal(0, 2, self.images.shape)).clip(0, 255).astype("uint8"), self.labels
-
-
-@pytest.mark.parametrize("case", ["augmented", "older file"])
-@pytest.mark.slow
-def test_images_that_cannot_be_recognised_are_new_if_there_are_more(adapted_model, case):
-    model = like(adapted_model)
-    model.compile()
-    for count in (48, 60, 60, 240):
-        if case == "older file":
-            model.head.image_hashes.assign(np.full(sketch.SIZE, -1.0))
-        data = draw_stripes(count)
-        model.fit(*([Noisy(*data)] if case == "augmented" else data), verbose=0)
-        assert counts(model) == [count // 3] * 3
-
-
-@pytest.mark.slow
-def test_a_lost_rejection_threshold_is_reported(fresh_model):
-    fresh_model.calibrate_rejection(STRIPES)
+@pytest.mark.parametrize(("count", "adapt", "learnt"), [(192, True, 64), (189, True, 16), (192, False, 16)])
+@pytest.mark.slow_variants
+def test_only_four_times_the_images_start_afresh_and_rejection_stays(fresh_model, count, adapt, learnt):
+    fresh_model.calibrate_rejection(draw_stripes(seed=1)[0])
     fresh_model.compile()
+    fresh_model.fit(*draw_stripes(count), adapt=adapt, verbose=0)
+    assert counts(fresh_model) == [learnt] * 3
+    assert fresh_model.explain(draw_stripes(seed=2)[0]).rejected.mean() < 0.2
+    assert fresh_model.explain(IMAGES[:8]).rejected.all()
+
+
+def test_add_images_keeps_the_rejection_threshold_and_adapt_reports_its_loss(fresh_model):
+    fresh_model.calibrate_rejection(STRIPES)
+    before = fresh_model.rejection_threshold
+    assert fresh_model.add_images(STRIPES[:3], KINDS[:3], verbose=0).rejection_threshold == before
     with pytest.warns(UserWarning, match="call `calibrate_rejection` again"):
-        fresh_model.fit(*OTHER_LOOK, verbose=0)
+        fresh_model.adapt(*OTHER_LOOK, verbose=0)
 
 
 def test_bad_images_change_nothing(fresh_model):
@@ -117,14 +89,6 @@ def test_bad_images_change_nothing(fresh_model):
     np.testing.assert_equal(fresh_model.get_weights(), before)
 
 
-@pytest.mark.parametrize("size", [100, 50_000])
-def test_the_sketch_estimates_the_share_of_new_images(size):
-    known, others = np.random.default_rng(0).random((2, size)).astype("float32")
-    kept = sketch.with_hashes(sketch.with_hashes(sketch.EMPTY, known[::2]), known[1::2])
-    assert not sketch.novelty(kept, known).any() and sketch.novelty(kept, others).mean() > 0.99
-    assert sketch.novelty(kept, np.r_[known, others[: size // 4]]).mean() == pytest.approx(0.2, abs=0.02)
-
-
 def test_an_interrupted_fit_that_starts_afresh_leaves_the_model_as_it_was(monkeypatch):
     def interrupt(*_, **__):
         raise KeyboardInterrupt
@@ -133,7 +97,7 @@ def test_an_interrupted_fit_that_starts_afresh_leaves_the_model_as_it_was(monkey
     model.compile()
     model.fit(IMAGES[:6], LABELS[:6], verbose=0)
     before = model.get_weights(), [keras.ops.convert_to_numpy(one) for one in model.optimizer.variables]
-    monkeypatch.setattr("keras_compnet.training.stages._learn_from_pixels", interrupt)
+    monkeypatch.setattr("keras_compnet.training.stages._learn_refiner", interrupt)
     with pytest.raises(KeyboardInterrupt):
         model.fit(IMAGES[:48], LABELS[:48], verbose=0)
     np.testing.assert_equal(

@@ -7,6 +7,7 @@ from scipy import special
 
 from keras_compnet import CompositionalMixture
 from keras_compnet.synthetic.objects import draw_objects
+from keras_compnet.training.optimizers import default_optimizer
 
 
 @pytest.mark.every_backend
@@ -67,3 +68,28 @@ def test_a_step_of_sgd_is_the_step_on_normalised_coefficients():
     gradient = np.eye(8)[0] - 8 * special.softmax(densities.ravel())
     wanted = 1 / 8 - rate * (gradient - gradient.mean())
     np.testing.assert_allclose(values(model.layers[0].coefficients).ravel(), wanted, atol=1e-6)
+
+
+@pytest.mark.every_backend
+@pytest.mark.parametrize(("earlier_steps", "rate"), [(5000, 0.01), (99, 0.001)])
+def test_the_default_step_is_adagrad_on_normalised_coefficients(earlier_steps, rate):
+    densities = np.random.default_rng(0).normal(size=(1, 1, 1, 8))
+    layer = CompositionalMixture(1, 1, simplex_gradient=True, coefficient_initializer="ones")
+    model = keras.Sequential([keras.Input((1, 1, 8)), layer])
+    model.compile(default_optimizer("paper", False), lambda _, likelihood: -likelihood)
+    model.optimizer.iterations.assign(earlier_steps)
+    model.train_on_batch(densities, np.zeros((1, 1, 1, 1, 1)))
+    # Adagrad's first step is the learning rate, with the gradient's sign.
+    wanted = 1 / 8 + rate * np.sign(special.softmax(densities.ravel()) - 1 / 8)
+    np.testing.assert_allclose(values(layer.coefficients).ravel(), wanted / wanted.sum(), atol=1e-5)
+
+
+@pytest.mark.parametrize("detached", [True, False])
+def test_a_detached_mixture_loss_moves_the_mixtures_alone(drawn, detached):
+    model = make_model(recipe="paper", vmf_weight=0.0, detach_mixture_loss=detached)
+    model.adapt(*drawn, verbose=0)
+    before = parameters(model.heads[0])
+    model.compile(keras.optimizers.SGD(1e-3), lambda _, probabilities: 0 * probabilities)
+    model.train_on_batch(*drawn)
+    moved = [np.abs(new - old).max() > 1e-5 for new, old in zip(parameters(model.heads[0]), before, strict=True)]
+    assert moved[2] and moved[0] != detached

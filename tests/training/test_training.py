@@ -73,7 +73,7 @@ def test_fit_adapts_once_on_the_training_rows_and_logs_each_term(drawn):
     twin.adapt(images[:36], labels[:36], verbose=0)
     close(model, twin)
     model.fit(images[:36], labels[:36], verbose=0)
-    model.fit(*draw_stripes(seed=1), adapt=False, verbose=0)
+    model.fit(*draw_stripes(36, seed=1), adapt=False, verbose=0)
     close(model, twin)
 
 
@@ -189,6 +189,15 @@ def test_a_cache_is_reused_but_never_stale(fresh_model, drawn, tmp_path, monkeyp
     found = FeatureCache(tmp_path).features(extractor, images)
     assert passed == [4, 1, 4]
     np.testing.assert_array_equal(found[0], original(extractor, images)[0])
+
+
+def test_a_cache_tells_apart_layers_of_one_shape_in_one_backbone(drawn):
+    layers = [keras.layers.Conv2D(4, 3, padding="same", name=name) for name in ("first", "second", "third")]
+    backbone, cache = keras.Sequential([keras.Input((32, 32, 3)), *layers]), FeatureCache()
+    for name in ("first", "second"):
+        extractor = make_model(backbone=backbone, feature_layers=[name, "third"]).extractor
+        expected = caching.run_extractor(extractor, drawn[0][:2])[0]
+        np.testing.assert_array_equal(cache.features(extractor, drawn[0][:2])[0], values(expected))
 
 
 @pytest.mark.parametrize("policy", ["mixed_float16", "mixed_bfloat16"])
