@@ -11,13 +11,16 @@ import dataclasses
 from collections.abc import Iterator
 from pathlib import Path
 
-from quality import ablations, audit, backbones, crops, frames, masks, options, paper, training
+from quality import ablations, audit, backbones, crops, epochs, frames, masks, options, paper, training
 from quality.protocol import Protocol
 from steps import Row, Steps, print_tables
 
 TABLES = {
     "crops": "a frozen CompNet against a pooled head, frozen and fine-tuned",
     "fine-tune": "the same, and a fine-tuned CompNet",
+    "gains": "crops, for what the epochs add to adapt",
+    "light": "crops, under other light",
+    "int8": "crops, in LiteRT with int8 weights",
     "backbones": "crops, with each of --compare",
     "paper": "crops, for the paper's table on VGG16",
     "ablations": "crops, with one setting changed at a time",
@@ -54,7 +57,15 @@ def rows(given: argparse.Namespace) -> Iterator[Row]:
         yield from crops.rows(steps, protocol, home, home in given.fine_tune)
     for home in given.backbones:
         yield from backbones.rows(steps, protocol, home, given.compare)
-    for table in (paper.paper, ablations.ablations, options.options, training.training):
+    for table in (
+        paper.paper,
+        ablations.ablations,
+        options.options,
+        training.training,
+        epochs.gains,
+        epochs.light,
+        epochs.int8,
+    ):
         for home in getattr(given, table.__name__):
             yield from steps(table, protocol, home)
     for home in given.frames:

@@ -13,9 +13,12 @@ from timing.head import head
 from timing.latency import latency
 from timing.measuring import Setup
 from timing.startup import startup
-from timing.training import adapt, cache, classes, fine_tuning
+from timing.training import adapt, cache, classes, fine_tuning, first_fit
 
-PARTS = {x.__name__: x for x in (latency, adapt, fine_tuning, cache, classes, head, growth, crowds, audit, startup)}
+PARTS = {
+    x.__name__: x
+    for x in (latency, adapt, first_fit, fine_tuning, cache, classes, head, growth, crowds, audit, startup)
+}
 SETTINGS = {
     "backbone": "as for build_compnet, or a .keras file",
     "weights": "download the backbone's",

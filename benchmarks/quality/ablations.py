@@ -16,6 +16,7 @@ CHANGES = {
     "num_mixtures": 1,
     "discriminant": False,
     "colour": False,
+    "colour_constancy": False,
     "learn_presence": False,
     "calibrate_map": False,
     "kernels_per_class": 16,

@@ -23,7 +23,7 @@ POOLED, ONNX_POOLED = "Pooled", "ONNX, pooled"
 
 
 def fitted(setup: Setup) -> tuple[CompNet, CompNet]:
-    """After `adapt`, and after `fit`, which adds the fence finder and the refiner."""
+    """After `adapt`, and after `fit`, which adds the refiner."""
     adapted, model = setup.model(), setup.model()
     images, labels = Drawings(4 * setup.classes, setup.classes, setup.size).arrays()
     adapted.adapt(images, labels, verbose=0)

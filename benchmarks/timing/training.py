@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator
 from unittest import mock
 
 import keras
-from steps import Row
+from steps import Row, in_new_process
 
 from keras_compnet import FeatureCache
 from keras_compnet._backend import compiling
@@ -66,15 +66,28 @@ def cache(setup: Setup) -> Iterator[Row]:
     images, labels = Drawings(setup.few, setup.classes, setup.size).arrays()
     model, took = setup.model(), {}
     model.compile()
-    first = seconds(lambda: model.fit(images, labels, verbose=0))
+    model.fit(images, labels, verbose=0)
     with tempfile.TemporaryDirectory() as folder:
         for name, cache in {"none": None, "memory": True, "disk": folder}.items():
             model.compile()  # Each run pays for its own tracing.
             took[name] = seconds(functools.partial(model.fit, images, labels, epochs=10, cache=cache, verbose=0))
     for name in ("memory", "disk"):
         yield _row(f"10 more epochs on {setup.few} images, no cache / {name} cache", took["none"] / took[name])
-    yield _row(
-        "Their first `fit`, with `adapt`, the finder and the refiner / one such epoch", 10 * first / took["none"]
+
+
+def _first_call(setup: Setup, epochs: int) -> float:
+    """The seconds of a process's first `fit` of so many cached epochs or, for none, of its first `adapt`."""
+    model, data = setup.model(), Drawings(4 * setup.few, setup.classes, setup.size).arrays()
+    model.compile()
+    call = functools.partial(model.fit, epochs=epochs, cache=True) if epochs else model.adapt
+    return seconds(lambda: call(*data, verbose=0))
+
+
+def first_fit(setup: Setup) -> Iterator[Row]:
+    fit, adapt = (in_new_process(_first_call, setup, epochs) for epochs in (3, 0))
+    yield (
+        "Training",
+        {"Measure": f"A first `fit` of 3 cached epochs / `adapt`, {4 * setup.few} images", "Ratio": fit / adapt},
     )
 
 
