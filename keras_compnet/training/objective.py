@@ -17,6 +17,7 @@ from keras_compnet.regularizers import squared_weights
 from keras_compnet.training.cell_loss import cell_error
 from keras_compnet.training.distillation import Distiller
 from keras_compnet.training.occluded_copies import OccludedCopies
+from keras_compnet.training.optimizers import suit_warm_up
 from keras_compnet.training.own_occluders import OwnOccluders
 from keras_compnet.training.recipes import Settings
 from keras_compnet.training.session import FitSession
@@ -76,6 +77,7 @@ class Objective:
     def using(self, model: keras.Model, distiller: Distiller | None, copies: Sequence[Tensor]) -> Iterator[None]:
         """For the epochs of one `fit`. `copies` are the arrays of `OccludedCopies`, if there are any."""
         self.use(model, distiller)
+        suit_warm_up(model)
         if copies:
             with devices.scope_of(model):
                 self.copies = OccludedCopies(copies, int(devices.to_numpy(model.optimizer.iterations)))
@@ -89,6 +91,7 @@ class Objective:
 
     def join_open_run(self, model: keras.Model) -> None:
         """A loop of `train_on_batch` is one run, of unknown length, until the next `compile` or `fit`."""
+        suit_warm_up(model)
         if self.distiller is None and (distiller := self.new_distiller(model, model.occluders)):
             distiller.begin(model.optimizer, int(devices.to_numpy(model.optimizer.iterations)), 0, range(0))
             self.use(model, distiller)

@@ -5,23 +5,34 @@ from collections.abc import Callable, Sequence
 import keras
 from keras import ops
 
+from keras_compnet._backend.devices import to_numpy
 from keras_compnet._backend.optimizer_state import in_jax_state, slots
 from keras_compnet._core.types import Config, T, Tensor
 from keras_compnet.training.distillation import Distiller
 
-# Adagrad's first steps are its longest. On few images they would undo the smoothing of `α`, so they are warmed up.
-_WARM_UP_STEPS = 1000
+# Adagrad's first steps are its longest. With few images in a class they would undo the smoothing of `α`.
+_WARM_UP_STEPS, _FEW_IMAGES = 1000, 256
 
 
 @keras.saving.register_keras_serializable(package="keras_compnet")
 class SimplexAdagrad(keras.optimizers.Adagrad):
     """Adagrad with the steps that it takes on `α` itself, which is stored times the number of kernels."""
 
+    warm_up_steps = 1  # `suit_warm_up` sets it
+
     def update_step(self, gradient: Tensor, variable: Tensor, learning_rate: Tensor) -> None:
         if "scaled_coefficients" in variable.name and len(variable.shape) == 5:
-            warmed = ops.minimum((ops.cast(self.iterations, "float32") + 1) / _WARM_UP_STEPS, 1.0)
+            warmed = ops.minimum((ops.cast(self.iterations, "float32") + 1) / self.warm_up_steps, 1.0)
             learning_rate = learning_rate * warmed * variable.shape[-1]
         super().update_step(gradient, variable, learning_rate)
+
+
+def suit_warm_up(model: keras.Model) -> None:
+    optimizer = getattr(model.optimizer, "inner_optimizer", model.optimizer)
+    if isinstance(optimizer, SimplexAdagrad):
+        steps = _WARM_UP_STEPS if to_numpy(model.head.images_per_class).mean() < _FEW_IMAGES else 1
+        if steps != optimizer.warm_up_steps:
+            optimizer.warm_up_steps, model.train_function = steps, None
 
 
 def default_optimizer(recipe: str, restoring: bool) -> keras.Optimizer:

@@ -77,11 +77,25 @@ def test_the_default_step_is_adagrad_on_normalised_coefficients(earlier_steps, r
     layer = CompositionalMixture(1, 1, simplex_gradient=True, coefficient_initializer="ones")
     model = keras.Sequential([keras.Input((1, 1, 8)), layer])
     model.compile(default_optimizer("paper", False), lambda _, likelihood: -likelihood)
+    model.optimizer.warm_up_steps = 1000
     model.optimizer.iterations.assign(earlier_steps)
     model.train_on_batch(densities, np.zeros((1, 1, 1, 1, 1)))
     # Adagrad's first step is the learning rate, with the gradient's sign.
     wanted = 1 / 8 + rate * np.sign(special.softmax(densities.ravel()) - 1 / 8)
     np.testing.assert_allclose(values(layer.coefficients).ravel(), wanted / wanted.sum(), atol=1e-5)
+
+
+def test_on_few_images_the_first_step_spares_the_mixtures(drawn):
+    (model := make_model(recipe="paper")).adapt(*drawn, verbose=0)
+    weights, moved = model.get_weights(), []
+    for images in (16, 500):
+        model.set_weights(weights)
+        model.head.images_per_class.assign(np.full(3, images, "float32"))
+        before = values(model.heads[0].mixtures.coefficients)
+        model.compile()
+        model.train_on_batch(*drawn)
+        moved.append(np.abs(values(model.heads[0].mixtures.coefficients) - before).max())
+    assert moved[0] < 1e-3 and moved[1] > 5e-3
 
 
 @pytest.mark.parametrize("detached", [True, False])
