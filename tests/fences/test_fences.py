@@ -11,6 +11,7 @@ from sklearn.metrics import roc_auc_score
 from keras_compnet import build_compnet
 from keras_compnet.fences.fitting import fit_finder
 from keras_compnet.fences.segmenter import WEIGHTS_FILE
+from keras_compnet.occlusion import batched
 from keras_compnet.occlusion.pictures import OwnPictures
 from keras_compnet.refiner.colour_features import FEATURES, Palette
 from keras_compnet.structures import letterbox
@@ -255,7 +256,10 @@ def test_weights_saved_without_finder_and_refiner_leave_them_off(adapted, fitted
 
 @pytest.mark.slow
 @pytest.mark.traced
-def test_a_fine_tuning_step_inpaints_the_fences_that_it_draws(adapted, fitted):
+def test_a_fine_tuning_step_inpaints_the_fences_that_it_draws(adapted, fitted, monkeypatch):
+    # Few of the usual occluders are fences of one material, which alone the finder is for.
+    monkeypatch.setattr(batched, "_OUTLINES", ["bars"] * 40)
+    monkeypatch.setattr(batched, "_FILLS", ["material"] * 56)
     errors = []
     for source in (adapted, fitted):
         model = twin(source, trainable_backbone=True, occluded_share=1.0)
