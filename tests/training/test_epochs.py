@@ -183,6 +183,7 @@ def test_a_second_fit_learns_from_new_augmented_images():
     assert accuracy(second, *TEST) >= accuracy(first, *TEST) + 0.03
 
 
+@pytest.mark.slow
 @pytest.mark.every_backend
 def test_occluded_copies_make_a_large_set_more_robust(adapted, trained, monkeypatch):
     monkeypatch.setattr(occluded_copies, "_MIN_IMAGES", len(TRAIN[1]))
@@ -198,7 +199,7 @@ def test_occluded_copies_make_a_large_set_more_robust(adapted, trained, monkeypa
 
 
 @pytest.mark.parametrize("data", ["the same", "augmented", "masked"])
-@pytest.mark.slow_variants
+@pytest.mark.slow
 def test_rejection_holds_after_a_second_fit(adapted, data):
     (model := copy_of(adapted)).calibrate_rejection(TEST[0], false_rejection_rate=0.1)
     threshold = model.rejection_threshold
