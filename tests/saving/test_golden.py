@@ -38,7 +38,7 @@ def assert_answers(model, name):
     discriminant = getattr(getattr(model, "head", None), "discriminant", None)
     # Before format 13 no step moved the correction, and the step is to show the state of the other weights.
     if discriminant and int(Path(name).parent.name.removeprefix("format_")) < 13:
-        discriminant.correction.constraint = keras.ops.zeros_like
+        discriminant.correction.constraint = lambda weight: weight * 0
     found = make.answers(model, expected.pop("x"), expected.pop("y"))
     if "loss" in expected:
         # Adam magnifies the rounding of tiny gradients, so the step is judged against its own length.

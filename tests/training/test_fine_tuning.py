@@ -109,6 +109,8 @@ def test_an_interrupted_run_ends_where_an_unbroken_one_does(adapted_model, drawn
         np.testing.assert_allclose(one, other, atol=1e-4, rtol=1e-4)
 
 
+# JAX takes most of a minute to compile this, so it is left to `--all` there.
+@(pytest.mark.slow if keras.backend.backend() == "jax" else lambda test: test)
 @pytest.mark.every_backend
 @pytest.mark.filterwarnings("error:The backbone")
 def test_a_checkpoint_is_the_finished_model_and_saving_it_changes_no_step(adapted_model, drawn, tmp_path):
