@@ -115,6 +115,13 @@ def _evaluate(command: argparse.ArgumentParser) -> None:
     add("data", type=Path, metavar="DATA", help=f"a folder of class folders, one that holds test/, {_BOXES}")
     add("--html", type=Path, metavar="FILE", help="also write a self-contained HTML report")
     add("--max-images", type=_integer(1), metavar="N", help="evaluate at most this many images (default: all)")
+    baseline = "labelled training frames, to learn the baseline detector from"
+    add(
+        "--baseline-from",
+        type=Path,
+        metavar="LABELS",
+        help=f"{baseline} (default: the train split of DATA, if it has one)",
+    )
 
 
 def _review_options(command: argparse.ArgumentParser, doubtful: int) -> None:

@@ -19,6 +19,8 @@ def check(arguments: Namespace) -> None:
         _check_model(arguments.model)
     if "data" in given and not arguments.data.exists():
         raise FileNotFoundError(f"No such folder or label file: {arguments.data}")
+    if "baseline_from" in given and not arguments.baseline_from.exists():
+        raise FileNotFoundError(f"--baseline-from must be labelled frames. Received: {arguments.baseline_from}")
     for path in (*given.get("images", ()), *given.get("occluders", ())):
         if not path.expanduser().exists():
             raise FileNotFoundError(f"No such file or folder: {path}")

@@ -63,6 +63,7 @@ def test_usage_errors_are_one_line(capsys, argv, cause):
         ("predict model.keras . missing.jpg", "missing.jpg"),
         ("predict model.keras . --overlays cut.keras/maps", "--overlays"),
         ("evaluate model.keras . --html report.pdf", "--html"),
+        ("evaluate model.keras . --baseline-from missing", "--baseline-from"),
         ("annotate model.keras . --out a.csv --frames missing", "--frames"),
         ("export model.keras --out model.pb", ".onnx"),
         ("demo --out demo.jpg", "--out"),
