@@ -108,7 +108,7 @@ def measures_of(one: Explained, row: int, model: CompNet) -> Config:
     found, front = one.found, one.found.occluded_by[row]
     whole = {f"amodal_{edge}": round(float(x), 2) for edge, x in zip(EDGES, found.amodal_boxes[row], strict=True)}
     return {
-        "confidence": rounded(found.probabilities[row].max()),
+        "confidence": rounded(found.probabilities[row, found.labels[row]]),
         "occluded_fraction": rounded(found.occluded_fraction[row]),
         "truncated_fraction": rounded(found.truncated_fraction[row]),
         "occluded_by": None if front < 0 else one.frame.ids[one.places[front]],

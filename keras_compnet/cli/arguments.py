@@ -1,6 +1,7 @@
 """The commands and their options. Imports only the standard library."""
 
 import argparse
+import contextlib
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NoReturn
@@ -16,6 +17,7 @@ USUAL_SPLITS = {
     "annotate": "all",
     "audit": "all",
 }
+VIDEO_SUFFIXES = ".mp4 .mov .m4v .avi .mkv .webm .mpg .mpeg .ts .mts .m2ts .wmv .flv .3gp .ogv .h264 .hevc".split()
 _BOXES = "COCO, VOC, YOLO, KITTI, MOT or CVAT labels, or a CSV file"
 # These are the keys of `layouts.FORMATS`, which cannot be imported without Keras.
 _FORMATS = ["coco", "voc", "yolo", "kitti", "mot", "cvat", "csv"]
@@ -53,6 +55,13 @@ def _rate(text: str) -> float:
     if not _fraction(text):
         raise argparse.ArgumentTypeError("must be above 0; leave the option out to reject nothing")
     return float(text)
+
+
+def _frame_rate(text: str) -> float:
+    with contextlib.suppress(ValueError):
+        if 0.001 <= float(text) <= 1000:
+            return float(text)
+    raise argparse.ArgumentTypeError(f"must be a number from 0.001 to 1000, such as 29.97, not {text!r}")
 
 
 class _Columns(argparse.Action):
@@ -99,15 +108,23 @@ def _train(command: argparse.ArgumentParser) -> None:
         metavar="RATE",
         help="flag unknown objects, at the cost of this share of the validation images",
     )
+    add("--detector", action="store_true", help="also learn to detect the objects; this needs labelled frames")
     add("--restart", action="store_true", help="ignore the checkpoint of an interrupted run")
 
 
 def _predict(command: argparse.ArgumentParser) -> None:
     add = command.add_argument
-    add("images", type=Path, nargs="+", metavar="IMAGES", help=f"image files, folders to search, {_BOXES}")
+    add("images", type=Path, nargs="+", metavar="IMAGES", help=f"a video, image files, folders to search, {_BOXES}")
+    add("--out", type=Path, metavar="FILE", help="a .csv, .json or MOT .txt file (default: NAME.csv for a video)")
+    add("--overlay-video", type=Path, metavar="FILE", help="write the clip with its objects drawn in, as an .mp4 file")
     add("--overlays", type=Path, metavar="FOLDER", help="write each image's occlusion map there, as a PNG")
     add("--masks", type=Path, metavar="FOLDER", help="write each box's visible and hidden part there, as a PNG")
+    add("--threshold", type=_fraction, metavar="SCORE", help="the lowest score (default: 0.5, or all of --predictions)")
+    add("--fps", type=_frame_rate, metavar="RATE", help="take the images as a clip at this rate, and track the objects")
+    add = command.add_mutually_exclusive_group().add_argument
     add("--crops", action="store_true", help="take each image as one object, even if label files lie beside it")
+    add("--detect", action="store_true", help="detect the objects, even if label files lie beside the images")
+    add("--predictions", type=Path, metavar="PATH", help="another detector's boxes: COCO results, YOLO or MOT text")
 
 
 def _evaluate(command: argparse.ArgumentParser) -> None:
@@ -172,6 +189,7 @@ def _export(command: argparse.ArgumentParser) -> None:
     add("--unknown-score", action="store_true", help="add the output unknown_score and, after --reject, rejected")
     add("--known-masks", action="store_true", help="add the input hidden, a mask of known occlusion")
     add("--boxes", action="store_true", help="take a frame of any size and its boxes, and explain each box")
+    add("--detect", action="store_true", help="take a frame of any size, and give its detections")
 
 
 def _demo(command: argparse.ArgumentParser) -> None:
@@ -189,7 +207,7 @@ def parser() -> argparse.ArgumentParser:
     commands = root.add_subparsers(dest="command", required=True, metavar="COMMAND")
     for name, declare, summary in [
         ("train", _train, "Train a model on labelled photos. An interrupted run resumes."),
-        ("predict", _predict, "Classify images and measure how much of each is hidden."),
+        ("predict", _predict, "Classify or detect objects in images or a video, and measure how much is hidden."),
         ("evaluate", _evaluate, "Measure accuracy on clean and on artificially occluded images."),
         (
             "audit",

@@ -3,6 +3,7 @@
 import contextlib
 import importlib
 import os
+import shutil
 import sys
 import warnings
 from collections.abc import Iterator, Sequence
@@ -39,7 +40,12 @@ def main(argv: Sequence[str] | None = None) -> int:
             with contextlib.nullcontext() if arguments.traceback else _native_stderr_muted():
                 command = importlib.import_module(f".{arguments.command}", __package__)
             results = command.run(arguments)
-        print(results, flush=True)
+        if isinstance(results, str):
+            print(results, flush=True)
+        else:  # Results that may not fit in memory come as a temporary file.
+            with results:
+                shutil.copyfileobj(results, sys.stdout)
+            sys.stdout.flush()
     except KeyboardInterrupt:
         print("\nkeras-compnet: interrupted", file=sys.stderr)
         return 130

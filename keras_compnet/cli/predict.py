@@ -1,52 +1,69 @@
 """`keras-compnet predict`."""
 
+import contextlib
 import functools
-import json
 import warnings
 from argparse import Namespace
 from collections.abc import Iterable, Iterator
 from pathlib import Path
+from typing import IO
 
 import numpy as np
 from tqdm import tqdm
 
 from keras_compnet import CompNet, Explanation, data
-from keras_compnet._core.tables import as_csv, as_text
 from keras_compnet._inputs.listing import SUFFIXES
 from keras_compnet.audit.framewise import rounded
+from keras_compnet.saving.outputs import claiming
 from keras_compnet.structures.batches import in_groups
 from keras_compnet.structures.letterbox import fitted_size
 
-from . import inputs, predict_boxes
+from . import inputs, preflight, results
 from .outputs import Pictures
+from .predict_boxes import rows_of
+from .predict_frames import Detecting
 
 _BATCH_SIZE = 32
 
 
-def run(arguments: Namespace) -> str:
-    framed = not arguments.crops and _are_frames(arguments)
-    if framed and len(arguments.images) > 1:
-        raise ValueError("Frames with boxes take one annotation file or folder. Or pass --crops.")
-    if not framed and (arguments.masks or arguments.frames or arguments.columns or arguments.visible_only):
+def run(arguments: Namespace) -> str | IO[str]:
+    if (video := preflight.video_of(arguments)) and not arguments.out and arguments.format == "table":
+        arguments.out = Path(f"{video.stem}.csv")
+    targets = [path for path in (arguments.out, arguments.overlay_video) if path]
+    with contextlib.ExitStack() as stack:
+        outputs = {path: stack.enter_context(claiming(path)) for path in targets}
+        pictures = stack.enter_context(Pictures(arguments.overlays, arguments.masks))
+        model, job = _model_and_job(arguments)
+        partial = {path: stack.enter_context(output.replacing(path)) for path, output in outputs.items()}
+        rows: Iterable[dict]
+        if isinstance(job, Detecting):
+            overlay = partial.get(arguments.overlay_video)
+            rows, columns = stack.enter_context(contextlib.closing(job.rows(model, pictures, overlay))), job.columns
+        else:
+            rows = _rows_of_crops(model, job, arguments, pictures) if job else [*rows_of(model, arguments, pictures)]
+            columns = list(max(rows, key=lambda row: len(row)))
+        if not arguments.out:
+            return results.for_stdout(rows, arguments.format, columns)
+        with partial[arguments.out].open("w", encoding="utf-8", errors="surrogateescape", newline="") as stream:
+            count = results.write(stream, rows, arguments.out.suffix[1:], columns, model.class_names)
+    return f"Saved {' and '.join(map(str, targets))}, with {count} row{'s' * (count != 1)}"
+
+
+def _model_and_job(arguments: Namespace) -> tuple[CompNet, Detecting | list[Path] | None]:
+    """The job is to find objects, to classify these crops or, if it is None, to explain labelled boxes."""
+    if preflight.needs_detections(arguments):
+        job = Detecting(arguments)
+        return inputs.load_compnet(arguments.model), job
+    if not arguments.crops and _are_frames(arguments):
+        if len(arguments.images) > 1:
+            raise ValueError("Frames with boxes take one annotation file or folder. Or pass --crops.")
+        return inputs.load_compnet(arguments.model), None
+    model = inputs.load_compnet(arguments.model)
+    if arguments.masks or arguments.frames or arguments.columns or arguments.visible_only:
         raise ValueError(
             "--masks, --frames, --columns and --visible-only need boxes: an annotation file or folder, or a CSV file."
         )
-    paths = [] if framed else data.find_images(arguments.images)
-    model = inputs.load_compnet(arguments.model)
-    with Pictures(arguments.overlays, arguments.masks) as pictures:
-        if framed:
-            rows = list(predict_boxes.rows_of(model, arguments, pictures))
-            blank = dict.fromkeys(sorted(rows, key=len)[-1])
-            rows = [blank | row for row in rows]
-        else:
-            rows = _rows_of_crops(model, paths, arguments, pictures)
-    if arguments.format == "json":
-        return json.dumps(rows, indent=2, allow_nan=False)
-    for row in rows:
-        del row["probabilities"]
-    if arguments.format == "csv":
-        return as_csv(rows, quote_text=True).removesuffix("\n")
-    return as_text(rows[0], [row.values() for row in rows])
+    return model, data.find_images(arguments.images)
 
 
 def _are_frames(arguments: Namespace) -> bool:

@@ -1,9 +1,13 @@
-"""Refuses wrong paths and options before Keras is imported, which takes seconds. Imports only the standard library."""
+"""Refuses wrong paths, options, videos and predictions before Keras is imported, which takes seconds."""
 
+import importlib
 import tempfile
 import zipfile
 from argparse import Namespace
 from pathlib import Path
+from types import ModuleType
+
+from .arguments import VIDEO_SUFFIXES
 
 
 def check(arguments: Namespace) -> None:
@@ -29,6 +33,9 @@ def check(arguments: Namespace) -> None:
     if "thresholds" in given and arguments.thresholds[0] > arguments.thresholds[1]:
         raise ValueError(f"--thresholds must be two rising shares. Received: {arguments.thresholds}")
 
+    if arguments.command == "predict":
+        _check_prediction(arguments)
+
     # These checks come last, since they make folders.
     if arguments.command == "export":
         _check_export(arguments.out)
@@ -36,12 +43,69 @@ def check(arguments: Namespace) -> None:
         raise ValueError(f"--out must name a folder. Received: {arguments.out}")
     elif arguments.command in ("annotate", "audit"):
         _make_folder("--out", arguments.out.resolve().parent)
+    elif arguments.command == "predict":
+        _check_results(arguments)
     elif "out" in given:
         check_writable("--out", arguments.out, {"demo": ".png", "segment": ".json"}.get(arguments.command, ".keras"))
     if "html" in given:
         check_writable("--html", arguments.html, ".html", ".htm")
-    for name in {"overlays", "masks"} & set(given) if arguments.command == "predict" else ():
-        _make_folder(f"--{name}", given[name])
+
+
+def video_of(arguments: Namespace) -> Path | None:
+    path, *others = arguments.images
+    return path if not others and path.suffix.lower() in VIDEO_SUFFIXES and not path.is_dir() else None
+
+
+def writes_mot(arguments: Namespace) -> bool:
+    return arguments.out is not None and arguments.out.suffix == ".txt"
+
+
+def needs_clip(arguments: Namespace) -> bool:
+    return bool(video_of(arguments) or arguments.fps or arguments.overlay_video or writes_mot(arguments))
+
+
+def needs_detections(arguments: Namespace) -> bool:
+    return bool(needs_clip(arguments) or arguments.detect or arguments.predictions or arguments.threshold is not None)
+
+
+def _without_keras(name: str) -> ModuleType:
+    """A module of the library whose imports are relative. Under this name, its package does not import Keras."""
+    return importlib.import_module(f"keras_compnet_cli.{name}")
+
+
+def _check_prediction(arguments: Namespace) -> None:
+    video, first = video_of(arguments), arguments.images[0]
+    if not video and first.suffix.lower() in VIDEO_SUFFIXES and first.is_file() and not arguments.skip_broken:
+        raise ValueError(f"{first} is a video, which must come alone. Pass a detector's file as --predictions.")
+    if arguments.crops and needs_detections(arguments):
+        raise ValueError("--crops does not go with a video, --threshold, --fps, --overlay-video or a MOT file.")
+    if video and (arguments.fps or arguments.frames):
+        raise ValueError(f"--fps and --frames go with images, and {video} is a video.")
+    if first.suffix.lower() == ".json" and first.is_file():
+        with first.open(encoding="utf-8-sig", errors="replace") as stream:
+            if stream.read(100).lstrip().startswith("["):
+                raise ValueError(f"{first} is a list of results. Pass it as --predictions, after the images or video.")
+    if arguments.predictions:
+        _without_keras("labels.predictions").read_predictions(arguments.predictions)
+    if video or arguments.overlay_video:
+        files = _without_keras("video.files")
+        if video:
+            files.Video(video, arguments.skip_broken)
+
+
+def _check_results(arguments: Namespace) -> None:
+    if arguments.out:
+        check_writable("--out", arguments.out, ".csv", ".json", ".txt")
+        if arguments.format != "table" and arguments.out.suffix != f".{arguments.format}":
+            raise ValueError(f"--format {arguments.format} contradicts --out {arguments.out}. Leave --format out.")
+    if arguments.overlay_video:
+        check_writable("--overlay-video", arguments.overlay_video, ".mp4")
+    written = {path.resolve() for path in (arguments.out, arguments.overlay_video) if path}
+    if both := [path for path in (*arguments.images, arguments.predictions) if path and path.resolve() in written]:
+        raise ValueError(f"{both[0]} is an input, and would be replaced. Choose another name for the output.")
+    for name in ("overlays", "masks"):
+        if folder := getattr(arguments, name):
+            _make_folder(f"--{name}", folder)
 
 
 def _check_training(arguments: Namespace) -> None:

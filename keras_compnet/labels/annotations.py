@@ -14,7 +14,7 @@ import numpy as np
 from keras_compnet._core import checks
 from keras_compnet._core.types import AnyPath, T
 from keras_compnet._inputs.image_files import read_image
-from keras_compnet.labels.formats import coco, mot
+from keras_compnet.labels.formats import coco, mot, values
 from keras_compnet.labels.formats.layouts import FORMATS, find_layout
 from keras_compnet.labels.formats.listed import Layout, ListedFrame
 from keras_compnet.labels.formats.pairing import Pairing
@@ -99,8 +99,7 @@ def _check_pixels(listed: Sequence[ListedFrame]) -> None:
     for frame in listed:
         by_source.setdefault(frame.source, []).extend(one.box for one in frame.boxes if not frame.in_shares)
     for source, boxes in by_source.items():
-        if boxes and max(map(max, boxes)) < 2 and any(edge % 1 for box in boxes for edge in box):
-            raise ValueError(f"{source}: boxes must be in pixels, not in shares of the image. Received: {boxes[0]}")
+        values.check_pixels(boxes, source)
 
 
 def _image_sizes(layout: Layout, image_of: Pairing) -> dict[Path, tuple[float, float]]:

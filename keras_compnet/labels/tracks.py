@@ -12,6 +12,8 @@ from keras_compnet.labels.formats.listed import ListedFrame
 from keras_compnet.structures.frames import UNTRACKED
 
 _TIME_SEGMENTS_PER_VIDEO = 10
+_MAX_GAP = 2  # in a track's usual steps
+REACH = 2 * _MAX_GAP  # Each of the two filters looks at a box's neighbours.
 
 
 def in_videos(listed: Sequence[ListedFrame]) -> list[ListedFrame]:
@@ -78,8 +80,12 @@ def smoothed(
     for members in tracks.values():
         times, rows = np.transpose(sorted(members))
         steps = np.diff(times)
-        gaps = np.flatnonzero(steps > 2 * np.median(steps)) + 1 if len(steps) else steps
-        for run in np.split(rows, gaps):
-            middle = ndimage.median_filter(result[run], 3, mode="nearest")  # It drops a spike and keeps a step.
-            result[run] = ndimage.convolve1d(middle, [0.2, 0.6, 0.2], mode="nearest")
+        result[rows] = filtered(result[rows], times, float(np.median(steps)) if len(steps) else 1)
     return result
+
+
+def filtered(shares: np.ndarray, times: np.ndarray, usual_step: float) -> np.ndarray:
+    """One track's shares, smoothed within each run that has no long gap. No share counts beyond `REACH` steps."""
+    runs = np.split(shares, np.flatnonzero(np.diff(times) > _MAX_GAP * usual_step) + 1)
+    middles = (ndimage.median_filter(run, 3, mode="nearest") for run in runs)  # It drops a spike and keeps a step.
+    return np.concatenate([ndimage.convolve1d(middle, [0.2, 0.6, 0.2], mode="nearest") for middle in middles])

@@ -9,6 +9,7 @@ from keras_compnet.labels.formats import segmentations, values
 from keras_compnet.labels.formats.listed import Change, Layout, ListedBox, ListedFrame
 from keras_compnet.labels.formats.split_names import split_of
 from keras_compnet.labels.formats.text_files import read_json
+from keras_compnet.labels.formats.values import coco_id
 
 _SUPERVISION_SUPERCATEGORY = "common-objects"  # supervision gives this to every class.
 _MEASURES = "segmentation", "amodal_segmentation", "hidden_share"
@@ -19,7 +20,7 @@ def _load(path: Path) -> dict:
     if not isinstance(document, dict) or not isinstance(document.get("images"), list):
         raise ValueError(
             f"{path} is not a COCO annotation file, which has the lists `images`, `annotations` and `categories`. "
-            "A detector's bare list of results names no image files; put it under `annotations` in such a file."
+            "A detector's bare list of results names no image files; give it to `predict` as --predictions."
         )
     if odd := [key for key in document if key != "annotations" and key.lower().rstrip("s") == "annotation"]:
         raise ValueError(f"{path} has `{odd[0]}`, where COCO has `annotations`. Rename it.")
@@ -34,15 +35,10 @@ def _entries(document: dict, name: str, required: list[str], path: Path) -> Iter
         yield entry, origin
 
 
-def _key(value: object) -> str:
-    """An id as text, the same whether a tool wrote it as 7, 7.0 or "7"."""
-    return str(int(value) if isinstance(value, float) and value.is_integer() else value)
-
-
 def _by_id(entries: Iterator[tuple[dict, str]]) -> dict[str, tuple[dict, str]]:
     found: dict[str, tuple[dict, str]] = {}
     for entry, origin in entries:
-        if found.setdefault(_key(entry["id"]), (entry, origin))[0] != entry:
+        if found.setdefault(coco_id(entry["id"]), (entry, origin))[0] != entry:
             raise ValueError(f"{origin}: an earlier entry has the id {entry['id']!r} too.")
     return found
 
@@ -63,11 +59,7 @@ def _is_crowd(entry: dict, category: dict, origin: str) -> bool:
 
 
 def _box(entry: dict, place: int, category: dict, origin: str) -> ListedBox:
-    if not isinstance(entry["bbox"], list) or len(entry["bbox"]) != 4:
-        raise ValueError(f"{origin}: `bbox` must be [x, y, width, height]. Received: {str(entry['bbox'])[:80]}")
-    if entry.get("bbox_mode", 1) != 1:
-        raise ValueError(f"{origin}: `bbox` must be [x, y, width, height]. Received: bbox_mode={entry['bbox_mode']!r}")
-    x, y, width, height = values.numbers(entry["bbox"], "`bbox`", origin)
+    edges = values.coco_box(entry, origin)
     attributes = {key.lower(): value for key, value in _attributes(entry, origin).items()}
     fields = {key.lower(): value for key, value in entry.items()} | attributes
     grade = values.grade(fields.get("occluded"), origin)
@@ -75,14 +67,16 @@ def _box(entry: dict, place: int, category: dict, origin: str) -> ListedBox:
     if grade == 1 and attributes.get("grade") in (2, 3):
         grade = int(attributes["grade"])
     angle = values.angle(fields.get("rotation"), origin)
-    box = values.enclosing_box(values.corners([x, y, x + width, y + height], origin), angle)
+    box = values.enclosing_box(edges, angle)
     ignore = values.flag(entry.get("ignore"), "ignore", origin) > 0
     ignored = "crowd" if _is_crowd(entry, category, origin) else "ignore" * ignore
     label = str(category["name"]).strip()
     facts = label, box, grade, ignored, place, segmentations.of_coco(entry.get("segmentation"), origin)
     track = values.track(fields.get("track_id"))
     visibility = math.nan if entry.get("hidden_share") is None else math.inf
-    return ListedBox(_key(entry.get("id", place)), *facts, track=track, visibility=visibility, derived=bool(angle))
+    listed = ListedBox(coco_id(entry.get("id", place)), *facts, track=track, visibility=visibility, derived=bool(angle))
+    score = fields.get("score")
+    return listed._replace(score=score) if isinstance(score, float | int) and math.isfinite(score) else listed
 
 
 def _check_not_corners(frames: Sequence[ListedFrame], path: Path) -> None:
@@ -108,9 +102,11 @@ def read(path: Path, layout: Layout) -> list[ListedFrame]:
     entries = _entries(document, "annotations", ["image_id", "category_id", "bbox"], path)
     for place, (entry, origin) in enumerate(entries):
         for field, known, name in (("image_id", images, "images"), ("category_id", categories, "categories")):
-            if _key(entry[field]) not in known:
+            if coco_id(entry[field]) not in known:
                 raise ValueError(f"{origin}: its {field} {entry[field]!r} is not among the {name}.")
-        boxes[_key(entry["image_id"])].append(_box(entry, place, categories[_key(entry["category_id"])][0], origin))
+        boxes[coco_id(entry["image_id"])].append(
+            _box(entry, place, categories[coco_id(entry["category_id"])][0], origin)
+        )
     info = document["info"] if isinstance(document.get("info"), dict) else {}
     visible_only = values.flag(info.get("visible_only"), "visible_only", f"{path}, info") != 0
     splits = _splits([one.get("split") for one, _ in images.values()])
@@ -118,10 +114,11 @@ def read(path: Path, layout: Layout) -> list[ListedFrame]:
         ListedFrame(
             *(path, (str(one["file_name"]),), boxes[key], values.stated_size(one.get("width"), one.get("height"), at)),
             visible_only=visible_only,
-            video="" if one.get("video_id") is None else f"{path}, video {_key(one['video_id'])}",
+            video="" if one.get("video_id") is None else f"{path}, video {coco_id(one['video_id'])}",
             time=values.whole_number(one.get("frame_id")),
             split=splits[one["split"]] if splits else "",
             upright=info.get("contributor") == "Label Studio",
+            image_id=key,
         )
         for key, (one, at) in images.items()
     ]
@@ -153,7 +150,7 @@ def _set_box(entry: dict, box: values.Box, origin: str) -> None:
 
 def _change(entry: dict, change: Change, categories: Mapping[str, dict], origin: str) -> None:
     marked = entry.get("model_labelled") or []
-    estimates, crowd = set(marked), _is_crowd(entry, categories[_key(entry["category_id"])], origin)
+    estimates, crowd = set(marked), _is_crowd(entry, categories[coco_id(entry["category_id"])], origin)
     if change.grade is not None or change.box is not None:
         # These values were estimated for another grade or another box.
         for key in estimates.intersection(_MEASURES):
@@ -189,7 +186,7 @@ def _change(entry: dict, change: Change, categories: Mapping[str, dict], origin:
 
 def rewritten(path: Path, layout: Layout, changes: Mapping[int, Change]) -> bytes:
     document = _load(path)
-    categories = {_key(one["id"]): one for one in document.get("categories") or []}
+    categories = {coco_id(one["id"]): one for one in document.get("categories") or []}
     for place, change in changes.items():
         _change(document["annotations"][place], change, categories, str(path))
     # The file is ASCII, since pycocotools opens it in the system's own encoding.

@@ -7,8 +7,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from keras_compnet._inputs.image_files import Box
-from keras_compnet.structures.frames import UNGRADED, UNTRACKED
+from ...structures.frames import UNGRADED, UNTRACKED
+from .values import Box
 
 
 class Brush(NamedTuple):
@@ -48,6 +48,7 @@ class ListedBox(NamedTuple):
     track: int = UNTRACKED
     visibility: float = math.nan  # infinite if the file has a value of another kind in its place
     derived: bool = False  # whether it comes from an outline or a rotated box, whose edges a writer cannot move
+    score: float | None = None  # a detector's
 
 
 class ListedFrame(NamedTuple):
@@ -64,6 +65,7 @@ class ListedFrame(NamedTuple):
     grades: int = 2  # the number of grades in its format, unless the file shows more; 0 if it has no field for them
     clip: Clip | None = None
     segmented: Sequence[ListedBox] = ()  # its boxes with the masks of `segment_boxes`, on the upright image
+    image_id: str = ""  # COCO's, by which a detector's results name it
 
 
 class Layout(NamedTuple):

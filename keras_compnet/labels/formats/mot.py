@@ -7,13 +7,13 @@ import configparser
 import math
 import os
 import re
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 
-from keras_compnet.labels.formats import values
-from keras_compnet.labels.formats.listed import Change, Layout, ListedBox, ListedFrame
-from keras_compnet.labels.formats.text_files import class_number, names_by_line, read_text, rows_of, with_cells
-from keras_compnet.structures.frames import UNGRADED, grade_of
+from ...structures.frames import UNGRADED, grade_of
+from . import values
+from .listed import Change, Layout, ListedBox, ListedFrame
+from .text_files import class_number, names_by_line, read_text, rows_of, with_cells
 
 _CLASSES = (
     "pedestrian,person on vehicle,car,bicycle,motorbike,non motorized vehicle,static person,distractor,occluder,"
@@ -87,6 +87,26 @@ def _ending(path: Path, rows: Rows) -> int:
     return _FLAG if by_cvat and 0 in ninth and ninth <= {-1, 0, 1} else _VISIBILITY
 
 
+def _has_scores(rows: Rows) -> bool:
+    """A tracker writes a score where the challenge has a flag."""
+    return any(row[6] % 1 or abs(row[6]) > 1 for row in rows.values())
+
+
+def _edges(row: list[float], origin: str) -> values.Box:
+    left, top, width, height = row[2:6]
+    return values.corners([left, top, left + width, top + height], origin)
+
+
+def results(path: Path) -> Iterator[tuple[int, ListedBox]]:
+    """The frame's number and the box of each row that a detector or a tracker wrote."""
+    rows = _rows(path)
+    scored, classed = _has_scores(rows), _ending(path, rows) != _WORLD
+    for at, row in rows.items():
+        origin, label = f"{path}, line {at + 1}", values.spelt(row[7]) if classed and row[7] >= 0 else ""
+        box = ListedBox("", label, _edges(row, origin), track=values.track(row[1]), score=row[6] if scored else None)
+        yield values.count(row[0], "the frame", origin), box
+
+
 def survey(path: Path) -> Survey:
     rows = _rows(path)
     return _ending(path, rows), {row[7] for row in rows.values()}, any(row[6] % 1 for row in rows.values())
@@ -144,13 +164,13 @@ def _share_in_frame(box: values.Box, size: tuple[float, float] | None) -> float:
 
 
 def _box(row: list[float], ending: int, names: Mapping[str, str], size: tuple | None, origin: str) -> ListedBox:
-    _, track, left, top, width, height, counts = row[:7]
+    track, counts = row[1], row[6]
     number, visibility = (-1, -1) if ending == _WORLD else row[7:9]
     region = ending == _VISDRONE and number == 0
     if (label := "object" if number == -1 or region else names.get(values.spelt(number))) is None:
         raise ValueError(f"{origin}: {number:g} is no class. List the names in labels.txt beside it; the first is 1.")
     unscored = label in _UNSCORED_OBJECTS and list(names.values()) == _CLASSES
-    edges = values.corners([left, top, left + width, top + height], origin)
+    edges = _edges(row, origin)
     box = ListedBox(
         "", label, edges, ignored="ignore" * (region or not (counts or unscored)), track=values.track(track)
     )
@@ -165,11 +185,12 @@ def _box(row: list[float], ending: int, names: Mapping[str, str], size: tuple | 
 
 def read(path: Path, layout: Layout) -> list[ListedFrame]:
     ending, stated = _ending(path, rows := _rows(path)), stated_size(path)
-    frames: dict[int, list[ListedBox]] = {}
+    frames, scored = dict[int, list[ListedBox]](), _has_scores(rows)
     for index, (at, row) in enumerate(rows.items()):
         origin = f"{path}, line {at + 1}"
         box = _box(row, ending, layout.names[path.parent], stated or layout.sizes.get(path), origin)
-        frames.setdefault(values.count(row[0], "the frame", origin), []).append(box._replace(id=str(index), place=at))
+        box = box._replace(id=str(index), place=at, score=row[6] if scored else None)
+        frames.setdefault(values.count(row[0], "the frame", origin), []).append(box)
     folder, sequence = _settings(path).get("imdir", "img1"), sequence_of(path).absolute()
     from_zero = (one for one in (sequence / folder).glob("0*.*") if not one.stem.strip("0"))
     if 0 not in frames and (first := next(from_zero, None)):

@@ -10,7 +10,7 @@ from pathlib import Path, PurePosixPath
 
 from keras_compnet._inputs.class_order import composed
 from keras_compnet._inputs.listing import SUFFIXES, images_under, visible_children
-from keras_compnet.labels.formats import mot
+from keras_compnet.labels.formats import mot, values
 from keras_compnet.labels.formats.layouts import LABEL_FOLDER
 from keras_compnet.labels.formats.listed import Clip, Layout, ListedFrame
 from keras_compnet.labels.formats.split_names import TRAINVAL, split_in, split_of
@@ -70,7 +70,7 @@ class Pairing:
             return None
         for folder in filter(Path.is_dir, (one / below for below in (subset, "") for one in folders)):
             images = sorted({one for named in self.index(folder, False).values() for one in named})
-            by_number = sorted(images, key=lambda one: re.sub(r"\d+", lambda x: x[0].zfill(20), one.name))
+            by_number = sorted(images, key=lambda one: values.natural_key(one.name))
             if len(images) == clip.length and images == by_number:
                 return images
             if len(images) == clip.length or second in self.index(folder, False):

@@ -5,9 +5,9 @@ import json
 import re
 from collections.abc import Callable, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
-from keras_compnet._core.types import T
+T = TypeVar("T")
 
 
 def read_text(path: Path, save_as: str = "UTF-8") -> str:

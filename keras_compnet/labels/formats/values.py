@@ -5,9 +5,11 @@ import re
 import zlib
 from collections.abc import Sequence
 
-from keras_compnet._inputs.image_files import Box
-from keras_compnet.structures.frames import UNGRADED, UNTRACKED, grade_of
+from ...structures.frames import UNGRADED, UNTRACKED, grade_of
 
+Box = tuple[float, float, float, float]  # left, top, right, bottom
+# Boxes may reach out of the frame, but a larger value must be in pixels and not a share of a side.
+_MAX_SHARE = 3
 _FLAGS = {"true": 1, "yes": 1, "y": 1, "false": 0, "no": 0, "n": 0}
 _MISSING = dict.fromkeys(("", "unspecified", "nan", "na", "n/a", "null", "__undefined__"), UNGRADED)
 _GRADE_WORDS = {
@@ -47,6 +49,37 @@ def corners(values: Sequence, origin: str) -> Box:
     if right < left or bottom < top:
         raise ValueError(f"{origin}: a box has a negative width or height. Received: {(left, top, right, bottom)}")
     return left, top, right, bottom
+
+
+def check_pixels(boxes: Sequence[Box], origin: object) -> None:
+    if boxes and max(map(max, boxes)) < 2 and any(edge % 1 for box in boxes for edge in box):
+        raise ValueError(f"{origin}: boxes must be in pixels, not in shares of the image. Received: {boxes[0]}")
+
+
+def coco_box(entry: dict, origin: str) -> Box:
+    if not isinstance(entry["bbox"], list) or len(entry["bbox"]) != 4:
+        raise ValueError(f"{origin}: `bbox` must be [x, y, width, height]. Received: {str(entry['bbox'])[:80]}")
+    if entry.get("bbox_mode", 1) != 1:
+        raise ValueError(f"{origin}: `bbox` must be [x, y, width, height]. Received: bbox_mode={entry['bbox_mode']!r}")
+    x, y, width, height = numbers(entry["bbox"], "`bbox`", origin)
+    return corners([x, y, x + width, y + height], origin)
+
+
+def coco_id(value: object) -> str:
+    """An id as text, the same whether a tool wrote it as 7, 7.0 or "7"."""
+    return str(int(value) if isinstance(value, float) and value.is_integer() else value)
+
+
+def yolo_box(row: Sequence[float], origin: str) -> Box:
+    """The box of a centre, a width and a height, or that around a polygon's points."""
+    if len(row) == 4:
+        x, y, width, height = row
+        edges = [x - width / 2, y - height / 2, x + width / 2, y + height / 2]
+    else:
+        edges = [min(row[::2]), min(row[1::2]), max(row[::2]), max(row[1::2])]
+    if max(map(abs, edges)) > _MAX_SHARE:
+        raise ValueError(f"{origin}: YOLO's values are shares of the image's sides, not pixels. Received: {row[:4]}")
+    return corners(edges, origin)
 
 
 def angle(degrees: object, origin: str) -> float:
@@ -104,6 +137,11 @@ def track(value: object) -> int:
     if (number := whole_number(value)) is not None:
         return max(number, UNTRACKED)
     return UNTRACKED if _text(value) in _MISSING else zlib.crc32(ascii(value).encode())
+
+
+def natural_key(name: str) -> str:
+    """A key that sorts "frame9" before "frame10"."""
+    return re.sub(r"\d+", lambda number: number[0].zfill(20), name)
 
 
 def spelt(number: float, digits: int = 2) -> str:

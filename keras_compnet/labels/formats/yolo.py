@@ -7,8 +7,6 @@ from keras_compnet.labels.formats import segmentations, values
 from keras_compnet.labels.formats.listed import Change, Layout, ListedBox, ListedFrame
 from keras_compnet.labels.formats.text_files import class_number, rows_of, with_cells
 
-# Boxes may reach out of the frame, but a larger value must be in pixels and not a share of a side.
-_MAX_COORDINATE = 3
 _MAX_FILES_SAMPLED = 200
 
 
@@ -19,12 +17,10 @@ def _has_keypoints(row: list[float]) -> bool:
 
 def _box(index: int, place: int, words: list[str], names: Mapping[str, str], origin: str) -> ListedBox:
     number, *row = values.numbers(words, "a YOLO row's values", origin)
-    outline = None
+    outline = score = None
     if len(row) == 4 or (len(row) == 5 and 0 <= row[4] <= 1):  # the fifth is a detector's score
-        x, y, width, height = row[:4]
-        edges = [x - width / 2, y - height / 2, x + width / 2, y + height / 2]
+        row, score = row[:4], row[4] if row[4:] else None
     elif len(row) >= 6 and len(row) % 2 == 0 and max(row) < 1.9 and not _has_keypoints(row):
-        edges = [min(row[::2]), min(row[1::2]), max(row[::2]), max(row[1::2])]
         outline = segmentations.polygons([row], origin)
     else:
         raise ValueError(
@@ -33,14 +29,12 @@ def _box(index: int, place: int, words: list[str], names: Mapping[str, str], ori
             "need `kpt_shape` in data.yaml. "
             f"Received: {len(words)} values"
         )
-    if max(map(abs, edges)) > _MAX_COORDINATE:
-        raise ValueError(f"{origin}: YOLO's values are shares of the image's sides, not pixels. Received: {row[:4]}")
-    key = str(int(number))
+    box, key = values.yolo_box(row, origin), str(int(number))
     if number < 0 or number % 1 or (names and key not in names):
         known = f" among {list(names)[:20]}. The names must be those of all classes, in order" * bool(names)
         raise ValueError(f"{origin}: {words[0]} is not a class number{known}.")
-    box = values.corners(edges, origin)
-    return ListedBox(str(index), names.get(key, key), box, place=place, segmentation=outline, derived=len(row) > 5)
+    label = names.get(key, key)
+    return ListedBox(str(index), label, box, place=place, segmentation=outline, derived=len(row) > 4, score=score)
 
 
 def has_polygons(files: Sequence[Path]) -> bool:
@@ -70,9 +64,10 @@ def read(path: Path, layout: Layout) -> list[ListedFrame]:
     rows, boxes = rows_of(path), list[ListedBox]()
     tracks = [] if layout.keypoints else _tracks([words for _, words in rows], path, layout.polygons)
     for index, (place, words) in enumerate(rows):
-        words = words[:5] if layout.keypoints or tracks else words
-        box = _box(index, place, words, layout.names[path.parent], f"{path}, line {place + 1}")
-        boxes.append(box._replace(track=tracks[index]) if tracks else box)
+        origin, more = f"{path}, line {place + 1}", words[5:-1] if tracks else []
+        box = _box(index, place, words[:5] if layout.keypoints or tracks else words, layout.names[path.parent], origin)
+        score = values.numbers(more, "the score", origin)[0] if more else box.score
+        boxes.append(box._replace(track=tracks[index], score=score) if tracks else box)
     return [ListedFrame(path, (path.stem,), boxes, in_shares=True, grades=0)]
 
 
