@@ -37,7 +37,7 @@ class Predictions(NamedTuple):
         if self.format == "yolo":  # It writes NAME_1.txt and so on, for all videos into one folder.
             named = (re.fullmatch(rf"{re.escape(_key(video.stem))}_(\d+)", key) for key in frames)
             frames = {one[1]: frames[one[0]] for one in named if one}
-        if self.frames and not (frames and all(map(str.isdecimal, frames))):
+        if not frames or not all(map(str.isdecimal, frames)):
             wanted = f"files named like {video.stem}_1.txt" if self.format == "yolo" else "frame numbers as `image_id`"
             raise ValueError(f"For {video}, {self.path} must have {wanted}. Received: {[*self.frames][:3]}")
         shift = 0 in map(int, frames)
@@ -155,6 +155,8 @@ def read_predictions(path: Path) -> Predictions:
     frames = defaultdict(list)
     for key, box in boxes:
         frames[_key(key)].append(box)
+    if not frames:
+        raise ValueError(f"{path} has no boxes.")
     if kind != "yolo":
         values.check_pixels([box.box for own in frames.values() for box in own], path)
     return Predictions(path, kind, dict(frames))

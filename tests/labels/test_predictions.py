@@ -98,6 +98,7 @@ def test_mots_frames_find_their_images(tmp_path):
         ("r/a.txt", YOLO, "named like clip_1.txt"),
         ("r/a.jpg", "", "no .txt files"),
         ("a.txt", "1,1,5,5,-9,9", "line 1: a box has a negative"),
+        ("a.txt", "", "has no boxes"),
         ("a.csv", "1,1,5,5,9,9", "Predictions are"),
     ],
 )

@@ -1,10 +1,13 @@
 import numpy as np
+import pytest
 from label_files import write
 
 from keras_compnet import data
 from keras_compnet.labels import tracks
 from keras_compnet.video.smoothing import smoothed
 from keras_compnet.video.tracking import Tracker
+
+pytestmark = pytest.mark.tensorflow
 
 
 def box(left, top=0):
