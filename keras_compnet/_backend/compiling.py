@@ -53,13 +53,18 @@ class Compiled:
     """`function`, compiled once for each set of shapes and plain values. It may read the weights of `layers`.
 
     On TensorFlow, one graph serves any first axis of the arguments named in `varying`, or of all if that is None. A
-    plain value with a `signature` counts as that, and is not kept. PyTorch runs the function as it is.
+    plain value with a `signature` counts as that, and is not kept. PyTorch runs the function as it is. With `any_size`,
+    TensorFlow's graph also serves any height and width of a batch of images.
     """
 
     def __init__(
-        self, function: Callable, layers: Sequence[keras.Layer] = (), varying: Iterable[str] | None = None
+        self,
+        function: Callable,
+        layers: Sequence[keras.Layer] = (),
+        varying: Iterable[str] | None = None,
+        any_size: bool = False,
     ) -> None:
-        self.function, self.layers, self.varying = function, layers, varying
+        self.function, self.layers, self.varying, self.any_size = function, layers, varying, any_size
         self.parameters = inspect.signature(function)
         self.programs = OrderedDict[Hashable, Callable]()  # the least recently used first
 
@@ -71,7 +76,8 @@ class Compiled:
             for path, leaf in keras.tree.flatten_with_path(value):
                 if _is_data(leaf):
                     tensors.append(_as_tensor(leaf))
-                    shapes.append((None, *leaf.shape[1:]) if free else tuple(leaf.shape))
+                    axes = free * (3 if self.any_size and len(leaf.shape) == 4 else 1)
+                    shapes.append((*[None] * axes, *leaf.shape[axes:]))
                 # The key holds the type too, since True, 1 and 1.0 are equal.
                 plain = None if _is_data(leaf) else (type(leaf), getattr(leaf, "signature", leaf))
                 key.append((name, path, plain or (shapes[-1], tensors[-1].dtype)))
@@ -130,13 +136,13 @@ def program_of(layer: keras.Layer, function: Callable[..., Tensor]) -> Callable[
 
 
 def kept_program(
-    owner: keras.Layer, key: Hashable, function: Callable[..., Tensor], layers: Sequence[keras.Layer]
+    owner: keras.Layer, key: Hashable, function: Callable, layers: Sequence[keras.Layer], any_size: bool = False
 ) -> Callable[..., Tensor]:
     """A function of the weights of `layers`, which lives as long as `owner`."""
     # The dict is in a namespace, since Keras would track one set directly on a layer, and search it on every save.
     programs = vars(owner).setdefault("_compiled", SimpleNamespace(programs={})).programs
     if key not in programs:
-        programs.setdefault(key, _with_padded_rows(Compiled(function, layers)))
+        programs.setdefault(key, _with_padded_rows(Compiled(function, layers, any_size=any_size)))
     return programs[key]
 
 

@@ -214,7 +214,7 @@ def weighted_mean(maps: Tensor, weights: Tensor) -> Tensor:
 def product(grid: Tensor, matrix: Tensor) -> Tensor:
     """The product of the last axis of `grid` with `matrix`, computed as one flat matrix product."""
     flat = ops.matmul(ops.reshape(grid, (-1, matrix.shape[0])), matrix)
-    return ops.reshape(flat, (-1, *grid.shape[1:-1], matrix.shape[1]))
+    return ops.reshape(flat, (-1, *ops.shape(grid)[1:-1], matrix.shape[1]))
 
 
 def dot(values: Tensor, weights: Tensor) -> Tensor:

@@ -1,4 +1,4 @@
-"""A backbone's early stages beside its feature grids, for the mask head."""
+"""A backbone's early stages beside its feature grids, for the mask head and the detector."""
 
 import keras
 import numpy as np
@@ -8,6 +8,8 @@ from keras_compnet.backbones.extractor import unwrapped
 from keras_compnet.backbones.shrinking import cached_by_size
 
 _STRIDES = 4, 8
+# An early stage may have up to this many channels. Its own number is not known until the backbone is cut there.
+EARLY_CHANNELS = 512
 
 
 @cached_by_size
@@ -30,3 +32,14 @@ def with_stages(extractor: keras.Model, size: tuple[int, ...]) -> keras.Model:
     # Each gets an output of its own, since one grid may be chosen for several stages.
     stages = [keras.layers.Identity()(grid) for grid in (*early, outputs[0], outputs[-1])]
     return keras.Model(images, stages)
+
+
+def with_stages_at_any_size(extractor: keras.Model) -> keras.Model:
+    """`with_stages` for images of any size, with the layers that it chooses at the extractor's own."""
+    return _at_any_size(extractor, tuple(extractor.inputs[0].shape[1:3]))
+
+
+@cached_by_size
+def _at_any_size(extractor: keras.Model, size: tuple[int, ...]) -> keras.Model:
+    images = keras.Input((None, None, 3), dtype="float32")
+    return keras.models.clone_model(with_stages(extractor, size), images, lambda layer: layer)

@@ -1,8 +1,9 @@
 """Datasets from frames with boxes."""
 
+import functools
 import itertools
 from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -13,15 +14,19 @@ from keras_compnet._inputs.class_order import composed
 from keras_compnet._inputs.image_files import crop_image
 from keras_compnet.data.spelling import check_spelling
 from keras_compnet.data.splits import Options, Splits, Spool, progress, split_spool
-from keras_compnet.frames.sampling import InstanceSampler
+from keras_compnet.frames.instances import InstanceBank, LabelledFrame
+from keras_compnet.frames.sampling import InstanceSampler, frame_odds
 from keras_compnet.labels import tracks
 from keras_compnet.labels.annotations import Annotations, read_boxes, stream
-from keras_compnet.labels.formats.listed import ListedBox
+from keras_compnet.labels.formats.listed import ListedBox, ListedFrame
+from keras_compnet.labels.formats.pairing import Pairing
+from keras_compnet.labels.frames import load_frame
+from keras_compnet.structures import geometry
 from keras_compnet.structures.batches import Batch
 from keras_compnet.structures.frames import UNGRADED, Frame
 
 REASONS = ("crowd", "ignore", "other class", "occluded", "tiny", "broken")
-_MAX_CROPS_RESIZED_AHEAD, _MIN_GROUPS = 64, 5
+_MAX_CROPS_RESIZED_AHEAD, _MIN_GROUPS, _MAX_FRAMES = 64, 5, 4096
 # An occluded box gives no crop, but joins the sample of the frames.
 _USED_REASONS = {"", "occluded"}
 
@@ -31,6 +36,10 @@ class BoxSplits(Splits):
     """`Splits`, whose `train` also brings `fit` a sample of the frames around its boxes."""
 
     left_out: dict[str, int]  # boxes, by the first of these reasons: crowd, ignore, other class, occluded, tiny, broken
+
+
+def _load(listed: ListedFrame, image_of: Pairing) -> Frame:
+    return load_frame(listed, image_of(listed))
 
 
 class _Cropper:
@@ -43,6 +52,7 @@ class _Cropper:
         self.numbers = {composed(name): number for number, name in enumerate(self.names)}
         self.left_out, self.groups = Counter[str](), tracks.groups(annotations.listed, _MIN_GROUPS)
         self.sampler = InstanceSampler(max(len(self.names), 1), options.seed, visible_only)
+        self.used: dict[int, tuple] = {}  # for each frame that was opened, its fields of a `LabelledFrame`
 
     def reason(self, box: ListedBox) -> str:
         if box.ignored or composed(box.label) not in self.numbers:
@@ -73,7 +83,25 @@ class _Cropper:
             frame, labels, count, crops = found
             self.left_out["tiny"] += reasons[index].count("") - count
             self.sampler.add(self.groups[index], frame, labels)
+            bounds = geometry.bounds(frame.image)
+            sizes = geometry.size(geometry.intersection(frame.boxes, bounds))
+            self.used[index] = str(frame.path), labels, sizes, geometry.size(bounds)
             yield from crops
+
+    def bank(self, held_out: Collection[int], classes: np.ndarray) -> InstanceBank:
+        """The sample of the objects, and that of the frames, which favours those with rare classes."""
+        frames, places = [], np.full(len(self.names) + 1, -1)
+        places[classes] = np.arange(len(classes))
+        for index, groups in enumerate(self.groups):
+            path, labels, *sizes = self.used.get(index, ("", np.full(len(groups), -1), np.zeros(len(groups)), 1))
+            kept = np.where([group in held_out for group in groups], -1, places[labels]).astype(int)
+            if (kept >= 0).any() or not any(group in held_out for group in groups):
+                load = functools.partial(_load, self.annotations.listed[index], self.annotations.image_of)
+                frames.append(LabelledFrame(load, path, kept, sizes[0], sizes[1], self.sampler.visible_only))
+        if len(frames) > _MAX_FRAMES:
+            rng = np.random.default_rng(self.options.seed)
+            frames = [frames[row] for row in np.sort(rng.choice(len(frames), _MAX_FRAMES, False, frame_odds(frames)))]
+        return self.sampler.bank(held_out, classes)._replace(frames=frames)
 
 
 def from_boxes(
@@ -129,6 +157,6 @@ def from_boxes(
     spool.labels = np.searchsorted(kept, spool.labels).astype("int32")
     splits, held_out = split_spool(spool, [cropper.names[label] for label in kept], options, memory=0)
     # The sample is an attribute, so that the elements stay the images and labels that any Keras model takes.
-    splits.train.instance_bank = cropper.sampler.bank(held_out, kept)
-    splits.all.instance_bank = cropper.sampler.bank((), kept)
+    splits.train.instance_bank = cropper.bank(held_out, kept)
+    splits.all.instance_bank = cropper.bank((), kept)
     return BoxSplits(**vars(splits), left_out=left_out)

@@ -85,6 +85,12 @@ class BatchedFramePass(FramePass):
         return keras.tree.map_structure(merged, self.by_rows(function, *_rows_of(rows, chosen)), otherwise)
 
 
+def with_usual_types(fields: Outputs) -> Outputs:
+    checks.finite_scores(fields["probabilities"])
+    types = {"labels": int, "occluded_by": int, "truncated_fraction": np.float32}
+    return fields | {name: fields[name].astype(dtype) for name, dtype in types.items()}
+
+
 def explain_boxes(
     network: FrameNetwork,
     frame: Tensor,
@@ -108,9 +114,7 @@ def explain_boxes(
     else:
         # The whole frame gives the shapes and types of the result.
         found = BatchedFramePass(network, frame, None, batch_size)(frame_pass.bounds[None], None, False)
-    checks.finite_scores(found["probabilities"])
-    for name, dtype in {"labels": int, "occluded_by": int, "truncated_fraction": np.float32}.items():
-        found[name] = found[name].astype(dtype)
+    found = with_usual_types(found)
     found["occluded_by"] = np.append(rows, -1)[found["occluded_by"]]
     every = {name: np.full((len(boxes), *x.shape[1:]), _NOT_KNOWN.get(name, 0), x.dtype) for name, x in found.items()}
     every["amodal_boxes"] = boxes.copy()

@@ -9,6 +9,7 @@ from keras import ops
 
 from keras_compnet._backend.devices import to_numpy
 from keras_compnet._core.types import Shape, Tensor
+from keras_compnet.backbones.stages import EARLY_CHANNELS
 from keras_compnet.frames.auxiliary_classifier import AuxiliaryClassifier, pooled
 from keras_compnet.frames.depth_order import DepthOrder
 from keras_compnet.frames.mask_head import SIDES, VISIBLE, MaskHead, colours, to_growth
@@ -22,8 +23,6 @@ NOTHING, COARSE_MAPS, MASKS = range(3)
 _UNUSED = {NOTHING: ("",), COARSE_MAPS: ("mask_head.", "early_", "visible_only"), MASKS: ()}
 _RETIRED = "coarse_head.", "shape_priors."
 _BY_CLASS = ("trained_on", "shape_priors.", "classifier.", "mask_head.embeddings")
-# An early stage may have up to this many channels. Its own number is not known until the backbone is cut there.
-_EARLY_CHANNELS = 512
 
 
 class BoxHead(Float32Layer):
@@ -32,8 +31,8 @@ class BoxHead(Float32Layer):
     def __init__(self, num_classes: int, shapes: Sequence[Shape], **kwargs: Any) -> None:
         """`shapes` are those of the feature grids, finest first."""
         super().__init__(**kwargs)
-        self.early_0 = Projection(_EARLY_CHANNELS, 32, name="early_0")
-        self.early_1 = Projection(_EARLY_CHANNELS, 48, name="early_1")
+        self.early_0 = Projection(EARLY_CHANNELS, 32, name="early_0")
+        self.early_1 = Projection(EARLY_CHANNELS, 48, name="early_1")
         self.fine = Projection(shapes[0][-1], 128, name="fine")
         self.coarse = Projection(shapes[-1][-1], 128, name="coarse")
         self.channels = tuple(layer.units for layer in self.projections)

@@ -8,7 +8,7 @@ import numpy as np
 from PIL import Image
 from scipy import ndimage, special
 
-from keras_compnet.frames import depth_order
+from keras_compnet.frames import clutter, depth_order
 from keras_compnet.frames.instances import InstanceBank
 from keras_compnet.occlusion.pictures import OwnPictures
 from keras_compnet.occlusion.recipes import CLUTTER
@@ -17,7 +17,9 @@ from keras_compnet.structures import geometry, letterbox
 from keras_compnet.structures.frames import UNGRADED
 from keras_compnet.synthetic import textures
 
-_TRIES = 12
+_TRIES, _CLUTTERED_SHARE = 12, 0.5
+_ODDS = (0.3, 0.05, 0.15, 0.5)
+_FRONT = (0.2, 0.55, 0.25)
 _SOLID = np.ones((1, 1))
 
 
@@ -55,6 +57,7 @@ class CopyPaste:
     ) -> None:
         self.objects, self.occluders = bank.objects, OccluderSampler(rng, own, bank.backgrounds)
         self.masks, self.clear, self.order_prior, self.rng = masks, clear, order_prior, rng
+        self.alphas = [clutter.trimmed(one, mask) for one, mask in zip(self.objects, masks, strict=True)]
         self.scales = np.log([geometry.area(one.box) for one in self.objects]) / 2
 
     def sample(self, index: int) -> Sample:
@@ -72,7 +75,7 @@ class CopyPaste:
             # This imitates the second pass, which looks at the box that the first has estimated.
             window = geometry.grown(box, growth * np.exp(rng.normal(0, 0.3, 4)))
         inside = geometry.intersection(np.stack([box, window]), geometry.bounds(sample.pixels))
-        sample = sample._replace(pixels=_relit(sample.pixels, rng), box=inside[0], window=inside[1])
+        sample = sample._replace(pixels=clutter.relit(sample.pixels, rng), box=inside[0], window=inside[1])
         for _ in range(rng.choice(3, p=(0.86, 0.1, 0.04)) if sample.complete else 0):
             sample = _truncated(sample, rng)
         return _mirrored(sample) if rng.random() < 0.5 else sample
@@ -80,13 +83,15 @@ class CopyPaste:
     def _pasted_on(self, index: int, sample: Sample) -> Sample:
         rng, pixels, amodal, others, neighbours = self.rng, sample.pixels, sample.visible, sample.others, []
         covered = np.zeros_like(amodal)
+        if rng.random() < _CLUTTERED_SHARE:
+            pixels = self._in_clutter(index)
         # Some pieces go behind the object, or the head would learn that anything pasted is in front.
-        for in_front in [False] * (rng.random() < 0.35) + [True] * rng.choice(3, p=(0.25, 0.62, 0.13)):
+        for in_front in [False] * (rng.random() < 0.35) + [True] * rng.choice(3, p=_FRONT):
             cover = (0.04, rng.choice([0.4, 0.85])) if in_front else (0.1, 0.6)
             if (piece := self._placed(index, cover, in_front)) is None:
                 continue
             alpha, paint = piece.occluder
-            alpha = alpha if in_front else alpha * (1 - ndimage.maximum_filter(amodal, 2))
+            alpha = alpha if in_front else alpha * (1 - self.alphas[index])
             pixels, others = _blended(pixels, paint(), alpha), others * (1 - alpha)
             covered = np.maximum(covered, alpha) if in_front else covered
             # Not every object has a box.
@@ -107,7 +112,7 @@ class CopyPaste:
     def _placed(self, index: int, cover: tuple[float, float], in_front: bool) -> _Piece | None:
         """A piece that overlaps a share of the object in the range `cover`, or None if no try does."""
         other, amodal = functools.partial(self._other_object, in_front=in_front), self.masks[index]
-        draw = (other, self._surface, self._wall_or_post)[self.rng.choice(3, p=(0.6, 0.15, 0.25))]
+        draw = (other, self._surface, self._wall_or_post, self._lump)[self.rng.choice(4, p=_ODDS)]
         pieces = (draw(index) for _ in range(_TRIES))
         low, high = amodal.sum() * np.array(cover)
         return next((one for one in pieces if low <= (one.occluder.mask * amodal).sum() <= high), None)
@@ -134,8 +139,25 @@ class CopyPaste:
             canvas.paste(Image.fromarray(piece[:, ::step]), place[:2].tolist())
             return np.asarray(canvas)
 
-        mask = pasted(self.masks[other], np.zeros(pixels.shape[:2], "float32"))
+        mask = pasted(self.alphas[other], np.zeros(pixels.shape[:2], "float32"))
         return _Piece(Occluder(mask, lambda: pasted(donor.pixels, pixels)), place)
+
+    def _in_clutter(self, index: int) -> np.ndarray:
+        """The object before lumps of clutter, since clean pictures show it only on a plain background."""
+        one, rng = self.objects[index], self.rng
+        canvas = Image.fromarray(one.pixels)
+        for _ in range(rng.integers(2, 9)):
+            piece = clutter.lump(self.occluders, np.exp(self.scales[index]) * rng.uniform(0.5, 1.5))
+            canvas.paste(piece, (rng.random(2) * canvas.size - np.divide(piece.size, 2)).astype(int).tolist(), piece)
+        return _blended(np.asarray(canvas), one.pixels, self.alphas[index])
+
+    def _lump(self, index: int) -> _Piece:
+        one, rng = self.objects[index], self.rng
+        piece = clutter.lump(self.occluders, np.exp(self.scales[index]) * rng.uniform(0.6, 1.7))
+        layer = Image.new("RGBA", one.pixels.shape[1::-1])
+        layer.paste(piece, (clutter.beside(one.box, rng) - np.divide(piece.size, 2)).astype(int).tolist())
+        pixels = np.asarray(layer)
+        return _Piece(Occluder(pixels[..., 3] / np.float32(255), lambda: pixels[..., :3]))
 
     def _surface(self, index: int) -> _Piece:
         mask, paint = self.occluders.draw(CLUTTER, self.objects[index].pixels.shape[:2])
@@ -158,12 +180,6 @@ class CopyPaste:
 def _blended(pixels: np.ndarray, fill: np.ndarray, alpha: np.ndarray) -> np.ndarray:
     soft = ndimage.gaussian_filter(alpha, 0.5)[..., None]
     return letterbox.as_uint8(soft * fill + (1 - soft) * pixels)
-
-
-def _relit(pixels: np.ndarray, rng: np.random.Generator) -> np.ndarray:
-    gains = np.exp(rng.normal(0, 0.12) + rng.normal(0, 0.03, 3))
-    table = letterbox.as_uint8(255 * gains[:, None] * np.linspace(0, 1, 256) ** np.exp(rng.normal(0, 0.12)))
-    return np.asarray(Image.fromarray(pixels).point(table.ravel().tolist()))
 
 
 def _visible_box(whole: np.ndarray, amodal: np.ndarray, covered: np.ndarray) -> np.ndarray:
@@ -190,8 +206,7 @@ def _truncated(sample: Sample, rng: np.random.Generator) -> Sample:
 
 
 def _mirrored(sample: Sample) -> Sample:
-    shift = sample.pixels.shape[1] * np.array([1, 0, 1, 0])
     parts = {name: getattr(sample, name)[:, ::-1] for name in ("pixels", "visible", "hidden", "others")}
     for name in ("window", "box", "whole", "neighbours"):
-        parts[name] = getattr(sample, name)[..., [2, 1, 0, 3]] * (-1, 1, -1, 1) + shift
+        parts[name] = geometry.mirrored(getattr(sample, name), sample.pixels.shape[1])
     return sample._replace(**parts)

@@ -14,6 +14,13 @@ from keras_compnet.structures import geometry
 _MAX_COORDINATE = 1e9
 
 
+def with_masks(found: Outputs) -> Outputs:
+    """The fields of a pass as an export gives them."""
+    amodal, hidden = found.pop("amodal_maps"), found.pop("hidden_maps")
+    found |= {"visible_masks": ops.minimum(amodal, 1 - hidden), "hidden_masks": ops.minimum(amodal, hidden)}
+    return found | {"amodal_masks": amodal, "occluded_by": ops.cast(found["occluded_by"], "int32")}
+
+
 def frame_model(network: FrameNetwork, signature: Signature) -> tuple[list[Tensor], Outputs]:
     learnt = Learnt.of(network)
 
@@ -27,10 +34,7 @@ def frame_model(network: FrameNetwork, signature: Signature) -> tuple[list[Tenso
         boxes = ops.clip(ops.where(ops.isnan(boxes), 0.0, boxes), -_MAX_COORDINATE, _MAX_COORDINATE)
         valid = ops.logical_and(finite, geometry.shared_area(boxes, bounds) > 0)
         boxes = ops.where(valid[:, None], boxes, np.array([0, 0, 1e-3, 1e-3], "float32"))
-        found = FramePass(network, learnt, frame, bounds)(boxes, None, signature.visible_only)
-        amodal, hidden = found.pop("amodal_maps"), found.pop("hidden_maps")
-        found |= {"visible_masks": ops.minimum(amodal, 1 - hidden), "hidden_masks": ops.minimum(amodal, hidden)}
-        found |= {"amodal_masks": amodal, "occluded_by": ops.cast(found["occluded_by"], "int32")}
+        found = with_masks(FramePass(network, learnt, frame, bounds)(boxes, None, signature.visible_only))
         rejected = ops.logical_or(found.pop("rejected"), ops.logical_not(valid))
         for name, part in found.items():
             blank = ops.cast(-1 if name in ("labels", "occluded_by") else 0, part.dtype)

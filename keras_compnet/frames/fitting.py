@@ -89,7 +89,7 @@ def _pooled(head: BoxHead, inputs: Sequence[Tensor], windows: Tensor) -> Tensor:
 class _Fit:
     """Works on a copy of the network's box head, so that classes without frames keep what they have."""
 
-    def __init__(self, network: FrameNetwork, bank: InstanceBank, options: Options) -> None:
+    def __init__(self, network: FrameNetwork, bank: InstanceBank, options: Options, keeps: bool = False) -> None:
         self.classes, self.bank, self.options = network.head.num_classes, bank, options
         self.grid, self.samples = network.head.grid, options.samples or _MAX_SAMPLES
         self.head = head = BoxHead(self.classes, network.head.shapes)
@@ -97,7 +97,7 @@ class _Fit:
         old = network.box_head
         # A new classifier would not know the absent classes, and the old one needs its projections.
         self.anew = old.kind != MASKS or to_numpy(old.stale) or not to_numpy(old.trained_on)[~self.present].any()
-        if self.anew:
+        if self.anew and not keeps:
             head.context_size.assign(np.array(context_size(network.extractor), "float32"))
         else:
             head.assign(old.arrays())
@@ -193,6 +193,14 @@ class _Fit:
 
 def fit_box_head(network: FrameNetwork, bank: InstanceBank, options: Options) -> dict[str, np.ndarray]:
     return _Fit(network, bank, options).everything()
+
+
+def unoccluded_objects(
+    network: FrameNetwork, bank: InstanceBank, options: Options
+) -> list[tuple[InstanceCrop, np.ndarray]]:
+    """The objects that may be pasted, with their masks. The network's box head must have been fitted."""
+    found = _Fit(network, bank, options, keeps=True).copy_paste()
+    return [(one, mask) for one, mask, clear in zip(bank.objects, found.masks, found.clear, strict=True) if clear]
 
 
 def update_box_head(network: FrameNetwork, bank: InstanceBank, options: Options) -> dict[str, np.ndarray]:

@@ -286,12 +286,22 @@ class FramePass:
         alone["occluded_by"] = 0 * masks.boxes[:, 0] - 1
         return self.where(meets, settle, (masks, numbers, near, layout), alone)
 
-    def __call__(self, boxes: Tensor, judged: Tensor, visible_only: bool, rows: Tensor = None) -> Outputs:
-        """The fields of a `FrameExplanation`, for at least one box. `rows` number the given masks."""
+    def look(self, boxes: Tensor, judged: Tensor, visible_only: bool) -> Outputs:
+        """What the backbone and the compositional head make of each box by itself."""
+        inside = geometry.intersection(boxes, self.bounds)
+        return self.by_rows(self._run_backbone, inside, self._layout(inside, visible_only), judged)
+
+    def __call__(
+        self, boxes: Tensor, judged: Tensor, visible_only: bool, rows: Tensor = None, seen: Outputs | None = None
+    ) -> Outputs:
+        """The fields of a `FrameExplanation`, for at least one box. `rows` number the given masks.
+
+        `seen` is the result of `look`, if the caller has it already.
+        """
         xp, cut = geometry.namespace(boxes), geometry.cut_sides(boxes, self.bounds)
         spans = inside = geometry.intersection(boxes, self.bounds)
         layout = self._layout(inside, visible_only)
-        seen = self.by_rows(self._run_backbone, inside, layout, judged)
+        seen = seen or self.look(boxes, judged, visible_only)
         claims = self._claims(seen, inside, layout, rows)
         layout = layout and self._among_neighbours(layout, claims, visible_only)
         seen = self._segmented(seen, layout, rows)

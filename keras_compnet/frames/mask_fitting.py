@@ -1,7 +1,7 @@
 """Fits the mask head, its projections and the auxiliary classifier to the features of samples."""
 
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import keras
@@ -21,7 +21,7 @@ from keras_compnet.frames.projection import Projection, compressed
 from keras_compnet.structures import geometry
 from keras_compnet.structures.frames import GRADE_BORDERS
 
-_EPOCHS, _BATCH_SIZE, _LEARNING_RATE, _MIN_CLASS_SAMPLES = 8, 16, 4e-3, 48
+_EPOCHS, _BATCH_SIZE, _LEARNING_RATE, _WEIGHT_DECAY, _MIN_CLASS_SAMPLES = 8, 16, 4e-3, 0.05, 48
 _MASK_RATE, _CLASS_DROPOUT = 0.25, 0.1
 # An edge cuts the object if the object goes on beyond it by this share of the box.
 _MIN_CUT_GROWTH = 0.08
@@ -112,6 +112,29 @@ def inputs_of(examples: Sequence[Example], classes: int, rng: np.random.Generato
 
 
 @devices.retracing_unreported()
+def minimise(
+    model: keras.Model,
+    batch: Callable[[np.ndarray], Sequence[np.ndarray]],
+    count: int,
+    epochs: int,
+    batch_size: int,
+    peak_rate: float,
+    weight_decay: float,
+    rng: np.random.Generator,
+    title: str | None,
+) -> None:
+    """Trains a model whose output is each example's loss. `batch` gives the inputs for some of `count` examples."""
+    steps = epochs * max(1, count // batch_size)
+    rate = keras.optimizers.schedules.CosineDecay(1e-4, steps - steps // 10, 0, "rate", peak_rate, steps // 10)
+    optimizer = keras.optimizers.AdamW(rate, weight_decay=weight_decay, beta_2=0.99)
+    model.compile(optimizer, lambda _, losses: losses, auto_scale_loss=False)
+    order = np.resize(np.concatenate([rng.permutation(count) for _ in range(epochs)]), (steps, batch_size))
+    progress = tqdm(order, title, unit=" steps", disable=not title)
+    batches = ((tuple(batch(rows)), np.zeros(batch_size, "float32")) for rows in progress)
+    # One `fit` costs less than a `train_on_batch` for each step, which builds a pipeline every time.
+    model.fit(batches, steps_per_epoch=steps, shuffle=False, verbose=0)
+
+
 def fit_mask_head(
     examples: Sequence[Example], classes: int, start: list | None, rng: np.random.Generator, verbose: Verbosity
 ) -> list[np.ndarray]:
@@ -123,20 +146,14 @@ def fit_mask_head(
     truth = [keras.Input(one.shape, dtype="float32") for one in examples[0].truth]
     loss = keras.layers.Lambda(lambda x: loss_of(x[0], x[1], Truth(*x[2:])), output_shape=(), dtype="float32")
     model = keras.Model([*inputs, *truth], loss([*head(inputs), *truth]))
-    steps = _EPOCHS * max(1, len(examples) // _BATCH_SIZE)
-    rate = keras.optimizers.schedules.CosineDecay(1e-4, steps - steps // 10, 0, "rate", _LEARNING_RATE, steps // 10)
-    optimizer = keras.optimizers.AdamW(rate, weight_decay=0.05, beta_2=0.99)
-    model.compile(optimizer, lambda _, losses: losses, auto_scale_loss=False)
-    order = np.concatenate([rng.permutation(len(examples)) for _ in range(_EPOCHS)])
 
-    def batches() -> Iterator[tuple]:
-        for rows in tqdm(np.resize(order, (steps, _BATCH_SIZE)), "mask head", unit=" steps", disable=not verbose):
-            batch = [examples[row] for row in rows]
-            known = [np.stack(part, dtype="float32") for part in zip(*(one.truth for one in batch), strict=True)]
-            yield (*inputs_of(batch, classes, rng), *known), np.zeros(_BATCH_SIZE, "float32")
+    def batch(rows: np.ndarray) -> list[np.ndarray]:
+        chosen = [examples[row] for row in rows]
+        known = [np.stack(part, dtype="float32") for part in zip(*(one.truth for one in chosen), strict=True)]
+        return [*inputs_of(chosen, classes, rng), *known]
 
-    # One `fit` costs less than a `train_on_batch` for each step, which builds a pipeline every time.
-    model.fit(batches(), steps_per_epoch=steps, shuffle=False, verbose=0)
+    schedule = len(examples), _EPOCHS, _BATCH_SIZE, _LEARNING_RATE, _WEIGHT_DECAY
+    minimise(model, batch, *schedule, rng, "mask head" if verbose else None)
     return head.get_weights()
 
 

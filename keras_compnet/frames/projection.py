@@ -15,7 +15,7 @@ def compressed(features: Tensor) -> Tensor:
 
 
 class Projection(Float32Layer):
-    """It reads up to `channels` channels, and gives a grid of `side` cells."""
+    """It reads up to `channels` channels, and gives a grid of `side` cells, or else of its own size."""
 
     def __init__(self, channels: int, units: int, **kwargs: Any) -> None:
         super().__init__(**kwargs)
@@ -23,7 +23,7 @@ class Projection(Float32Layer):
         self.centre = self.add_state("centre", (channels,), "zeros")
         self.axes = self.add_state("axes", (channels, self.units), "zeros")
 
-    def call(self, features: Tensor, *, side: int) -> Tensor:
+    def call(self, features: Tensor, *, side: int | None = None) -> Tensor:
         count = min(int(features.shape[-1]), self.channels)
         grid = ops.matmul(compressed(features[..., :count]) - self.centre[:count], self.axes[:count])
-        return math.regrid(grid, side)
+        return grid if side is None else math.regrid(grid, side)

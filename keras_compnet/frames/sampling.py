@@ -2,13 +2,14 @@
 
 import heapq
 import itertools
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable, Collection, Hashable, Sequence
 
 import numpy as np
 
+from keras_compnet.frames.clutter import busiest
 from keras_compnet.frames.depth_order import NEIGHBOURS
-from keras_compnet.frames.instances import LONGEST_SIDE, InstanceBank, InstanceCrop, Pair
+from keras_compnet.frames.instances import LONGEST_SIDE, InstanceBank, InstanceCrop, LabelledFrame, Pair
 from keras_compnet.frames.mask_head import nearness
 from keras_compnet.structures import geometry
 from keras_compnet.structures.frames import UNGRADED, Frame
@@ -19,6 +20,7 @@ _OVERLAP, _MIN_SIDE, _TRIES = 0.15, 4, 16
 _OVERSHOOT, _MIN_INSIDE = 0.08, 0.05
 # Each box that is looked at is compared with all others, so a crowded frame offers only some.
 _MAX_PER_FRAME = 128
+_EMPTY_SHARE = 0.2
 
 
 def _beyond(frame: Frame, row: int) -> np.ndarray:
@@ -27,6 +29,16 @@ def _beyond(frame: Frame, row: int) -> np.ndarray:
     cut, stated = geometry.cut_sides(box, bounds), geometry.growth(geometry.intersection(box, bounds), box)
     inside = np.maximum(1 - np.broadcast_to(frame.truncation, len(frame.boxes))[row], _MIN_INSIDE)
     return np.where(stated > _OVERSHOOT, stated, np.where(cut, inside ** (-1 / max(cut.sum(), 1)) - 1, 0))
+
+
+def frame_odds(frames: Sequence[LabelledFrame]) -> np.ndarray:
+    """How often to draw each frame: more often if it has a rare class, and seldom if it has no object."""
+    classes = [set(frame.labels.tolist()) - {-1} for frame in frames]
+    counts = Counter(itertools.chain(*classes))
+    odds = np.array([max((counts[label] ** -0.5 for label in own), default=0.0) for own in classes])
+    empty = odds == 0
+    odds[empty] = min(odds.max(), _EMPTY_SHARE * odds.sum() / max(empty.sum(), 1)) or 1
+    return odds / odds.sum()
 
 
 class InstanceSampler:
@@ -61,9 +73,8 @@ class InstanceSampler:
         free = windows[geometry.shared_area(windows[:, None], boxes).sum(axis=1) <= 0.02 * geometry.area(windows)]
         if not len(free):
             return None
-        return geometry.crop(
-            image, free[0], np.ceil(np.minimum(geometry.sides(free[0])[::-1], LONGEST_SIDE)).astype(int)
-        )
+        best = busiest(image, free)
+        return geometry.crop(image, best, np.ceil(np.minimum(geometry.sides(best)[::-1], LONGEST_SIDE)).astype(int))
 
     def add(self, groups: Sequence[int] | int, frame: Frame, labels: np.ndarray) -> None:
         """`groups` say which boxes are held out together. `labels` are -1 for boxes that are not trained on."""
@@ -78,9 +89,8 @@ class InstanceSampler:
             near = nearness(boxes[row], others)
             nearest = np.argsort(-near, kind="stable")[: min(NEIGHBOURS, np.count_nonzero(near))]
             facts = labels[row], grades[row], _beyond(frame, row), self.visible_only
-            return InstanceCrop.of(
-                image, boxes[row], others[nearest], decoders[row]() if row in decoders else None, *facts
-            )
+            mask = decoders[row]() if row in decoders else None
+            return InstanceCrop.of(image, boxes[row], others[nearest], mask, *facts, path=str(frame.path))
 
         def pair(rows: list[int], known: bool) -> Pair:
             return Pair(boxes[rows], [] if known else list(map(instance, rows)))

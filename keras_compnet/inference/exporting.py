@@ -34,17 +34,22 @@ class Signature(NamedTuple):
     known_masks: bool
     boxes: bool
     visible_only: bool
+    threshold: float | None  # of the detections, if it gives those
 
     def check(self, format: str) -> None:
+        detects = self.threshold is not None
+        if detects and (self.boxes or self.visible_only):
+            raise ValueError("With `detect=True` the graph finds its own boxes. Leave out `boxes` and `visible_only`.")
+        framed = "detect=True" if detects else "boxes=True" if self.boxes else ""
         if self.visible_only and not self.boxes:
             raise ValueError("`visible_only` says what kind of boxes come, so it needs `boxes=True`.")
-        if self.boxes and (self.occlusion_map or self.known_masks):
+        if framed and (self.occlusion_map or self.known_masks):
             raise ValueError(
-                "With `boxes=True` there are masks for each box. Leave out `occlusion_map` and `known_masks`."
+                f"With `{framed}` there are masks for each box. Leave out `occlusion_map` and `known_masks`."
             )
-        if self.boxes and (keras.backend.backend() != "tensorflow" or format not in ("onnx", "tf_saved_model")):
+        if framed and (keras.backend.backend() != "tensorflow" or format not in ("onnx", "tf_saved_model")):
             raise ValueError(
-                "`boxes=True` writes ONNX or a SavedModel, from the TensorFlow backend, which opens a model of any "
+                f"`{framed}` writes ONNX or a SavedModel, from the TensorFlow backend, which opens a model of any "
                 f"other. Received: format={format!r} on {keras.backend.backend()}"
             )
 

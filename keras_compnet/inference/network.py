@@ -76,12 +76,12 @@ class Network:
             "refiner": None if self.refiner is None else MapRefiner(self.image_shape),
         }
 
-    def compiled(self, function: Callable[..., Tensor]) -> Callable[..., Tensor]:
-        """`function(network, ...)`, for batches of any size."""
+    def compiled(self, function: Callable[..., Tensor], any_size: bool = False) -> Callable[..., Tensor]:
+        """`function(network, ...)`, for batches of any size, and with `any_size` for images of any size too."""
         # The key holds every field, since the graph may depend on any of them.
         fields = (id(one) if isinstance(one, keras.Layer) else one for one in vars(self).values())
         key = function, *fields, *(layer.retired for layer in self.layers[1:])
-        return kept_program(self.head, key, functools.partial(function, self), self.layers)
+        return kept_program(self.head, key, functools.partial(function, self), self.layers, any_size)
 
     def forward(
         self, images: Tensor, hidden: Tensor = None, sizes: Tensor = None, judged: Tensor = None, explain: bool = False

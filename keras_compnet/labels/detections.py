@@ -30,7 +30,7 @@ def to_detections(
     """Convert an explanation or a labelled frame for supervision's trackers, annotators and filters.
 
     Args:
-        found: From `explain_boxes`, or a labelled frame of `read_boxes`.
+        found: From `explain_boxes` or `detect`, or a labelled frame of `read_boxes`.
         class_names: Such as `model.class_names`. A frame's other classes get the number -1.
         masks: Include an explanation's `visible_masks`, or a frame's `masks`.
         detections: Those that the boxes came from, of which everything is kept, the classes too. By default, any
@@ -64,7 +64,10 @@ def to_detections(
         )
     if len(names) != found.probabilities.shape[1]:
         raise ValueError(f"The model has {found.probabilities.shape[1]} classes. Received: class_names={names[:20]}")
-    own_names, confidence = np.array([*names, ""])[found.labels], found.probabilities.max(axis=1)
+    own_names, confidence = (
+        np.array([*names, ""])[found.labels],
+        found.probabilities[np.arange(len(found)), found.labels],
+    )
     given = found.detections if detections is None else detections
     given = supervision.Detections(found.boxes) if given is None else given
     if len(given) != len(found):
@@ -78,7 +81,8 @@ def to_detections(
     kept: dict = {"data": data} | ({"mask": found.visible_masks} if masks else {})
     if given.class_id is None and "class_name" not in data:
         kept["class_id"], data["class_name"] = found.labels, own_names
-    kept["confidence"] = confidence if given.confidence is None else given.confidence
+    scores = confidence if found.scores is None else found.scores
+    kept["confidence"] = scores if given.confidence is None else given.confidence
     # Trackers and filters edit detections in place. The masks are shared, since they are large.
     result = dataclasses.replace(given, **kept)
     return copy.deepcopy(result, {id(result.mask): result.mask})

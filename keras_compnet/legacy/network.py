@@ -12,7 +12,7 @@ from keras_compnet._core.types import Tensor
 from keras_compnet._inputs.inpainting import backbone_pixels
 from keras_compnet.backbones.caching import features_of
 from keras_compnet.backbones.shrinking import at_size
-from keras_compnet.frames.network import FrameNetwork
+from keras_compnet.detection.detector import DetectionNetwork
 from keras_compnet.inference.network import Outputs
 from keras_compnet.legacy.coarse_head import GRID, CoarseHead
 from keras_compnet.refiner.colour_features import blurred
@@ -32,7 +32,7 @@ def _fences_by_colour(weights: Mapping[str, np.ndarray], images: Tensor, sizes: 
 
 
 @dataclasses.dataclass(frozen=True)
-class OlderNetwork(FrameNetwork):
+class OlderNetwork(DetectionNetwork):
     @property
     def colour_finder(self) -> Mapping[str, np.ndarray]:
         return {} if self.finder is None else self.finder.retired
@@ -76,6 +76,6 @@ class OlderNetwork(FrameNetwork):
         return seen | read | {"hidden": 1 - (1 - read["hidden"]) * (1 - ops.relu(seen["hidden"] - best))}
 
 
-def with_retired_weights(network: FrameNetwork) -> FrameNetwork:
+def with_retired_weights(network: DetectionNetwork) -> DetectionNetwork:
     """`network` itself, unless its layers hold such weights."""
     return OlderNetwork(**vars(network)) if any(layer.retired for layer in network.layers[1:]) else network

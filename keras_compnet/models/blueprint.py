@@ -11,6 +11,7 @@ from keras_compnet._core import checks
 from keras_compnet._core.types import Backbone, Config, Shape
 from keras_compnet._inputs.adapter import DataAdapter
 from keras_compnet.backbones import build_extractor
+from keras_compnet.detection.detector import Detector
 from keras_compnet.fences.finder import SMALLEST_SIDE, FenceFinder
 from keras_compnet.head.compnet_head import head_with
 from keras_compnet.refiner.map_refiner import MapRefiner
@@ -27,6 +28,7 @@ class Blueprint:
     settings: recipes.Settings
     recipe: str
     seed: int
+    dense_heads: int  # of the detector, or zero if there is none
 
     @property
     def image_shape(self) -> Shape:
@@ -42,6 +44,9 @@ class Blueprint:
         finder = FenceFinder(self.image_shape, name="fences") if large and self.settings.find_fences else None
         return finder, MapRefiner(self.image_shape, name="refiner") if large and self.settings.refine_map else None
 
+    def detector(self, shapes: Sequence[Shape]) -> Detector | None:
+        return Detector(self.dense_heads, len(self.class_names), shapes, name="detector") if self.dense_heads else None
+
     @classmethod
     def others(cls, config: Config) -> Config:
         """The part of a model's config that is Keras's or a subclass's."""
@@ -56,7 +61,8 @@ class Blueprint:
     def from_config(cls, config: Config) -> "Blueprint":
         settings = recipes.Settings(**migrations.split_config(config, recipes.Settings.names())[1])
         extractor = keras.saving.deserialize_keras_object(config["extractor"])
-        return cls(extractor, checks.class_names(config["class_names"]), settings, config["recipe"], config["seed"])
+        rest = config["recipe"], config["seed"], config["dense_heads"] if config["format_version"] >= 14 else 0
+        return cls(extractor, checks.class_names(config["class_names"]), settings, *rest)
 
 
 def blueprint_of(
@@ -69,6 +75,7 @@ def blueprint_of(
     feature_layers: str | Sequence[str] | None = None,
     preprocessing: str | keras.Layer | None = "auto",
     trainable_backbone: bool = False,
+    detector: bool = False,
     recipe: str = "default",
     seed: int | None = None,
     **settings: Any,
@@ -97,4 +104,4 @@ def blueprint_of(
             if settings.get(name) not in (None, size):
                 raise ValueError(f"Your layers give `{name}` the value {size}. Received: {name}={settings[name]}")
         resolved = dataclasses.replace(resolved, **sizes)
-    return Blueprint(extractor, names, resolved, recipe, resolved_seed(seed))
+    return Blueprint(extractor, names, resolved, recipe, resolved_seed(seed), int(bool(detector)))

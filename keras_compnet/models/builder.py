@@ -17,6 +17,7 @@ def build_compnet(
     feature_layers: str | Sequence[str] | None = None,
     preprocessing: str | keras.Layer | None = "auto",
     trainable_backbone: bool = False,
+    detector: bool = False,
     recipe: str = "default",
     seed: int | None = None,
     name: str = "compnet",
@@ -76,6 +77,7 @@ def build_compnet(
         feature_layers: Layer names. By default, strides 16 and 32; for the paper recipe, the last layer.
         preprocessing: How 0..255 pixels are scaled: `"auto"`, `"caffe"`, `"tf"`, `"torch"`, `None` or a layer.
         trainable_backbone: Let `fit` teach it to see through occluders.
+        detector: Let `fit` on frames also learn to find the objects, for `detect`.
         recipe: `"default"` or `"paper"`.
         seed: Seeds `adapt`, and the occluders that `fit` draws. By default that of `keras.utils.set_random_seed`, or 0.
         name: As for any Keras model.

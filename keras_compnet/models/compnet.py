@@ -29,11 +29,13 @@ from keras_compnet._inputs.adapter import Data
 from keras_compnet._inputs.labels import class_weights, judged_classes
 from keras_compnet.backbones.caching import Cache, as_cache
 from keras_compnet.backbones.extractor import copy_extractor
+from keras_compnet.detection.batched_pass import detect
+from keras_compnet.detection.detector import DetectionNetwork
+from keras_compnet.detection.exporting import detection_model
 from keras_compnet.frames import batched_pass
 from keras_compnet.frames.box_head import BoxHead
 from keras_compnet.frames.exporting import frame_model
 from keras_compnet.frames.fitting import fit_box_head
-from keras_compnet.frames.network import FrameNetwork
 from keras_compnet.head.compnet_head import head_with
 from keras_compnet.inference import explaining, exporting
 from keras_compnet.layers.base import Store
@@ -71,6 +73,7 @@ class CompNet(keras.Model):
         self.head = head_with(self.settings, self.num_classes, [grid.shape for grid in self.extractor.outputs])
         self.fence_finder, self.map_refiner = plan.pixel_networks()
         self.box_head = BoxHead(self.num_classes, self.head.shapes, name="box_head")
+        self.detector = plan.detector(self.head.shapes)
         self.adapter = plan.adapter()
         self.occluders = OwnOccluders()
         self._objective = Objective(self.settings)
@@ -83,10 +86,10 @@ class CompNet(keras.Model):
         """The layers are built when they are made."""
 
     @property
-    def network(self) -> FrameNetwork:
+    def network(self) -> DetectionNetwork:
         crops = self.extractor, self.head, self.fence_finder, self.map_refiner, self.settings.fill_hidden
-        frames = self.box_head, self.settings.keep_aspect, self.settings.check_boxes
-        return with_retired_weights(FrameNetwork(*crops, *frames))
+        frames = self.box_head, self.settings.keep_aspect, self.settings.check_boxes, self.detector
+        return with_retired_weights(DetectionNetwork(*crops, *frames))
 
     @property
     def class_names(self) -> list[str]:
@@ -114,6 +117,11 @@ class CompNet(keras.Model):
     def visible_only(self) -> bool:
         """Whether the boxes that it learnt from hold only what can be seen. False if it has seen no frames."""
         return bool(devices.to_numpy(self.box_head.visible_only))
+
+    @property
+    def has_detector(self) -> bool:
+        """Whether it has learnt to `detect`."""
+        return self.detector is not None and self.detector.ready
 
     # Keras's graph
 
@@ -406,7 +414,7 @@ class CompNet(keras.Model):
         """Learn from frames what `explain_boxes` needs: the objects' masks, real occluders, and what is in front.
 
         `fit` and `adapt` do this when their dataset comes from `data.from_boxes`. Call it for a model that learnt its
-        classes from crops.
+        classes from crops. A model with a detector also learns to detect their classes.
 
         Args:
             boxes: What `data.from_boxes` returned. Its classes are matched to the model's by name.
@@ -471,7 +479,7 @@ class CompNet(keras.Model):
         cache: Cache = None,
         verbose: Verbosity = "auto",
     ) -> Self:
-        """Learn further classes, without the images of the old ones.
+        """Learn further classes, without the images of the old ones. A detector learns them too, if `x` has frames.
 
         Args:
             x, y: Images of the new classes. A loader's dataset brings their names. Other labels are new names, or
@@ -493,7 +501,7 @@ class CompNet(keras.Model):
         names, renumbered = editing.new_classes(x, read, self.class_names, class_names)
         model = self._with_classes([*self.class_names, *names], own)
         source = Source(renumbered, names, own, batch_size, self.seed, verbose, as_cache(cache))
-        editing.add(model.network, self.network, source)
+        editing.add(model.network, self.network, x, source, model.class_names)
         return model
 
     def remove_classes(self, classes: str | int | Sequence[str | int]) -> Self:
@@ -517,7 +525,8 @@ class CompNet(keras.Model):
     def _with_classes(self, class_names: list[str], occluders: OwnOccluders) -> Self:
         """A copy that has learnt nothing but its backbone."""
         settings = editing.settings_for(self.settings, self.head, len(class_names))
-        plan = Blueprint(copy_extractor(self.extractor), class_names, settings, self.recipe, self.seed)
+        heads = editing.dense_heads_for(self.detector, len(class_names) > self.num_classes)
+        plan = Blueprint(copy_extractor(self.extractor), class_names, settings, self.recipe, self.seed, heads)
         copy = type(self)(plan, **Blueprint.others(self.get_config()))
         copy.occluders = occluders
         return copy
@@ -650,6 +659,26 @@ class CompNet(keras.Model):
         with self.network.on_one_device() as network:
             return batched_pass.explain_boxes(network, frame, boxes, given, masks, visible_only, batch_size)
 
+    def detect(self, frame: Tensor, threshold: float = 0.5, *, batch_size: int = 32) -> FrameExplanation:
+        """Find the objects in a frame, each with its whole box, its masks and its hidden share.
+
+        Args:
+            frame: One RGB image in 0..255, of any size.
+            threshold: The lowest score to keep. A score estimates the probability that a detection is right.
+            batch_size: Boxes in each call of the backbone.
+
+        Returns:
+            A `FrameExplanation` with `scores`, the best detection first.
+
+        >>> found = detecting_model.detect(frame)
+        >>> [detecting_model.class_names[label] for label in found.labels]
+        ['bus']
+        """
+        self._guard.require_detector(self.detector)
+        self._guard.require_calibrated(frames=True)
+        with self.network.on_one_device() as network:
+            return detect(network, frame, threshold, batch_size)
+
     def summary(
         self,
         line_length: int | None = None,
@@ -687,6 +716,8 @@ class CompNet(keras.Model):
         known_masks: bool = False,
         boxes: bool = False,
         visible_only: bool | None = None,
+        detect: bool = False,
+        threshold: float = 0.5,
         **kwargs: Any,
     ) -> None:
         """As in Keras, for float32 RGB in 0..255. The export carries `class_names`.
@@ -699,13 +730,18 @@ class CompNet(keras.Model):
             known_masks: Take a second input `hidden`: `(batch, height, width)` float32 masks of known occlusion.
             boxes: Take one `frame` of any size and its `boxes`, and give the fields of `explain_boxes`.
             visible_only: For those boxes, as for `explain_boxes`.
+            detect, threshold: Take one `frame` of any size, and give the fields of `detect` at that threshold.
 
         >>> model.export("served", verbose=False)
         """
-        self._guard.require_calibrated(frames=boxes)
+        if detect:
+            self._guard.require_detector(self.detector)
+        self._guard.require_calibrated(frames=boxes or detect)
         visible_only = self._guard.kind_of_box(visible_only) if boxes else bool(visible_only)
-        signature = exporting.Signature(occlusion_map, unknown_score, known_masks, boxes, visible_only)
-        graph, options = frame_model if boxes else exporting.crop_model, kwargs | {"input_signature": input_signature}
+        least = checks.share("threshold", threshold) if detect else None
+        signature = exporting.Signature(occlusion_map, unknown_score, known_masks, boxes, visible_only, least)
+        graph: Callable = detection_model if detect else frame_model if boxes else exporting.crop_model
+        options = kwargs | {"input_signature": input_signature}
         exporting.export_model(graph, self.network.learnt(), self.class_names, signature, filepath, format, options)
         if verbose or verbose is None:
             print(f"Saved {filepath}")
@@ -738,7 +774,8 @@ class CompNet(keras.Model):
         self.optimizer.build(self.trainable_variables)
 
     def get_config(self) -> Config:
-        plan = Blueprint(self.extractor, self.class_names, self.settings, self.recipe, self.seed)
+        heads = self.detector.count if self.detector else 0
+        plan = Blueprint(self.extractor, self.class_names, self.settings, self.recipe, self.seed, heads)
         return plan.get_config() | {"name": self.name, "trainable": self.trainable, "dtype": self.dtype_policy.name}
 
     @classmethod

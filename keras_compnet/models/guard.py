@@ -11,8 +11,8 @@ import numpy as np
 from keras_compnet._backend import devices, private
 from keras_compnet._core.types import AnyPath, Tensor
 from keras_compnet._inputs.adapter import Data, DataAdapter
+from keras_compnet.detection.detector import DetectionNetwork, Detector
 from keras_compnet.frames.box_head import BoxHead
-from keras_compnet.frames.network import FrameNetwork
 from keras_compnet.head.compnet_head import CompNetHead
 from keras_compnet.saving.files import write_whole
 from keras_compnet.training import stock_callbacks
@@ -45,6 +45,12 @@ class Guard:
             )
         if frames and not self.session and devices.to_numpy(self.box_head.stale):
             warnings.warn("The backbone has been trained since it saw frames. Call `learn_scenes` again.", stacklevel=3)
+
+    def require_detector(self, detector: Detector | None) -> None:
+        if detector is None:
+            raise ValueError("This model has no detector. Build it with `detector=True`, or train it with --detector.")
+        if not detector.ready:
+            raise ValueError("The detector has seen no frames yet. Call `fit` or `learn_scenes` on `data.from_boxes`.")
 
     def kind_of_box(self, visible_only: bool | None) -> bool:
         if visible_only and not self.box_head.ready:
@@ -95,12 +101,14 @@ class Guard:
             self.session = self._epochs = None
 
     def begin_epochs(
-        self, network: FrameNetwork, recalibration: Recalibration, callbacks: stock_callbacks.Callbacks
+        self, network: DetectionNetwork, recalibration: Recalibration, callbacks: stock_callbacks.Callbacks
     ) -> None:
         mark_stale(network)
         self._epochs = recalibration, callbacks
 
-    def save(self, network: FrameNetwork, write: Callable[[AnyPath], object], path: AnyPath, overwrite: bool) -> None:
+    def save(
+        self, network: DetectionNetwork, write: Callable[[AnyPath], object], path: AnyPath, overwrite: bool
+    ) -> None:
         """A checkpoint holds the model that `fit` would leave if it ended now."""
         with contextlib.ExitStack() as stack:
             if self._epochs is not None and not stock_callbacks.is_backup(path, self._epochs[1]):

@@ -6,8 +6,8 @@ import keras
 import numpy as np
 
 from keras_compnet._backend.optimizer_state import restore_by_name, state_names
+from keras_compnet.detection.detector import DetectionNetwork
 from keras_compnet.frames.box_head import BoxHead
-from keras_compnet.frames.network import FrameNetwork
 from keras_compnet.layers.base import Store
 from keras_compnet.legacy.files import box_head_weights
 from keras_compnet.saving.migrations import current_format, untrained_without_names
@@ -26,7 +26,7 @@ def save(store: Store, model: keras.Model, box_head: BoxHead, occluders: OwnOccl
             store[f"{group}.{name}"] = value
 
 
-def load(saved: dict[str, np.ndarray], model: keras.Model, network: FrameNetwork) -> Mapping[str, np.ndarray]:
+def load(saved: dict[str, np.ndarray], model: keras.Model, network: DetectionNetwork) -> Mapping[str, np.ndarray]:
     """It takes its groups out of `saved`, and returns that of the user's occluders."""
     earlier = list(getattr(model.extractor, "layers_before_format_13", ()))
     if saved.pop("format_version", None) is None and earlier:

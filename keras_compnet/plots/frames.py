@@ -37,7 +37,8 @@ def _striped(image: np.ndarray, found: FrameExplanation) -> np.ndarray:
 def _caption(model: CompNet, found: FrameExplanation, row: int, name: str | None) -> str:
     label, front = found.labels[row], found.occluded_by[row]
     hidden, cut = found.occluded_fraction[row], found.truncated_fraction[row]
-    verdict = f"{short(model.class_names[label])} {found.probabilities[row, label]:.0%}"
+    confidence = found.probabilities[row, label] if found.scores is None else found.scores[row]
+    verdict = f"{short(model.class_names[label])} {confidence:.0%}"
     verdict = short(name) if name else "rejected" if found.rejected[row] else verdict
     remarks = [f"{hidden:.0%} hidden" + f" by {front}" * int(front >= 0)] * int(hidden >= _MIN_CAPTIONED_SHARE)
     remarks += [f"{cut:.0%} cut off"] * int(cut >= _MIN_CAPTIONED_SHARE)
@@ -83,7 +84,7 @@ def frame(
     Args:
         model: The CompNet, for its class names.
         image: The frame.
-        found: What `explain_boxes` gave for it.
+        found: What `explain_boxes` or `detect` gave for it.
         captions: Write the class, the hidden share and the box in front, and not the box's number alone.
             In a crowd, only the boxes that have room beside them get that.
         names: For each box, None or what to call it in place of the model's class, such as one that the model lacks.

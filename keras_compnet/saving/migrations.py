@@ -74,6 +74,7 @@ MIGRATIONS = {
         trained=["discriminant/correction"],
         dropped=["head/image_hashes"],
     ),
+    14: Migration(),  # a model may have a detector, and its config says with how many dense heads
 }
 
 

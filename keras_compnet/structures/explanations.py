@@ -1,4 +1,4 @@
-"""What `CompNet.explain` and `CompNet.explain_boxes` return."""
+"""What `CompNet.explain`, `CompNet.explain_boxes` and `CompNet.detect` return."""
 
 import functools
 from dataclasses import dataclass
@@ -54,6 +54,7 @@ class FrameExplanation:
     hidden_maps: np.ndarray  # (N, 48, 48), the probability that it is hidden, if it is there
     given_masks: np.ndarray | None = None  # (N, H, W), the `masks` that were given, if any
     detections: Any = None  # the `supervision.Detections` that were given as the boxes, if any
+    scores: np.ndarray | None = None  # (N,), from `detect`: the probability that the detection is right
 
     def __len__(self) -> int:
         return len(self.boxes)

@@ -24,6 +24,16 @@ def area(boxes: Tensor) -> Tensor:
     return lengths[..., 0] * lengths[..., 1]
 
 
+def size(boxes: Tensor) -> Tensor:
+    """The side of the square that has a box's area."""
+    return namespace(boxes).sqrt(area(boxes))
+
+
+def mirrored(boxes: np.ndarray, width: int) -> np.ndarray:
+    """The boxes in a picture of that width, once it is flipped from left to right."""
+    return boxes[..., [2, 1, 0, 3]] * (-1, 1, -1, 1) + (width, 0, width, 0)
+
+
 def log_aspect(boxes: Tensor) -> Tensor:
     lengths = sides(boxes)
     return namespace(boxes).log(lengths[..., 0] / lengths[..., 1])

@@ -12,7 +12,8 @@ from keras_compnet._core.types import Config, DataSource
 from keras_compnet._inputs.class_order import DataClasses
 from keras_compnet._inputs.labels import decoded
 from keras_compnet._inputs.reading import require_rereadable
-from keras_compnet.frames.network import FrameNetwork
+from keras_compnet.detection.detector import DetectionNetwork, Detector
+from keras_compnet.frames.fitting import fit_box_head
 from keras_compnet.head.compnet_head import CompNetHead
 from keras_compnet.initialization.driver import adapt_head
 from keras_compnet.initialization.parts import kernels_for_each_class
@@ -22,7 +23,7 @@ from keras_compnet.legacy.network import with_retired_weights
 from keras_compnet.structures.batches import Batch
 from keras_compnet.training.recipes import Settings
 from keras_compnet.training.source import Source
-from keras_compnet.training.stages import learn_head
+from keras_compnet.training.stages import learn_frames, learn_head
 
 _NO_EDITING = (
     "Your layers have weights for each class that the library does not know, so it cannot add or remove one. Build a "
@@ -94,7 +95,7 @@ def settings_for(settings: Settings, head: CompNetHead, num_classes: int) -> Set
     return dataclasses.replace(settings, **changes)
 
 
-def _inherit(new: FrameNetwork, old: FrameNetwork, labels: Sequence[int]) -> None:
+def _inherit(new: DetectionNetwork, old: DetectionNetwork, labels: Sequence[int]) -> None:
     """Copies all but the head's fit. Each class of `new` is that of `labels` in `old`, or a new one if that is -1."""
     for layer, source in ((new.finder, old.finder), (new.refiner, old.refiner)):
         if layer is not None and source is not None:
@@ -105,15 +106,25 @@ def _inherit(new: FrameNetwork, old: FrameNetwork, labels: Sequence[int]) -> Non
                 raise ValueError(_NO_EDITING)
             weight.assign(to_numpy(learnt))
     new.box_head.inherit(old.box_head, np.array(labels))
+    if new.detector and old.detector:
+        new.detector.inherit(old.detector, np.array(labels))
     if old.head.novelty.rejection_threshold is not None:
         warnings.warn("The new model rejects nothing until you call `calibrate_rejection` on it.", stacklevel=4)
 
 
-def add(new: FrameNetwork, old: FrameNetwork, source: Source) -> None:
+def dense_heads_for(detector: Detector | None, added: bool) -> int:
+    """How many heads the new model's detector has: those in use, and a free one for classes that are added."""
+    return 0 if detector is None else max(len(detector.used) + added, 1)
+
+
+def add(new: DetectionNetwork, old: DetectionNetwork, x: DataSource, source: Source, names: list[str]) -> None:
+    """`source` has the added classes, and `names` are all of the new model's."""
     _inherit(new, old, [*range(old.head.num_classes), *[-1] * len(source.class_names)])
     learn_head(with_retired_weights(new), adapt_head, source, given=HeadFit.of(old.head))
+    if old.detector and not learn_frames(new, fit_box_head, x, source._replace(class_names=names)):
+        warnings.warn("`detect` finds the new classes only after `learn_scenes` on their frames.", stacklevel=3)
 
 
-def keep(new: FrameNetwork, old: FrameNetwork, labels: list[int]) -> None:
+def keep(new: DetectionNetwork, old: DetectionNetwork, labels: list[int]) -> None:
     _inherit(new, old, labels)
     HeadFit.of(old.head).keeping(labels).assign(new.head)

@@ -11,11 +11,12 @@ from keras_compnet._backend.devices import from_first_process, is_multiprocess, 
 from keras_compnet._core.types import Config, DataSource
 from keras_compnet._inputs import reading
 from keras_compnet.backbones.caching import feature_function
+from keras_compnet.detection.detector import DetectionNetwork
+from keras_compnet.detection.fitting import fit_detector
 from keras_compnet.fences.finder import SEGMENTER
 from keras_compnet.fences.fitting import fit_finder
 from keras_compnet.frames.fitting import Options, fit_box_head, update_box_head
 from keras_compnet.frames.inputs import instance_bank_of
-from keras_compnet.frames.network import FrameNetwork
 from keras_compnet.head.compnet_head import CompNetHead
 from keras_compnet.inference.explaining import unrefined
 from keras_compnet.initialization.driver import adapt_head, recalibrate_head, update_head
@@ -33,7 +34,7 @@ from keras_compnet.training.source import Source
 _GROWTH_TO_START_AFRESH = 4
 
 
-def _snapshot(network: FrameNetwork) -> Callable[[], None]:
+def _snapshot(network: DetectionNetwork) -> Callable[[], None]:
     """A function that puts back all but the backbone as it is now."""
     before = [(layer, list(map(np.array, layer.get_weights())), layer.retired) for layer in network.layers[1:]]
 
@@ -46,7 +47,7 @@ def _snapshot(network: FrameNetwork) -> Callable[[], None]:
 
 
 @contextlib.contextmanager
-def _all_or_nothing(network: FrameNetwork) -> Iterator[None]:
+def _all_or_nothing(network: DetectionNetwork) -> Iterator[None]:
     """Undoes the stages within on an error or Ctrl-C, since they depend on each other, as refiner and head do."""
     with contextlib.ExitStack() as undoing:
         undoing.callback(_snapshot(network))
@@ -54,41 +55,55 @@ def _all_or_nothing(network: FrameNetwork) -> Iterator[None]:
         undoing.pop_all()
 
 
-def learn_head(network: FrameNetwork, fitter: Callable[..., HeadFit], source: Source, **options: Any) -> None:
+def learn_head(network: DetectionNetwork, fitter: Callable[..., HeadFit], source: Source, **options: Any) -> None:
     with network.on_one_device() as local:
         found = fitter(source.for_head(local), local.head, **options)
     from_first_process(found).assign(network.head)
 
 
 def learn_frames(
-    network: FrameNetwork, fitter: Callable[..., Config], x: object, source: Source, samples: int | None = None
+    network: DetectionNetwork, fitter: Callable[..., Config], x: object, source: Source, samples: int | None = None
 ) -> bool:
-    """Fits the box head to the frames of `x`, and returns whether `x` has any."""
+    """Fits the box head and any detector to the frames of `x`, and returns whether `x` has any."""
     found = _fit_frames(network, fitter, x, source, samples)
-    _assign_frames(network, found)
+    if found is not None:
+        with _all_or_nothing(network):
+            _assign_frames(network, found, x, source, samples)
     return found is not None
 
 
+def _options(source: Source, samples: int | None) -> Options:
+    return Options(lambda: source.occluders.pictures, source.batch_size, source.seed, source.verbose, samples)
+
+
 def _fit_frames(
-    network: FrameNetwork, fitter: Callable[..., Config], x: object, source: Source, samples: int | None = None
+    network: DetectionNetwork, fitter: Callable[..., Config], x: object, source: Source, samples: int | None = None
 ) -> Config | None:
     if (bank := instance_bank_of(x, source.class_names)) is None:
         return None
-    options = Options(lambda: source.occluders.pictures, source.batch_size, source.seed, source.verbose, samples)
     with network.on_one_device() as local:
-        found = fitter(local, bank, options)
+        found = fitter(local, bank, _options(source, samples))
     return from_first_process(found)
 
 
-def _assign_frames(network: FrameNetwork, found: Config | None) -> None:
+def _assign_frames(
+    network: DetectionNetwork, found: Config, x: object, source: Source, samples: int | None = None
+) -> None:
+    """The detector follows, since its scores are calibrated with both the box head and the compositional head."""
     if found:
         masks, presence = found.pop("presence"), network.head.presence.probabilities
         network.box_head.assign(found)
         if network.head.settings.learn_presence:
             presence.assign(np.where(np.isnan(masks), to_numpy(presence), masks))
+    bank = network.detector and to_numpy(network.head.adapted) and instance_bank_of(x, source.class_names)
+    if network.detector and bank:
+        with network.on_one_device() as local:
+            weights = fit_detector(local, bank, _options(source, samples), anew=bool(found))
+        if weights := from_first_process(weights):
+            network.detector.set_weights(weights)
 
 
-def _learn_finder(network: FrameNetwork, photos: list[np.ndarray], source: Source, anew: bool) -> None:
+def _learn_finder(network: DetectionNetwork, photos: list[np.ndarray], source: Source, anew: bool) -> None:
     """Sets the fence finder's gates, if they are wanted `anew` or if the model has no segmenter yet."""
     if network.finder is not None and photos and (anew or network.finder.kind != SEGMENTER):
         with network.on_one_device():
@@ -97,7 +112,7 @@ def _learn_finder(network: FrameNetwork, photos: list[np.ndarray], source: Sourc
         network.finder.keep_retired({})
 
 
-def _learn_refiner(network: FrameNetwork, photos: list[np.ndarray], source: Source) -> None:
+def _learn_refiner(network: DetectionNetwork, photos: list[np.ndarray], source: Source) -> None:
     if network.refiner is not None and photos:
         sampler = OccluderSampler(np.random.default_rng([source.seed, 1]), source.occluders.pictures, photos)
         with network.on_one_device() as local:
@@ -106,33 +121,34 @@ def _learn_refiner(network: FrameNetwork, photos: list[np.ndarray], source: Sour
         network.refiner.set_weights(from_first_process(found))
 
 
-def _start(network: FrameNetwork, source: Source) -> None:
+def _start(network: DetectionNetwork, source: Source) -> None:
     # The gates will leave these images alone, so the head is fitted without the finder.
     learn_head(network.replace(finder=None), adapt_head, source)
     if source.verbose and (estimate := network.head.held_out_estimate()):
         print(f"Held-out accuracy of the closed-form start: {estimate}")
 
 
-def adapt(network: FrameNetwork, x: DataSource, source: Source) -> None:
+def adapt(network: DetectionNetwork, x: DataSource, source: Source) -> None:
     # The frames go first, since a mistake in them shows at once.
     frames, rejects = _fit_frames(network, fit_box_head, x, source), network.head.novelty.rejection_threshold
     with _all_or_nothing(network):
         _start(network, source)
         if network.finder is not None:
             _learn_finder(network, take_census(source, network.image_shape).photos, source, anew=True)
-        _assign_frames(network, frames)
+        if frames is not None:
+            _assign_frames(network, frames, x, source)
     if rejects is not None:
         warnings.warn("The head has started afresh, so call `calibrate_rejection` again.", stacklevel=3)
 
 
-def add_images(network: FrameNetwork, source: Source) -> None:
+def add_images(network: DetectionNetwork, source: Source) -> None:
     """The calibration stays, and so does the rejection threshold."""
     keep_threshold = threshold_keeper(network, [], source)
     learn_head(network, update_head, source)
     keep_threshold(network)
 
 
-def check_fit(network: FrameNetwork, source: Source, new_occluders: bool) -> None:
+def check_fit(network: DetectionNetwork, source: Source, new_occluders: bool) -> None:
     """A mistake should show before the epochs, and not after them."""
     if network.extractor.trainable_weights:
         if source.cache:
@@ -156,7 +172,7 @@ class Start(NamedTuple):
 
 
 def before_epochs(
-    network: FrameNetwork,
+    network: DetectionNetwork,
     session: FitSession,
     source: Source,
     adapts: bool,
@@ -199,11 +215,11 @@ class Recalibration:
     It is made before the training, since keeping the rejection threshold takes the unknown scores from that time.
     """
 
-    def __init__(self, network: FrameNetwork, x: DataSource, source: Source, census: Census) -> None:
+    def __init__(self, network: DetectionNetwork, x: DataSource, source: Source, census: Census) -> None:
         self.x, self.source, self.photos = x, source, census.photos
         self.keep_threshold = threshold_keeper(network, census.sample, source)
 
-    def _crops(self, network: FrameNetwork) -> None:
+    def _crops(self, network: DetectionNetwork) -> None:
         if not reading.is_rereadable(self.x):
             raise ValueError("This data cannot be read again.")
         with _all_or_nothing(network):
@@ -212,12 +228,12 @@ class Recalibration:
             _learn_refiner(network, self.photos, self.source)
             self.keep_threshold(network)
 
-    def on_request(self, network: FrameNetwork) -> None:
+    def on_request(self, network: DetectionNetwork) -> None:
         if network.head.settings.calibrated:
             self._crops(network)
         learn_frames(network, update_box_head, self.x, self.source)
 
-    def after_epochs(self, network: FrameNetwork) -> None:
+    def after_epochs(self, network: DetectionNetwork) -> None:
         # Data that was good enough to train on, such as that of only some classes, must not fail a finished run.
         try:
             self._crops(network) if to_numpy(network.head.stale) else self.keep_threshold(network)
@@ -227,7 +243,7 @@ class Recalibration:
             learn_frames(network, update_box_head, self.x, self.source)
 
     @contextlib.contextmanager
-    def meanwhile(self, network: FrameNetwork) -> Iterator[None]:
+    def meanwhile(self, network: DetectionNetwork) -> Iterator[None]:
         """Calibrates the model while a checkpoint is written, and undoes it so that saving changes no training."""
         outdated = to_numpy(network.head.stale) or network.extractor.trainable_weights or network.head.novelty.rejects
         with contextlib.ExitStack() as undoing:
@@ -238,15 +254,17 @@ class Recalibration:
             yield
 
 
-def recalibrate(network: FrameNetwork, x: DataSource, source: Source) -> None:
+def recalibrate(network: DetectionNetwork, x: DataSource, source: Source) -> None:
     census = take_census(source, network.image_shape) if reading.is_rereadable(x) else Census.of(network.head)
     Recalibration(network, x, source, census).on_request(network)
 
 
-def mark_stale(network: FrameNetwork) -> None:
+def mark_stale(network: DetectionNetwork) -> None:
     """Training the backbone, or weights of the user's own layers, outdates what was fitted to their outputs."""
     tuned = bool(network.extractor.trainable_weights)
     if tuned or any(weight.trainable for part in network.head.parts for weight in part.own_weights()):
         network.head.stale.assign(float(network.head.settings.calibrated))
     if tuned:
         network.box_head.stale.assign(float(network.box_head.ready))
+        if network.detector:
+            network.detector.stale.assign(float(network.detector.ready))

@@ -1,0 +1,1 @@
+"""Finds objects in whole frames: a dense head proposes boxes, and the compositional head checks each one."""
