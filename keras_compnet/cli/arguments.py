@@ -190,6 +190,7 @@ def _export(command: argparse.ArgumentParser) -> None:
     add("--known-masks", action="store_true", help="add the input hidden, a mask of known occlusion")
     add("--boxes", action="store_true", help="take a frame of any size and its boxes, and explain each box")
     add("--detect", action="store_true", help="take a frame of any size, and give its detections")
+    add("--threshold", type=_fraction, metavar="SCORE", help="the lowest score that --detect keeps (default: 0.5)")
 
 
 def _demo(command: argparse.ArgumentParser) -> None:

@@ -59,6 +59,8 @@ def _model_and_job(arguments: Namespace) -> tuple[CompNet, Detecting | list[Path
             raise ValueError("Frames with boxes take one annotation file or folder. Or pass --crops.")
         return inputs.load_compnet(arguments.model), None
     model = inputs.load_compnet(arguments.model)
+    if model.has_detector and not arguments.crops:
+        return model, Detecting(arguments)
     if arguments.masks or arguments.frames or arguments.columns or arguments.visible_only:
         raise ValueError(
             "--masks, --frames, --columns and --visible-only need boxes: an annotation file or folder, or a CSV file."

@@ -33,6 +33,8 @@ def check(arguments: Namespace) -> None:
     if "thresholds" in given and arguments.thresholds[0] > arguments.thresholds[1]:
         raise ValueError(f"--thresholds must be two rising shares. Received: {arguments.thresholds}")
 
+    if arguments.command == "export" and "threshold" in given and not arguments.detect:
+        raise ValueError("--threshold is a score of the detector, so it needs --detect.")
     if arguments.command == "predict":
         _check_prediction(arguments)
 

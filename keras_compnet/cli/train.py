@@ -44,11 +44,14 @@ def _train(arguments: Namespace, output: Output) -> str:
     occluders = generator_of(pictures or None)
     keras.utils.set_random_seed(arguments.seed)
 
+    annotations = inputs.read_frames(source, arguments, arguments.classes)
+    if arguments.detector and annotations is None:
+        raise ValueError(f"--detector needs frames with a box around each object, and {source} has no such labels.")
     backbone, options = inputs.load_backbone(arguments)
     image_size = _image_size(arguments.image_size, backbone)
     splits = inputs.load_data(
         source,
-        inputs.read_frames(source, arguments, arguments.classes),
+        annotations,
         arguments.columns,
         arguments.visible_only,
         class_names=arguments.classes,
@@ -71,7 +74,8 @@ def _train(arguments: Namespace, output: Output) -> str:
         print(f"Resuming after epoch {epoch} of {arguments.epochs}, from {checkpoints.root}")
     else:
         options |= {"input_shape": (*image_size, 3), "recipe": arguments.recipe, "seed": arguments.seed}
-        model, epoch = build_compnet(backbone, class_names=splits.class_names, **options), 0
+        model = build_compnet(backbone, class_names=splits.class_names, detector=arguments.detector, **options)
+        epoch = 0
         model.compile()
         checkpoints.start()
     summary = _fit(model, epoch, splits, occluders, checkpoints, arguments)

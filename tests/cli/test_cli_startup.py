@@ -66,6 +66,7 @@ def test_usage_errors_are_one_line(capsys, argv, cause):
         ("evaluate model.keras . --baseline-from missing", "--baseline-from"),
         ("annotate model.keras . --out a.csv --frames missing", "--frames"),
         ("export model.keras --out model.pb", ".onnx"),
+        ("export model.keras --out model.onnx --threshold 0.3", "--detect"),
         ("demo --out demo.jpg", "--out"),
     ],
 )
