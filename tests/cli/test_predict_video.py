@@ -3,20 +3,27 @@
 import csv
 import json
 import os
+import re
+import shutil
 import subprocess
 import sys
 import weakref
 import zipfile
 from pathlib import Path
 
+import keras
 import numpy as np
 import pytest
+from conftest import make_backbone
+from drawn_frames import drawn_frames
 from PIL import Image
 from video_files import noise, read_video, write_video
 
 from keras_compnet import CompNet, data
 from keras_compnet.cli.main import main
+from keras_compnet.detection import fitting as detector_fitting
 from keras_compnet.labels.tracks import filtered
+from keras_compnet.synthetic.frames import save_frames
 from keras_compnet.synthetic.objects import cut_out, draw_background
 
 pytestmark = [
@@ -210,6 +217,7 @@ def test_an_interrupted_run_leaves_the_earlier_files(predict, monkeypatch, failu
         ("clip.mp4 --predictions results.json --out tracks.txt", "did not write"),
         ("frames --predictions results.json --overlay-video clip.mp4", "did not write"),
         ("clip.mp4 --predictions tracks.txt --out tracks.txt", "is an input"),
+        ("clip.mp4", "model.keras has no detector"),
         ("frames --crops --fps 3", "--crops"),
         ("clip.mp4 results.json", "--predictions"),
         ("results.json --frames frames", "--predictions"),
@@ -252,3 +260,56 @@ def test_a_missing_tracker_is_named(predict, monkeypatch):
     monkeypatch.setitem(sys.modules, "trackers", None)
     [line] = predict("clip.mp4 --predictions results.json", status=1).splitlines()
     assert "`video` extra" in line
+
+
+def test_a_detector_cannot_be_trained_on_crops(files, capsys):
+    for name in "ab":
+        shutil.copytree("frames", f"photos/{name}")
+    assert main("train photos --detector".split()) == 1
+    [line] = capsys.readouterr().err.splitlines()
+    assert "--detector needs frames" in line
+
+
+@pytest.mark.slow
+def test_from_labelled_frames_to_an_overlay_video_and_an_exported_detector(files, monkeypatch, capsys, few_samples):
+    def run(words):
+        capsys.readouterr()
+        assert main(words.split()) == 0, capsys.readouterr().err
+        return capsys.readouterr()
+
+    def interrupted(*_, **__):
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr(detector_fitting, "_MAX_SCENES", 256)
+    save_frames(drawn_frames(0, 24), Path("labelled"), masks=True)
+    make_backbone().save("backbone.keras")
+    training = "train labelled --detector --backbone backbone.keras --epochs 1 --out detector.keras --quiet"
+    with monkeypatch.context() as patch:
+        patch.setattr(CompNet, "fit", interrupted)
+        assert main(training.split()) == 130
+    assert "Resuming" in run(training).err
+    model = keras.saving.load_model("detector.keras")
+
+    [command] = re.findall(
+        r"(?m)^keras-compnet (.*clip.mp4.*)", (ROOT / "docs/tutorial-detection.md").read_text("utf-8")
+    )
+    run(f"{command} --threshold 0.2")
+    rows, found = table("clip.csv"), [model.detect(image, threshold=0.2) for image in read_video("clip.mp4")[1]]
+    assert len(rows) >= COUNT == len(read_video("seen.mp4")[0]) and sum(row["track_id"] == "1" for row in rows) > 2
+    assert [row["label"] for row in rows] == [model.class_names[label] for one in found for label in one.labels]
+    expected = np.vstack([np.c_[one.scores, one.amodal_boxes] for one in found])
+    names = "score", "xmin", "ymin", "xmax", "ymax"
+    np.testing.assert_allclose([[float(row[name]) for name in names] for row in rows], expected, atol=0.01)
+
+    def first_row(words):
+        return json.loads(run(f"predict detector.keras {words} --format json").out)[0]
+
+    assert [first_row(words)["track_id"] for words in ("frames", "labelled --detect")] == [None, None]
+    assert "score" not in first_row("labelled") and "xmin" not in first_row("frames --crops")
+
+    onnxruntime = pytest.importorskip("onnxruntime")
+    run("export detector.keras --detect --threshold 0.2 --out detector.onnx")
+    session, image = onnxruntime.InferenceSession("detector.onnx"), read_video("clip.mp4")[1][0]
+    [frame] = session.get_inputs()
+    [scores] = session.run(["scores"], {frame.name: image.astype("uint8" if "uint8" in frame.type else "float32")})
+    np.testing.assert_allclose(scores, found[0].scores, atol=0.05)
