@@ -14,10 +14,11 @@ from timing.latency import latency
 from timing.measuring import Setup
 from timing.startup import startup
 from timing.training import adapt, cache, classes, fine_tuning, first_fit
+from timing.video import video
 
 PARTS = {
     x.__name__: x
-    for x in (latency, adapt, first_fit, fine_tuning, cache, classes, head, growth, crowds, audit, startup)
+    for x in (latency, adapt, first_fit, fine_tuning, cache, classes, head, growth, crowds, audit, video, startup)
 }
 SETTINGS = {
     "backbone": "as for build_compnet, or a .keras file",
@@ -26,7 +27,7 @@ SETTINGS = {
     "size": "of the images, in pixels",
     "classes": "of the model",
     "many_classes": "for the part `classes`",
-    "images": "for adapt; the smaller number of images or frames in `growth`, and ten times that in `audit`",
+    "images": "for adapt; the smaller count in `growth`, and the larger number of frames in `audit` and `video`",
     "few": "images for the epochs",
     "boxes": "the smaller number in `crowds`; explain_boxes takes 2,000",
     "rounds": "of which the best counts",
