@@ -32,7 +32,7 @@ plugins:
 
 nav:
   - index.md
-  - Tutorials: [tutorial-crops.md, tutorial-layers.md, tutorial-own-layer.md, tutorial-frames.md]
+  - Tutorials: [tutorial-crops.md, tutorial-layers.md, tutorial-own-layer.md, tutorial-frames.md, tutorial-detection.md]
   - How to:
       - train.md
       - data.md
@@ -44,6 +44,8 @@ nav:
       - unknown-objects.md
       - awkward-crops.md
       - frames.md
+      - Detect objects: detection.md
+      - video.md
       - audit.md
       - evaluation.md
       - monitoring.md
