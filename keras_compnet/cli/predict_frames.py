@@ -67,6 +67,7 @@ class Detecting:
         names, untracked = [model.class_names[label] for label in found.labels], np.full(len(found), UNTRACKED)
         frame = unlabelled_frame(picture.path, picture.image, found.amodal_boxes.astype(float), names, untracked)
         one = Explained(picture.number, frame, np.arange(len(found)), found.labels, found, False)
+        assert found.scores is not None
         return one, list(map(rounded, found.scores))
 
     def _given(self, model: CompNet, picture: Picture) -> tuple[Explained, list[float | None]]:
