@@ -9,7 +9,7 @@ from matplotlib.figure import Figure
 
 from keras_compnet import CompNet, plots
 from keras_compnet._core.types import DataSource
-from keras_compnet.evaluation import Report, streams
+from keras_compnet.evaluation import DetectionReport, Report, streams
 from keras_compnet.evaluation.report import accuracy_rows
 from keras_compnet.occlusion.generator import Occluders
 
@@ -34,6 +34,7 @@ def page(
     occluders: Occluders | None,
     seed: int,
     grades: list[dict],
+    detection: DetectionReport | None = None,
 ) -> str:
     levels = [f"{name} ({low:.0%}–{high:.0%} hidden)" for name, (low, high) in report.levels.items()]
     maps = [[kind, f"{found.auroc:.3f}", f"{found.iou:.3f}"] for kind, found in (report.localisation or {}).items()]
@@ -42,6 +43,7 @@ def page(
     header = ["Labelled grade", "Boxes", "Accuracy", "Mean hidden share", "AUROC against grade 0"]
     by_grade = [[round(x, 3) if isinstance(x, float) else x for x in row.values()] for row in grades]
     real = f"<h2>Real occlusion</h2>\n{_table(header, by_grade)}\n" if grades else ""
+    real += f"<h2>Detection</h2>\n<div><pre>{escape(str(detection))}</pre></div>\n" if detection else ""
     return f"""<!doctype html>
 <html lang="en">
 <meta charset="utf-8">

@@ -4,6 +4,7 @@ from keras_compnet.audit.auditing import audit_boxes
 from keras_compnet.audit.corrections import apply_decisions
 from keras_compnet.audit.review import BoxReview, review_boxes
 from keras_compnet.evaluation.baselines import pooled_baseline
+from keras_compnet.evaluation.detection import DetectionReport, detector_baseline, evaluate_detection
 from keras_compnet.evaluation.metrics import Estimate, Localisation
 from keras_compnet.evaluation.report import Report
 from keras_compnet.evaluation.scoring import compare, evaluate
@@ -11,13 +12,16 @@ from keras_compnet.evaluation.tuned_baseline import fine_tuned_baseline
 
 __all__ = [
     "BoxReview",
+    "DetectionReport",
     "Estimate",
     "Localisation",
     "Report",
     "apply_decisions",
     "audit_boxes",
     "compare",
+    "detector_baseline",
     "evaluate",
+    "evaluate_detection",
     "fine_tuned_baseline",
     "pooled_baseline",
     "review_boxes",
