@@ -41,7 +41,8 @@ def _demo(arguments: Namespace, output: Output, frame_path: Path, frame_output: 
     backbone.fit(images, labels, epochs=arguments.epochs, verbose=verbose)
 
     print("[3/5] Fitting a CompNet and a pooled head on that backbone")
-    model = build_compnet(backbone, class_names=CLASS_NAMES, feature_layers=["stage_3"], num_kernels=128, seed=seed)
+    options: dict = {"feature_layers": ["stage_3"], "num_kernels": 128, "detector": True, "seed": seed}
+    model = build_compnet(backbone, class_names=CLASS_NAMES, **options)
     cache = FeatureCache()
     model.compile()
     model.fit(images, labels, cache=cache, verbose=verbose)
@@ -52,9 +53,9 @@ def _demo(arguments: Namespace, output: Output, frame_path: Path, frame_output: 
     with output.replacing(arguments.out) as partial:
         gallery.gallery(model, Batch(test_images), seed).savefig(partial, dpi=90)
 
-    print("[5/5] Learning from frames with boxes and masks, and explaining a new one")
+    print("[5/5] Learning from frames with boxes and masks, and detecting the vehicles in a new one")
     with frame_output.replacing(frame_path) as partial:
-        _explained_frame(model, arguments.train_images // 12, seed, verbose).savefig(partial, dpi=80)
+        _detected_frame(model, arguments.train_images // 12, seed, verbose).savefig(partial, dpi=80)
 
     ours = reports["CompNet"]
     levels = ["clean", *ours.levels]
@@ -66,17 +67,17 @@ def _demo(arguments: Namespace, output: Output, frame_path: Path, frame_output: 
     )
 
 
-def _explained_frame(model: CompNet, frames: int, seed: int, verbose: int | str) -> Figure:
+def _detected_frame(model: CompNet, frames: int, seed: int, verbose: int | str) -> Figure:
     rng, side = np.random.default_rng(seed), model.image_shape[0]
     with tempfile.TemporaryDirectory() as folder:
         training = (draw_frame(rng, 3, (2 * side, 4 * side), side) for _ in range(frames))
         labels = save_frames(training, Path(folder), masks=True)
         boxes = data.from_boxes(labels, image_size=model.image_shape[:2], class_names=model.class_names)
-    model.learn_scenes(boxes, verbose=verbose)
+        model.learn_scenes(boxes, samples=24 * frames, verbose=verbose)
     # Take the first frame that has exactly two overlapping pairs, each with one partly hidden object.
     drawn = (draw_frame(rng, 4, (3 * side, 8 * side), 2 * side) for _ in itertools.count())
     frame = next(one for one in drawn if _has_two_pairs(one))
-    return plots.frame(model, frame.image, model.explain_boxes(frame.image, frame.boxes))
+    return plots.frame(model, frame.image, model.detect(frame.image))
 
 
 def _has_two_pairs(frame: DrawnFrame) -> bool:

@@ -15,10 +15,12 @@ from keras_compnet.structures import geometry
 # Two candidates of one class are one object if their visible boxes or their whole ones overlap by this much.
 _VISIBLE_IOU, _WHOLE_IOU = 0.5, 0.75
 # A candidate is a fragment of a better one of its class if this much of its visible box lies in the other's.
-_FRAGMENT_SHARE = 0.75
+_FRAGMENT_SHARE = 0.8
 # Two of any classes are one object if their visible boxes overlap by this much.
 _SAME_PIXELS_IOU = 0.7
-_SUPPRESSION_ROUNDS, _MIN_SIDE, _MIN_SCORE = 4, 4, 0.05
+# A candidate is a part of a far larger one if that object is seen over most of it, and scores nearly as well.
+_PART_AREA, _PART_SEEN, _PART_SCORE = 0.35, 0.7, 0.8
+_SUPPRESSION_ROUNDS, _MIN_SIDE, _MIN_SCORE = 4, 4, 0.12
 # These weigh the logs of the class probability and of the share that the class's mixtures explain.
 _CLASS_WEIGHT, _EXPLAINED_WEIGHT = 0.2, 0.3
 
@@ -107,9 +109,9 @@ class DetectionPass:
         return self.frame_pass.run(calibrated, evidence, self.judged(found), self.plan) * _as_float(found.scores > 0)
 
     def promising(self, found: Candidates, threshold: float) -> tuple[Candidates, Tensor]:
-        """Those that could reach the threshold, and their number. The check only ever lowers a score."""
+        """Those that could reach the threshold or own a part that does, and their number. No check raises a score."""
         bounds = self.scores(found, geometry.namespace(found.scores).log(found.scores + 1e-9))
-        rows, count = best_rows(bounds, max(threshold, 1e-9))
+        rows, count = best_rows(bounds, max(_PART_SCORE * threshold, 1e-9))
         return _rows_of(found, rows), count
 
     def checked(self, found: Candidates) -> tuple[Candidates, Outputs]:
@@ -120,12 +122,21 @@ class DetectionPass:
         evidence = self.frame_pass.run(_evidence, found.scores, judged, seen["logits"], hidden)
         return _rows_of((found._replace(scores=evidence), seen), xp.argsort(-evidence))
 
+    def _parts(self, found: Candidates, scores: Tensor, seen: Outputs) -> Tensor:
+        """Which are parts of another, as a fine level of the pyramid finds. An object in front of it is no part."""
+        xp, areas = geometry.namespace(scores), geometry.area(found.wholes)
+        maps = self.frame_pass.seen_alone(seen, found.wholes)[:, None]
+        shares = xp.mean(geometry.resampled(maps, found.wholes[:, None], found.visibles[None], (4, 4)), axis=(2, 3))
+        owns = _as_float(shares > _PART_SEEN) * _as_float(areas[None] < _PART_AREA * areas[:, None])
+        return xp.max(owns * _as_float(scores[:, None] >= _PART_SCORE * scores[None]), axis=0)
+
     def passed(self, found: Candidates, threshold: float) -> tuple[Candidates, Outputs, Tensor]:
         """Those that pass the check with their calibrated scores, what the backbone saw of them, and their number."""
         found, seen = self.checked(found)
         scores = self.frame_pass.run(calibrated, found.scores, self.judged(found), self.plan)
         same = _as_float(geometry.iou(found.visibles[:, None], found.visibles[None]) > _SAME_PIXELS_IOU)
-        rows, count = best_rows(scores * _unsuppressed(same), max(threshold, 1e-9))
+        scores = scores * _unsuppressed(same)
+        rows, count = best_rows(scores * (1 - self._parts(found, scores, seen)), max(threshold, 1e-9))
         return *_rows_of((found._replace(scores=scores), seen), rows), count
 
     def explained(self, found: Candidates, seen: Outputs, visible_only: bool) -> Outputs:

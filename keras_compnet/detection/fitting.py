@@ -109,7 +109,8 @@ class _Fit:
             rows = self.rng.permutation(len(frames))[:_CLUTTER_FRAMES]
             loaded: Iterator[Frame] = (frames[row].load() for row in rows)
             occluders = OccluderSampler(self.rng, self.options.pictures(), clutter_of(loaded, len(rows), self.rng))
-        return SceneSampler(self.frames, cutouts, occluders, self.rng)
+        alone = np.mean([not len(one.neighbours) for one in self.bank.objects])
+        return SceneSampler(self.frames, cutouts, occluders, self.rng, float(alone) ** 2)
 
     def scenes(self, size: Sequence[int]) -> Iterator[Scene]:
         sampler, counts = self.sampler(self.frames), self.rng.multinomial(self.count, frame_odds(self.frames))
@@ -151,7 +152,8 @@ def fit_detector(
 ) -> list[np.ndarray]:
     """The detector's weights, or none if it has nothing to learn. Unless `anew`, it learns only if it lacks a class.
 
-    A head is trained again only if the frames have all of its classes, since it would forget the others.
+    A head is trained again only if the frames have all of its classes, since it would forget the others. The baseline
+    has no `pastes`, and needs no calibration.
     """
     old, count = network.detector, network.head.num_classes
     assert old is not None
@@ -166,10 +168,11 @@ def fit_detector(
         return []
     fit, tiled = _Fit(network, bank, options, pastes), needs_tiles(network.extractor)
     detector = Detector(old.count, count, network.head.shapes)
-    for place in np.flatnonzero(~free):
+    for place in np.flatnonzero(~free).tolist():
         detector.dense_heads[place].copy_from(old.dense_heads[place])
     head = detector.dense_heads[int(free.argmax())]
     head.set_weights(fit.head(classes, tiled))
     detector.tiled.assign(float(tiled))
-    head.calibration.assign(fit.calibration(network.replace(detector=detector), classes).astype("float32"))
+    if pastes:
+        head.calibration.assign(fit.calibration(network.replace(detector=detector), classes).astype("float32"))
     return detector.get_weights()

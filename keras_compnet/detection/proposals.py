@@ -19,9 +19,9 @@ from keras_compnet.structures import geometry, letterbox
 MAX_CANDIDATES = 128
 # Below this size an object is left to the finer level, if there is one. Above the other it is left to the coarser.
 _SMALLEST, _LARGEST = 0.33 * MAX_SIZE, 1.1 * MAX_SIZE
-_VOTING_IOU, _PRECISION_POWER = 0.35, 3
-# An object of a size that its class never had in training loses at most 1 - _SIZE_FLOOR ** _SIZE_WEIGHT of its score.
-_SIZE_VARIANCE, _SIZE_FLOOR, _SIZE_WEIGHT = 0.05, 0.1, 0.2
+_VOTING_IOU, _PRECISION_POWER = 0.42, 3
+# A size that is unusual for its class lowers a score by up to 28%, and by less if the class comes in many sizes.
+_SIZE_VARIANCE, _SIZE_FLOOR, _SIZE_WEIGHT = 0.05, 0.45, 0.42
 
 
 class Plan(NamedTuple):
@@ -82,8 +82,9 @@ def _peaks(head: DenseHead, looks: Sequence[Tensor], is_finest: Tensor, frame_si
     logits, wholes, visibles, spreads = head(looks)
     size, classes = geometry.size(wholes)[..., None], logits.shape[-1]
     in_range = ops.logical_and(size >= _SMALLEST * (1 - is_finest), size <= _LARGEST)
-    surprise = ops.square(ops.log(size / frame_size + 1e-6) - head.sizes[:, 0]) / (head.sizes[:, 1] + _SIZE_VARIANCE)
-    prior = ops.power(_SIZE_FLOOR + (1 - _SIZE_FLOOR) * ops.exp(-surprise / 2), _SIZE_WEIGHT)
+    variances = head.sizes[:, 1] + _SIZE_VARIANCE
+    usual = ops.exp(-ops.square(ops.log(size / frame_size + 1e-6) - head.sizes[:, 0]) / variances / 2)
+    prior = ops.power(_SIZE_FLOOR + (1 - _SIZE_FLOOR) * usual, _SIZE_WEIGHT * _SIZE_VARIANCE / variances)
     scores = ops.sigmoid(logits) * prior * ops.cast(in_range, "float32") * head.known
     is_peak = scores >= ops.max_pool(scores, 3, 1, "same", data_format="channels_last")
     peaks = ops.concatenate([ops.reshape(scores * ops.cast(is_peak, "float32"), (-1,)), ops.zeros(MAX_CANDIDATES) - 1])

@@ -21,6 +21,9 @@ _USUAL_WINDOWS, _USUAL_OBJECTS = 0.7, 0.8
 _SCALE_JITTER, _MIRRORED_SHARE, _LIGHT_JITTER = 0.2, 0.25, 1.8
 # These are the odds that none, one, two or three lumps lie in front of an object.
 _IN_FRONT = 0.2, 0.45, 0.28, 0.07
+
+# In a scene that is not rebuilt, this share of the clear objects is covered, and that share of them by another object.
+_CROWD, _COVERED_IN_A_CROWD, _BY_OBJECTS = 3, 0.35, 0.55
 _PIECES, _PIECE_SIDE, _TRIES, _OVERLAP, _MAX_WHOLE_SIDE = 768, 96, 12, 0.15, 1280
 
 
@@ -39,7 +42,13 @@ class Instance(NamedTuple):
     label: int  # or -1, if it is neither to be found nor background
     box: np.ndarray
     pixels: int  # how many it had before anything was pasted on it
-    knows: tuple[bool, bool]  # whether `box` is the whole box, and whether it was that of the visible part
+    clear: bool  # whether nothing hid it then
+    visible_only: bool  # the kind of its box
+
+    @property
+    def knows(self) -> tuple[bool, bool]:
+        """Whether `box` is the whole box, and whether it was that of the visible part."""
+        return self.clear or not self.visible_only, self.clear or self.visible_only
 
 
 class Scene:
@@ -48,10 +57,13 @@ class Scene:
     def __init__(self, image: np.ndarray) -> None:
         self.picture, self.owners = Image.fromarray(image), np.full(image.shape[:2], BACKGROUND, "int16")
         self.instances: list[Instance] = []
+        self.unsure = np.zeros(image.shape[:2], bool)  # where an object without a mask may be
 
-    def add(self, label: int, box: np.ndarray, region: np.ndarray, knows: tuple[bool, bool] = (True, True)) -> None:
+    def add(
+        self, label: int, box: np.ndarray, region: np.ndarray, clear: bool = True, visible_only: bool = False
+    ) -> None:
         self.owners[region] = len(self.instances) if label >= 0 else IGNORED
-        self.instances.append(Instance(label, box, int(region.sum()), knows))
+        self.instances.append(Instance(label, box, int(region.sum()), clear, visible_only))
 
     def paste(self, piece: Image.Image, corner: np.ndarray, behind: bool = False) -> np.ndarray:
         """Returns the region that the RGBA `piece` covers, which is background until it is given to `add`."""
@@ -60,7 +72,8 @@ class Scene:
         if geometry.area(place):
             piece = piece.crop((place - np.tile(corner, 2)).tolist())
             window = np.s_[place[1] : place[3], place[0] : place[2]]
-            alpha = np.asarray(piece.getchannel("A")) * (self.owners[window] == BACKGROUND if behind else True)
+            free = (self.owners[window] == BACKGROUND) & ~self.unsure[window]
+            alpha = np.asarray(piece.getchannel("A")) * (free | (not behind))
             self.picture.paste(piece, place.tolist(), Image.fromarray(alpha))
             region[window] = alpha > 127
             self.owners[region] = BACKGROUND
@@ -83,7 +96,10 @@ def clutter_of(frames: Iterable[Frame], count: int, rng: np.random.Generator) ->
 
 
 class SceneSampler:
-    """Without `occluders` it pastes nothing. The sizes of the boxes in `frames` set those of the pasted objects."""
+    """Without `occluders` it pastes nothing. The sizes of the boxes in `frames` set those of the pasted objects.
+
+    `plain_share` of the scenes are rebuilt from pasted things. The others only get occluders on some of their objects.
+    """
 
     def __init__(
         self,
@@ -91,8 +107,9 @@ class SceneSampler:
         cutouts: Sequence[Cutout],
         occluders: OccluderSampler | None,
         rng: np.random.Generator,
+        plain_share: float = 1.0,
     ) -> None:
-        self.cutouts, self.occluders, self.rng = cutouts, occluders, rng
+        self.cutouts, self.occluders, self.rng, self.plain_share = cutouts, occluders, rng, plain_share
         self.labels, self.sizes = np.concatenate([(one.labels, one.sizes) for one in frames], axis=1)
         labels = np.array([one.label for one in cutouts], int)
         self.odds = np.bincount(labels)[labels] ** -0.75
@@ -123,8 +140,7 @@ class SceneSampler:
         scale = min(1, _MAX_WHOLE_SIDE / max(frame.image.shape))
         size = np.ceil(scale * np.array(frame.image.shape[:2])).astype(int)
         yield _cut(frame, source, geometry.bounds(frame.image), size, False)
-        if self.occluders is not None:
-            yield self._filled(_cut(frame, source, geometry.bounds(frame.image), size, False), scale)
+        yield self._filled(_cut(frame, source, geometry.bounds(frame.image), size, False), scale)
 
     def _size_of(self, label: int) -> float:
         own = (self.labels == label) & (label >= 0)
@@ -135,11 +151,12 @@ class SceneSampler:
         if self.rng.random() < usual_share:
             level = max(np.ceil(np.log2(max(size, 1) / (0.85 * MAX_SIZE))), 0)
             return 2.0**-level * np.exp(self.rng.normal(0, _SCALE_JITTER))
-        return np.exp(self.rng.uniform(np.log(MIN_SIZE + 2), np.log(largest))) / max(size, 1)
+        # The ends of the range are the hardest to learn, so they are drawn more often.
+        return (MIN_SIZE + 2) * (largest / (MIN_SIZE + 2)) ** self.rng.beta(0.6, 0.6) / max(size, 1)
 
     def _filled(self, scene: Scene, scale: float | None) -> Scene:
         """The scene in other light, with things pasted in. `scale` is that of the frame, if all of it is shown."""
-        rng, extent = self.rng, np.array(scene.picture.size)
+        rng, extent, side = self.rng, np.array(scene.picture.size), min(scene.picture.size)
 
         def lumps(centres: Iterable[np.ndarray], low: float, high: float, behind: bool) -> None:
             for centre in centres:
@@ -147,25 +164,33 @@ class SceneSampler:
                 piece = clutter.lump(self.occluders, rng.uniform(low, high), self.outlines)
                 scene.paste(piece, centre - np.array(piece.size) / 2, behind)
 
-        if self.occluders is not None:
+        # Real clutter and occlusion teach more than pasted ones, so frames that have them get little pasted on them.
+        is_plain = rng.random() < self.plain_share and sum(one.label >= 0 for one in scene.instances) < _CROWD
+        if self.occluders is not None and is_plain:
             # Half of the scenes get a new background, since the training frames may all be from one place.
-            for count, low, high in ((rng.integers(6, 14) * rng.integers(2), 0.27, 0.67), (rng.integers(6), 0.09, 0.5)):
-                lumps(extent * rng.random((count, 2)), low * extent.min(), high * extent.min(), True)
-            for _ in range(rng.integers(1, 5) if self.cutouts and len(scene.instances) < 4 else 0):
+            lumps(extent * rng.random((rng.integers(6, 14) * rng.integers(2), 2)), 0.27 * side, 0.67 * side, True)
+            lumps(extent * rng.random((rng.integers(6), 2)), 0.09 * side, 0.5 * side, True)
+            for _ in range(rng.integers(1, 5) if self.cutouts else 0):
                 self._add_object(scene, scale)
-            for one in (one for one in scene.instances if one.label >= 0 and one.pixels):
+        for one in list(scene.instances) if self.occluders is not None else ():
+            if one.label >= 0 and one.pixels and one.clear and (is_plain or rng.random() < _COVERED_IN_A_CROWD):
+                if not is_plain and self.cutouts and rng.random() < _BY_OBJECTS:
+                    self._add_object(scene, scale, one.box)
+                    continue
                 # Some lumps go behind the object, or the head would learn that anything pasted is in front.
-                for behind, number in ((True, rng.integers(3)), (False, rng.choice(4, p=_IN_FRONT))):
-                    size = min(geometry.size(one.box), extent.min())
-                    lumps((clutter.beside(one.box, rng) for _ in range(number)), 0.4 * size, 1.1 * size, behind)
+                for behind, count in ((True, rng.integers(3)), (False, rng.choice(4, p=_IN_FRONT))):
+                    size = min(geometry.size(one.box), side)
+                    lumps((clutter.beside(one.box, rng) for _ in range(count)), 0.4 * size, 1.1 * size, behind)
         scene.picture = Image.fromarray(clutter.relit(np.asarray(scene.picture), rng, _LIGHT_JITTER))
         return scene
 
-    def _add_object(self, scene: Scene, scale: float | None) -> None:
+    def _add_object(self, scene: Scene, scale: float | None, target: np.ndarray | None = None) -> None:
         rng = self.rng
         picture, box, label = self.cutouts[rng.choice(len(self.cutouts), p=self.odds / self.odds.sum())]
         size = self._size_of(label)
         size *= scale or self._scale(size, _USUAL_OBJECTS, MAX_SIZE)
+        if target is not None:
+            size = np.sqrt(size * geometry.size(target)) * rng.uniform(0.9, 1.4)
         scales = size / geometry.size(box) * np.exp(rng.normal(0, 0.04, 2))
         if rng.random() < _MIRRORED_SHARE:
             picture, box = picture.transpose(Image.Transpose.FLIP_LEFT_RIGHT), geometry.mirrored(box, picture.width)
@@ -179,6 +204,9 @@ class SceneSampler:
             distances = np.linalg.norm(centres[:, None] - np.reshape(others, (-1, 2, 2)).mean(axis=1), axis=2)
             beside = clutter.beside(others[rng.integers(len(others))], rng)
             centre = beside if rng.random() < 0.25 else centres[distances.min(axis=1).argmax()]
+        if target is not None:
+            centre = (target[:2] + target[2:]) / 2
+            centre = centre + 0.75 * (clutter.beside(target, rng) - centre)
         corner = np.rint(centre - (box[:2] + box[2:]) / 2)
         scene.add(label, box + np.tile(corner, 2), scene.paste(Image.fromarray(pixels), corner))
 
@@ -203,9 +231,10 @@ def _cut(frame: Frame, source: LabelledFrame, window: np.ndarray, size: Sequence
             region = geometry.crop(frame.mask_decoders[row](), window, size) > 0.5
         else:
             region = np.outer(*geometry.plain_profiles(boxes[row], window, size)) > 0.6
+            scene.unsure |= geometry.coverage(boxes[row], window, size)[:, ::step] > 0
         overlap = geometry.shared_area(boxes[row], boxes).sum() / geometry.area(boxes[row]) - 1
         clear = grades[row] == 0 or (grades[row] < 0 and overlap <= _OVERLAP)
         box = (boxes[row] - np.tile(window[:2], 2)) * np.tile(np.divide(size[::-1], geometry.sides(window)), 2)
-        knows = clear or not source.visible_only, clear or source.visible_only
-        scene.add(int(labels[row]), geometry.mirrored(box, size[1]) if mirrored else box, region[:, ::step], knows)
+        box = geometry.mirrored(box, size[1]) if mirrored else box
+        scene.add(int(labels[row]), box, region[:, ::step], clear, source.visible_only)
     return scene

@@ -30,7 +30,8 @@ class Targets(NamedTuple):
     @classmethod
     def of(cls, scene: Scene) -> "Targets":
         """The cells on the visible part of an object vote for it, so two objects that overlap each have their own."""
-        grid, bounds = [side // STRIDE for side in scene.owners.shape], geometry.bounds(scene.owners)
+        grid = scene.picture.height // STRIDE, scene.picture.width // STRIDE
+        bounds = geometry.bounds(scene.owners)
 
         def shares(region: np.ndarray) -> np.ndarray:
             return region.reshape(grid[0], STRIDE, -1).sum(axis=1).reshape(*grid, STRIDE).sum(axis=2) / STRIDE**2

@@ -18,8 +18,9 @@ from keras_compnet.structures.frames import UNGRADED
 from keras_compnet.synthetic import textures
 
 _TRIES, _CLUTTERED_SHARE = 12, 0.5
-_ODDS = (0.3, 0.05, 0.15, 0.5)
-_FRONT = (0.2, 0.55, 0.25)
+# These are the odds that a piece is another object, a surface, a wall or a post, or a lump of clutter. An object that
+# was photographed alone gets the second row, since its frames show nothing of what may stand around it.
+_ODDS = (0.6, 0.15, 0.25, 0.0), (0.3, 0.05, 0.15, 0.5)
 _SOLID = np.ones((1, 1))
 
 
@@ -83,10 +84,10 @@ class CopyPaste:
     def _pasted_on(self, index: int, sample: Sample) -> Sample:
         rng, pixels, amodal, others, neighbours = self.rng, sample.pixels, sample.visible, sample.others, []
         covered = np.zeros_like(amodal)
-        if rng.random() < _CLUTTERED_SHARE:
+        if not len(sample.neighbours) and rng.random() < _CLUTTERED_SHARE:
             pixels = self._in_clutter(index)
         # Some pieces go behind the object, or the head would learn that anything pasted is in front.
-        for in_front in [False] * (rng.random() < 0.35) + [True] * rng.choice(3, p=_FRONT):
+        for in_front in [False] * (rng.random() < 0.35) + [True] * rng.choice(3, p=(0.22, 0.58, 0.2)):
             cover = (0.04, rng.choice([0.4, 0.85])) if in_front else (0.1, 0.6)
             if (piece := self._placed(index, cover, in_front)) is None:
                 continue
@@ -112,7 +113,8 @@ class CopyPaste:
     def _placed(self, index: int, cover: tuple[float, float], in_front: bool) -> _Piece | None:
         """A piece that overlaps a share of the object in the range `cover`, or None if no try does."""
         other, amodal = functools.partial(self._other_object, in_front=in_front), self.masks[index]
-        draw = (other, self._surface, self._wall_or_post, self._lump)[self.rng.choice(4, p=_ODDS)]
+        odds = _ODDS[not len(self.objects[index].neighbours)]
+        draw = (other, self._surface, self._wall_or_post, self._lump)[self.rng.choice(4, p=odds)]
         pieces = (draw(index) for _ in range(_TRIES))
         low, high = amodal.sum() * np.array(cover)
         return next((one for one in pieces if low <= (one.occluder.mask * amodal).sum() <= high), None)
@@ -153,7 +155,7 @@ class CopyPaste:
 
     def _lump(self, index: int) -> _Piece:
         one, rng = self.objects[index], self.rng
-        piece = clutter.lump(self.occluders, np.exp(self.scales[index]) * rng.uniform(0.6, 1.7))
+        piece = clutter.lump(self.occluders, np.exp(self.scales[index]) * rng.uniform(0.5, 1.5))
         layer = Image.new("RGBA", one.pixels.shape[1::-1])
         layer.paste(piece, (clutter.beside(one.box, rng) - np.divide(piece.size, 2)).astype(int).tolist())
         pixels = np.asarray(layer)

@@ -291,6 +291,10 @@ class FramePass:
         inside = geometry.intersection(boxes, self.bounds)
         return self.by_rows(self._run_backbone, inside, self._layout(inside, visible_only), judged)
 
+    def seen_alone(self, seen: Outputs, boxes: Tensor) -> Tensor:
+        """For the whole `boxes` of a `look`, which lie in the frame: where in each its own object is seen."""
+        return self._claims(seen, boxes, self._layout(boxes, False), None).seen
+
     def __call__(
         self, boxes: Tensor, judged: Tensor, visible_only: bool, rows: Tensor = None, seen: Outputs | None = None
     ) -> Outputs:

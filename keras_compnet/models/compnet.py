@@ -670,9 +670,11 @@ class CompNet(keras.Model):
         Returns:
             A `FrameExplanation` with `scores`, the best detection first.
 
-        >>> found = detecting_model.detect(frame)
-        >>> [detecting_model.class_names[label] for label in found.labels]
-        ['bus']
+        >>> frames = keras_compnet.data.from_boxes("frames", image_size=(32, 32))
+        >>> model = keras_compnet.build_compnet(backbone, class_names=frames.class_names, detector=True)
+        >>> model.adapt(frames.train, verbose=0)
+        >>> model.detect(keras_compnet.data.read_image("frames/images/0.png")).visible_masks.shape[1:]
+        (48, 80)
         """
         self._guard.require_detector(self.detector)
         self._guard.require_calibrated(frames=True)
