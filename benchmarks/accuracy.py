@@ -11,7 +11,7 @@ import dataclasses
 from collections.abc import Iterator
 from pathlib import Path
 
-from quality import ablations, audit, backbones, crops, epochs, frames, masks, options, paper, training
+from quality import ablations, audit, backbones, crops, detection, epochs, frames, masks, options, paper, training
 from quality.protocol import Protocol
 from steps import Row, Steps, print_tables
 
@@ -29,6 +29,7 @@ TABLES = {
     "frames": "the hidden share against people's grades",
     "masks": "masks, learnt from whole boxes",
     "visible-masks": "masks, learnt from visible boxes with and without their masks",
+    "detection": "masks, for the detector beside its baseline",
     "audit": "labels with grades, such as the test/ of a folder of frames",
 }
 SETTINGS = {
@@ -74,6 +75,8 @@ def rows(given: argparse.Namespace) -> Iterator[Row]:
         for home in homes:
             for way in ways:
                 yield from steps(masks.masks, protocol, home, classes.get(home), way)
+    for home in given.detection:
+        yield from steps(detection.detection, protocol, home, classes.get(home), given.stock)
     for home in given.audit:
         yield from steps(audit.mistakes, protocol, home) + steps(audit.agreement, protocol, home)
 
@@ -84,6 +87,7 @@ def main(argv: list[str] | None = None) -> None:
         parser.add_argument(f"--{name}", type=folder, nargs="+", default=[], metavar="FOLDER", help=text)
     add = parser.add_argument_group("settings").add_argument
     add("--out", type=Path, default=Path("measured"), help="where finished steps are kept (default: %(default)s)")
+    add("--stock", type=Path, nargs="+", default=[], metavar="FILE", help="for --detection, from stock_detector.py")
     add("--compare", nargs="+", default=backbones.BACKBONES, metavar="BACKBONE", help="for --backbones")
     only = "a folder of frames or masks, and the classes to learn there; may be repeated"
     add("--classes", nargs="+", action="append", default=[], metavar=("FOLDER", "CLASS"), help=only)
@@ -94,8 +98,8 @@ def main(argv: list[str] | None = None) -> None:
     if not any(getattr(given, name.replace("-", "_")) for name in TABLES):
         parser.error("Give a folder for at least one table, such as --crops FOLDER.")
     for home, *_ in given.classes:
-        if Path(home).resolve() not in given.frames + given.masks + given.visible_masks:
-            parser.error(f"--classes names {home}, which is not a folder of --frames, --masks or --visible-masks.")
+        if Path(home).resolve() not in given.frames + given.masks + given.visible_masks + given.detection:
+            parser.error(f"--classes names {home}, which is not a folder of frames or masks for any table.")
     print_tables(rows(given))
 
 

@@ -8,6 +8,7 @@ from pathlib import Path
 
 import keras
 from steps import Steps, print_tables
+from timing.detection import detection
 from timing.growth import audit, crowds, growth
 from timing.head import head
 from timing.latency import latency
@@ -18,7 +19,21 @@ from timing.video import video
 
 PARTS = {
     x.__name__: x
-    for x in (latency, adapt, first_fit, fine_tuning, cache, classes, head, growth, crowds, audit, video, startup)
+    for x in (
+        latency,
+        adapt,
+        first_fit,
+        fine_tuning,
+        cache,
+        classes,
+        head,
+        growth,
+        crowds,
+        audit,
+        video,
+        detection,
+        startup,
+    )
 }
 SETTINGS = {
     "backbone": "as for build_compnet, or a .keras file",
@@ -30,6 +45,7 @@ SETTINGS = {
     "images": "for adapt; the smaller count in `growth`, and the larger number of frames in `audit` and `video`",
     "few": "images for the epochs",
     "boxes": "the smaller number in `crowds`; explain_boxes takes 2,000",
+    "frames": "for the part `detection`, a folder with labelled frames in train/ and test/; drawn ones by default",
     "rounds": "of which the best counts",
 }
 

@@ -12,6 +12,7 @@ from drawn_frames import Crops, drawn_frames
 
 from keras_compnet import build_compnet
 from keras_compnet._backend import compiling
+from keras_compnet.detection import fitting as detector
 from keras_compnet.fences import fitting as fence_finder
 from keras_compnet.frames import fitting as box_head
 from keras_compnet.frames import mask_fitting as mask_head
@@ -179,6 +180,8 @@ def few_samples(monkeypatch):
     monkeypatch.setattr(box_head, "_MAX_SAMPLES", 32)
     monkeypatch.setattr(box_head, "_SAMPLES_EACH", 4)
     monkeypatch.setattr(mask_head, "_EPOCHS", 1)
+    monkeypatch.setattr(detector, "_MIN_SCENES", 16)
+    monkeypatch.setattr(detector, "_MAX_SCENES", 16)
 
 
 @pytest.fixture
@@ -194,6 +197,12 @@ def in_graph_mode():
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(keras.Model, "run_eagerly", property(lambda model: False, lambda model, value: None))
         yield patch
+
+
+@pytest.fixture(scope="session")
+def detecting():
+    """A model that has learnt to detect drawn boats, buses and cars. Training one takes minutes."""
+    return keras.saving.load_model(Path(__file__).with_name("golden") / "format_14/detector.keras")
 
 
 @pytest.fixture(scope="session")

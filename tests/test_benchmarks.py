@@ -16,6 +16,7 @@ from pycocotools import mask as rle
 from quality import masks, paper
 from timing import growth, head, measuring, training
 
+from keras_compnet import data
 from keras_compnet.structures import geometry
 from keras_compnet.synthetic.frames import draw_frame, save_frames
 
@@ -151,9 +152,24 @@ def test_the_tables_of_frames(frames, tables):
 
 
 @pytest.mark.slow
-def test_the_tables_of_speed(tables, monkeypatch):
+def test_the_table_of_detection_has_a_stock_detector_on_its_own_classes(frames, tables, few_samples):
+    rows = {
+        frame.path.name: [
+            {"box": box.tolist(), "label": name, "score": 0.9}
+            for box, name in zip(frame.boxes, frame.labels, strict=True)
+        ]
+        for frame in data.read_boxes("frames/test")
+    }
+    Path("stock.json").write_text(json.dumps({"model": "Oracle", "data": "frames", "classes": ["bus"], "frames": rows}))
+    found = tables(accuracy, "--detection frames --stock stock.json --epochs 1")["Detection"]
+    assert [row["Detector"] for row in found] == ["CompNet", "Baseline", "CompNet", "Oracle"]
+    assert float(found[3]["AP"]) == 100 > float(found[2]["AP"])
+
+
+@pytest.mark.slow
+def test_the_tables_of_speed(tables, monkeypatch, few_samples):
     for name, value in {"SHAPE": (2, 3, 3, 8), "KERNELS": 8, "CLASSES": (2, 3)}.items():
         monkeypatch.setattr(head, name, value)
     found = tables(speed, "--classes 3 --many-classes 5 --images 40 --few 6 --boxes 4 --rounds 1")
-    assert [len(rows) for rows in found.values()] == [8, 2, 9, 2, 8, 1]
+    assert [len(rows) for rows in found.values()] == [8, 2, 9, 2, 9, 3, 1]
     assert all(float(row["Ten crops or boxes"]) > 0 for row in found["Latency"])

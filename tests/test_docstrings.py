@@ -21,8 +21,8 @@ pytestmark = pytest.mark.tensorflow
 
 # Users are given these, and do not make them.
 RESULTS = {"Adaptation", "CompNet", "Estimate", "Explanation", "Localisation", "Report", "Splits"}
-RESULTS |= {"Annotations", "BoxReview", "BoxSplits", "Frame", "FrameExplanation"}
-SLOW = "BoxReview|review_boxes|audit_boxes|CompNetHyperModel|export"
+RESULTS |= {"Annotations", "BoxReview", "BoxSplits", "DetectionReport", "Frame", "FrameExplanation"}
+SLOW = "BoxReview|review_boxes|audit_boxes|CompNetHyperModel|export|detect"
 
 
 def documented(*marks):

@@ -11,7 +11,7 @@ import keras_compnet
 pytestmark = pytest.mark.tensorflow
 
 PUBLIC = sorted({name.partition(".")[0] for name in MODULES} | {"cli"})
-INNER = "audit detection fences frames head inference labels legacy refiner saving structures training".split()
+INNER = "audit detection fences frames head inference labels legacy refiner saving structures training video".split()
 
 
 def test_the_top_holds_only_the_packages_of_the_layout():

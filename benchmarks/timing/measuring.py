@@ -27,6 +27,7 @@ class Setup:
     few: int = 64
     boxes: int = 200
     rounds: int = 5
+    frames: str = ""
 
     def model(self, classes: int | None = None, **settings: Any) -> CompNet:
         keras.config.set_dtype_policy(self.policy)

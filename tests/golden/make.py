@@ -63,6 +63,22 @@ def with_scenes(size=32):
     return model
 
 
+def with_detector(trained=True):
+    from keras_compnet import data
+    from keras_compnet.synthetic.frames import draw_frame, save_frames
+
+    sizes = {"early": (12, 5), "fine": (24, 3), "coarse": (32, 3)}
+    layers = [keras.layers.Conv2D(*size, 2, "same", activation="relu", name=name) for name, size in sizes.items()]
+    options = {"feature_layers": ["fine", "coarse"], "num_kernels": 16, "preprocessing": "tf", "detector": True}
+    network = keras.Sequential([keras.Input((32, 32, 3)), *layers])
+    model, rng = kc.build_compnet(network, class_names=["boat", "bus", "car"], **options), np.random.default_rng(0)
+    if trained:
+        with tempfile.TemporaryDirectory() as folder:
+            frames = (draw_frame(rng, 2, (96, 160), 48, classes=3) for _ in range(100))
+            model.adapt(data.from_boxes(save_frames(frames, Path(folder), True), image_size=(32, 32)).train, verbose=0)
+    return model
+
+
 def multi():
     """Separate heads, with regularizers, a constraint and the user's occluders."""
     hooks = {"kernel_regularizer": keras.regularizers.L1(0.01), "coefficient_constraint": "non_neg"}
@@ -122,6 +138,7 @@ MODELS = {
     "large_scenes.keras": lambda: with_scenes(224),  # from format 7, with a smaller input for the mask head
     "multi.keras": multi,  # from format 8
     "own_layers.keras": with_own_layers,  # from format 12
+    "detector.keras": with_detector,  # from format 14
     "default.weights.h5": fitted,
 }
 
@@ -150,6 +167,9 @@ def answers(model, images, labels):
         for mode in (False, True):
             framed = vars(model.explain_boxes(np.hstack(images), boxes, visible_only=mode))
             found |= {f"{name}_{mode}": np.asarray(value) for name, value in framed.items() if value is not None}
+    if isinstance(model, kc.CompNet) and model.has_detector:
+        detected = model.detect(np.hstack(images[1:4:2]).repeat(2, axis=0).repeat(2, axis=1), 0.2)
+        found |= {f"detected_{name}": getattr(detected, name) for name in ("boxes", "labels", "scores")}
     if model.compiled:
         found["loss"] = model.train_on_batch(x, labels, return_dict=True)["loss"]
         found["predict_after_a_step"] = model.predict(x, verbose=0)

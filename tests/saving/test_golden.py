@@ -46,7 +46,7 @@ def assert_answers(model, name):
         np.testing.assert_allclose(step, wanted, atol=0.05 * np.abs(wanted).max(), err_msg="the step")
     # An inpainted pixel is rounded to a whole value, and machines may round it differently.
     name = str(name)
-    tolerance = 3e-3 if name.endswith(("pixel_maps.keras", "scenes.keras")) else 1e-4
+    tolerance = 3e-3 if name.endswith(("pixel_maps.keras", "scenes.keras", "detector.keras")) else 1e-4
     for key, value in expected.items():
         if value.dtype.kind == "f":
             np.testing.assert_allclose(found[key], value, rtol=tolerance, atol=tolerance, err_msg=key)
@@ -55,9 +55,9 @@ def assert_answers(model, name):
 
 
 def on_its_backends(name):
-    everywhere = name.stem in ("trainable", "head", "pixel_maps", "scenes", "multi", "default.weights")
+    everywhere = name.stem in ("trainable", "head", "pixel_maps", "scenes", "multi", "detector", "default.weights")
     # JAX takes up to half a minute to compile the finder or the mask head, so `.ci/run` gives it only one of them.
-    slow = keras.backend.backend() == "jax" and name.stem in ("pixel_maps", "scenes")
+    slow = keras.backend.backend() == "jax" and name.stem in ("pixel_maps", "scenes", "detector")
     slow &= str(name) != "format_10/scenes.keras"
     return pytest.param(name, id=str(name), marks=[pytest.mark.every_backend] * everywhere + [pytest.mark.slow] * slow)
 
