@@ -42,6 +42,7 @@ def files(tmp_path_factory):
         Image.fromarray(image).save(home / f"{index}.png")
     shutil.copytree(folder / "photos/new/d", folder / "occluders")
     save_frames((draw_frame(rng, 2, (48, 96), 32, classes=2) for _ in range(6)), folder / "frames")
+    save_frames((draw_frame(rng, 2, (48, 96), 32, classes=2) for _ in range(2)), folder / "test-frames")
     return folder
 
 

@@ -146,6 +146,13 @@ def kept_program(
     return programs[key]
 
 
+def forget_programs(owner: keras.Layer, layer: keras.Layer) -> None:
+    """Frees the programs of `owner` whose key names a `layer` that is no longer used."""
+    programs = getattr(vars(owner).get("_compiled"), "programs", {})
+    for key in [key for key in programs if isinstance(key, tuple) and id(layer) in key]:
+        del programs[key]
+
+
 def _with_padded_rows(program: Compiled) -> Callable[..., Tensor]:
     def run(*args: Any, **kwargs: Any) -> Tensor:
         count = next(filter(_is_data, keras.tree.flatten((args, kwargs)))).shape[0]

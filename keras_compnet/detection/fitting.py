@@ -7,6 +7,7 @@ import numpy as np
 from scipy import optimize, special
 from tqdm.auto import tqdm
 
+from keras_compnet._backend.compiling import forget_programs
 from keras_compnet._backend.devices import to_numpy
 from keras_compnet.detection import head_fitting
 from keras_compnet.detection.batched_pass import checked_candidates
@@ -93,7 +94,7 @@ class _Fit:
         self.network, self.bank, self.options, self.pastes = network, bank, options, pastes
         self.rng = np.random.default_rng([options.seed, 2])
         count = np.clip(_SCENES_EACH * len(bank.objects), _MIN_SCENES, _MAX_SCENES)
-        self.count = max(options.samples // 2, 8) if options.samples else int(count)
+        self.count = int(min(count, max((options.samples or 2 * count) // 2, 8)))
         frames = list(bank.frames)
         empty = self.rng.permutation([at for at, one in enumerate(frames) if not one.path])[_CLUTTER_FRAMES:]
         frames = list(_readable([one for at, one in enumerate(frames) if at not in empty]))
@@ -164,8 +165,12 @@ def fit_detector(
     if not (classes if anew else classes & ~known.any(axis=0)).any():
         return []
     if not free.any():
-        warnings.warn("The detector learns these classes only from frames that have its others too.", stacklevel=1)
+        message = f"The detector has not learnt the labels {np.flatnonzero(classes).tolist()}."
+        warnings.warn(f"{message} Call `learn_scenes` on frames that have all of its classes.", stacklevel=1)
         return []
+    if lost := np.flatnonzero(old.known.any(axis=0) & ~known.any(axis=0) & ~present).tolist():
+        message = f"The backbone has been trained, so the detector has lost the labels {lost}, which these frames lack."
+        warnings.warn(f"{message} Call `learn_scenes` on frames that have all classes.", stacklevel=1)
     fit, tiled = _Fit(network, bank, options, pastes), needs_tiles(network.extractor)
     detector = Detector(old.count, count, network.head.shapes)
     for place in np.flatnonzero(~free).tolist():
@@ -175,4 +180,5 @@ def fit_detector(
     detector.tiled.assign(float(tiled))
     if pastes:
         head.calibration.assign(fit.calibration(network.replace(detector=detector), classes).astype("float32"))
+        forget_programs(network.head, detector)
     return detector.get_weights()

@@ -1,7 +1,8 @@
 """The dense head's training images: windows of the training frames, with objects and clutter pasted in."""
 
 import dataclasses
-from collections.abc import Iterable, Iterator, Sequence
+import functools
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -118,21 +119,23 @@ class SceneSampler:
     def windows(self, source: LabelledFrame, count: int, size: Sequence[int]) -> Iterator[Scene]:
         """Scenes of `size` pixels, as a level of the image pyramid shows them."""
         frame, rng = _with_fitted_boxes(source.load()), self.rng
-        bounds = geometry.bounds(frame.image)
+        bounds, shrunk = geometry.bounds(frame.image), functools.cache(functools.partial(_shrunk, frame))
         objects = geometry.intersection(frame.boxes, bounds)[source.labels >= 0]
         for _ in range(count):
             anchor = rng.choice(objects) if len(objects) else None
             # Objects that are far too large teach the head that a part of one is no object.
             length = self._size_of(-1) if anchor is None else geometry.size(anchor)
-            scale = self._scale(length, _USUAL_WINDOWS, 2.6 * MAX_SIZE)
+            scale = self._scale(length, _USUAL_WINDOWS, max(2.6 * MAX_SIZE, length))
             sides = np.divide(size[::-1], scale)
             # A window may reach past the frame, as the padding of an image does.
             room = np.maximum(bounds[2:] + rng.integers(STRIDES[-1]) / scale - sides, 0)
             corner = rng.random(2) * room
             if anchor is not None and rng.random() < 0.6:
                 corner = np.clip((anchor[:2] + anchor[2:]) / 2 - sides * rng.uniform(0.15, 0.85, 2), 0, room)
-            scene = _cut(frame, source, np.hstack([corner, corner + sides]), size, rng.random() < _MIRRORED_SHARE)
-            yield self._filled(scene, None)
+            # A window of a large photo may be far larger still, so it is cut from a smaller copy.
+            factor = 2 ** max(int(-np.log2(2 * scale)), 0)
+            window, mirrored = np.hstack([corner, corner + sides]) / factor, rng.random() < _MIRRORED_SHARE
+            yield self._filled(_cut(shrunk(factor), source, window, size, mirrored), None)
 
     def wholes(self, source: LabelledFrame) -> Iterator[Scene]:
         """The whole frame as it is, and then with things pasted in."""
@@ -215,6 +218,17 @@ def _with_fitted_boxes(frame: Frame) -> Frame:
     decoders = frame.mask_decoders
     boxes = [clutter.fitted(box, decoders[row]() if row in decoders else None) for row, box in enumerate(frame.boxes)]
     return dataclasses.replace(frame, boxes=np.reshape(boxes, (-1, 4)))
+
+
+def _shrunk(frame: Frame, factor: int) -> Frame:
+    def decoder(row: int) -> Callable[[], np.ndarray]:
+        return lambda: frame.mask_decoders[row]()[factor // 2 :: factor, factor // 2 :: factor]
+
+    image, decoders = (
+        np.asarray(Image.fromarray(frame.image).reduce(factor)),
+        {x: decoder(x) for x in frame.mask_decoders},
+    )
+    return dataclasses.replace(frame, image=image, boxes=frame.boxes / factor, mask_decoders=decoders)
 
 
 def _cut(frame: Frame, source: LabelledFrame, window: np.ndarray, size: Sequence[int], mirrored: bool) -> Scene:

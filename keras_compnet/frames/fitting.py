@@ -186,7 +186,9 @@ class _Fit:
         if self.anew:
             self.classifier(examples, windows)
             head.trained_on.assign(self.present.astype("float32"))
-        flags: dict[str, object] = {"learnt": MASKS, "stale": 0, "visible_only": self.bank.visible_only}
+        flags: dict[str, object] = {"learnt": MASKS, "stale": 0}
+        # Frames of some classes do not change the kind of box for the others.
+        flags |= {"visible_only": self.bank.visible_only} if self.anew else {}
         flags["presence"] = self.presence(copy_paste)
         return head.arrays() | {name: np.array(value, "float32") for name, value in flags.items()}
 

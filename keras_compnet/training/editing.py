@@ -113,14 +113,21 @@ def _inherit(new: DetectionNetwork, old: DetectionNetwork, labels: Sequence[int]
 
 
 def dense_heads_for(detector: Detector | None, added: bool) -> int:
-    """How many heads the new model's detector has: those in use, and a free one for classes that are added."""
-    return 0 if detector is None else max(len(detector.used) + added, 1)
+    """How many heads the new model's detector has: one more if classes are added."""
+    return 0 if detector is None else detector.count + added
 
 
 def add(new: DetectionNetwork, old: DetectionNetwork, x: DataSource, source: Source, names: list[str]) -> None:
     """`source` has the added classes, and `names` are all of the new model's."""
     _inherit(new, old, [*range(old.head.num_classes), *[-1] * len(source.class_names)])
     learn_head(with_retired_weights(new), adapt_head, source, given=HeadFit.of(old.head))
+    # The frames have the dataset's names, which `class_names` may have replaced.
+    theirs, count = list(DataClasses.of(x).names or ()), len(source.class_names)
+    if theirs and not set(source.class_names) <= set(theirs):
+        names = [
+            *(f"{name} (earlier)" if name in theirs[-count:] else name for name in names[:-count]),
+            *theirs[-count:],
+        ]
     if old.detector and not learn_frames(new, fit_box_head, x, source._replace(class_names=names)):
         warnings.warn("`detect` finds the new classes only after `learn_scenes` on their frames.", stacklevel=3)
 

@@ -239,8 +239,11 @@ class Recalibration:
             self._crops(network) if to_numpy(network.head.stale) else self.keep_threshold(network)
         except ValueError as error:
             warnings.warn(f"The model is trained, but you must call `recalibrate` yourself. {error}", stacklevel=3)
-        if network.extractor.trainable_weights:
-            learn_frames(network, update_box_head, self.x, self.source)
+        try:
+            if network.extractor.trainable_weights:
+                learn_frames(network, update_box_head, self.x, self.source)
+        except (ValueError, OSError) as error:
+            warnings.warn(f"The model is trained, but you must call `learn_scenes` yourself. {error}", stacklevel=3)
 
     @contextlib.contextmanager
     def meanwhile(self, network: DetectionNetwork) -> Iterator[None]:

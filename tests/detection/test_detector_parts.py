@@ -90,6 +90,19 @@ def test_a_box_that_is_left_out_is_neither_an_object_nor_background_nor_clutter(
     assert pieces and all(np.median(piece) == 90 and (piece > 200).mean() < 0.01 for piece in pieces)
 
 
+def test_the_windows_of_a_close_up_take_little_memory(monkeypatch):
+    frame, sizes, crop = (
+        labelled(np.zeros((1500, 2000, 3), "uint8"), np.array([[200.0, 50, 1700, 1450]]), 0),
+        [],
+        geometry.crop,
+    )
+    source = LabelledFrame(lambda: frame, "a", np.zeros(1, int), geometry.size(frame.boxes), 1732, False)
+    monkeypatch.setattr(geometry, "crop", lambda x, box, size: sizes.append(geometry.size(box)) or crop(x, box, size))
+    scenes = list(SceneSampler([source], [], None, np.random.default_rng(0)).windows(source, 40, (64, 64)))
+    objects = [geometry.size(one.box) for scene in scenes for one in scene.instances]
+    assert max(sizes) <= 4 * 64 and min(objects) < 40 and max(objects) > 600
+
+
 def test_a_hidden_object_has_its_visible_cells_and_its_whole_box():
     scene, box = Scene(np.zeros((96, 96, 3), "uint8")), np.array([16.0, 16, 80, 80])
     scene.add(2, box, geometry.coverage(box, np.array([0.0, 0, 96, 96]), (96, 96)) > 0.5)

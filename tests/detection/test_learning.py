@@ -103,6 +103,9 @@ def test_classes_from_crops_wait_for_their_frames_and_a_tuned_backbone_is_learnt
     images, labels = make.IMAGES[make.LABELS == 3], ["locomotive"] * 24
     with pytest.warns(UserWarning, match="only after `learn_scenes`"):
         assert detecting.add_classes(images, labels, verbose=0).detector.known.sum(axis=1).tolist() == [3, 0]
+    frames = data.from_boxes(saved(tmp_path / "new", 8, 1, 1), image_size=(32, 32), visible_only=True)
+    renamed = detecting.add_classes(frames.train, class_names=["ship"], verbose=0)
+    assert renamed.detector.known.tolist() == [[1, 1, 1, 0], [0, 0, 0, 1]] and not renamed.visible_only
     model = make.unfitted(class_names=["boat", "bus", "car"], detector=True, trainable_backbone=True)
     boxes = data.from_boxes(saved(tmp_path, 10), image_size=(32, 32))
     model.compile()
