@@ -5,7 +5,7 @@ import numpy as np
 from keras import ops
 
 from keras_compnet._core.types import Tensor
-from keras_compnet.detection.dense_head import MAX_SIZE, STRIDES
+from keras_compnet.detection.dense_head import MAX_SIZE, STRIDES, DenseHead
 from keras_compnet.detection.detector import DetectionNetwork
 from keras_compnet.detection.proposals import MAX_CANDIDATES, Candidates, Plan
 from keras_compnet.frames.frame_pass import FramePass
@@ -80,18 +80,26 @@ def distinct(rows: Tensor, bounds: Tensor) -> Candidates:
     return Candidates(wholes, visibles, labels, scores * _unsuppressed(same) * _as_float(scores >= _MIN_SCORE))
 
 
-def _evidence(network: DetectionNetwork, scores: Tensor, judged: Tensor, logits: Tensor, hidden: Tensor) -> Tensor:
+def _heads(network: DetectionNetwork, plan: Plan) -> list[DenseHead]:
+    assert network.detector is not None
+    return [network.detector.dense_heads[place] for place in plan.heads]
+
+
+def _evidence(
+    network: DetectionNetwork, scores: Tensor, judged: Tensor, logits: Tensor, hidden: Tensor, plan: Plan
+) -> Tensor:
     """The log of the dense head's score, lowered as far as the compositional head doubts that the object is there."""
-    probability = ops.sum(ops.softmax(logits) * judged, axis=1)
+    known = ops.concatenate([head.known[None] for head in _heads(network, plan)])
+    # A dense head has never seen the classes of another, so only the compositional head can tell those apart.
+    kin = ops.matmul(ops.matmul(judged, ops.transpose(known)), known)
+    probability, of_its_head = (ops.sum(ops.softmax(logits) * classes, axis=1) for classes in (judged, kin))
     explained = ops.clip(1 - ops.mean(hidden, axis=(1, 2)), 0, 1)
     checked = _CLASS_WEIGHT * ops.log(probability + 1e-2) + _EXPLAINED_WEIGHT * ops.log(explained + 1e-2)
-    return ops.log(scores + 1e-9) + ops.minimum(checked, 0.0)
+    return ops.log(scores * of_its_head + 1e-9) + ops.minimum(checked, 0.0)
 
 
 def calibrated(network: DetectionNetwork, evidence: Tensor, judged: Tensor, plan: Plan) -> Tensor:
-    assert network.detector is not None
-    heads = [network.detector.dense_heads[place] for place in plan.heads]
-    curves = ops.matmul(judged, sum(head.known[:, None] * head.calibration[None] for head in heads))
+    curves = ops.matmul(judged, sum(head.known[:, None] * head.calibration[None] for head in _heads(network, plan)))
     return ops.sigmoid(curves[:, 0] * (evidence - curves[:, 1]))
 
 
@@ -119,7 +127,7 @@ class DetectionPass:
         xp, judged = geometry.namespace(found.scores), self.judged(found)
         seen = self.frame_pass.look(found.wholes, judged, False)
         hidden = seen["hidden"] + seen.get("unexplained", 0.0)
-        evidence = self.frame_pass.run(_evidence, found.scores, judged, seen["logits"], hidden)
+        evidence = self.frame_pass.run(_evidence, found.scores, judged, seen["logits"], hidden, self.plan)
         return _rows_of((found._replace(scores=evidence), seen), xp.argsort(-evidence))
 
     def _parts(self, found: Candidates, scores: Tensor, seen: Outputs) -> Tensor:

@@ -19,7 +19,7 @@ from keras_compnet.detection.detector import Detector
 from keras_compnet.detection.fitting import fit_detector
 from keras_compnet.frames.fitting import Options
 from keras_compnet.frames.inputs import MAX_BOXES, checked_frame, in_frame, instance_bank_of
-from keras_compnet.labels.annotations import Annotations, read_boxes, stream
+from keras_compnet.labels.annotations import Annotations, read_split, stream
 from keras_compnet.models.compnet import CompNet
 from keras_compnet.occlusion.pictures import OwnPictures
 from keras_compnet.structures import geometry
@@ -159,8 +159,9 @@ def evaluate_detection(
 
     Args:
         model: Its detector is scored, if it has one. It also grades the occlusion of boxes that have no grade.
-        labels: Frames with boxes of the kind that the model learnt from: a path for `read_boxes`, or what that
-            returned. Boxes of other classes, crowds and ignored regions count as neither objects nor background.
+        labels: Frames with boxes of the kind that the model learnt from: what `read_boxes` returned, or a path, whose
+            test split is read if it has splits. Boxes of other classes, crowds and ignored regions count as neither
+            objects nor background.
         others: More detectors by name, such as a `detector_baseline`. Each takes an image, and returns its boxes,
             their labels as the model numbers them, and their scores.
         skip_broken: Warn of an unreadable frame and go on.
@@ -174,7 +175,7 @@ def evaluate_detection(
     0.0
     """
     if not isinstance(labels, Annotations):
-        labels = read_boxes(labels, split="test", class_names=model.class_names)
+        labels = read_split(labels, None, None, "test", None, model.class_names, None)
     if not {*map(composed, labels.class_names)} & {*map(composed, model.class_names)}:
         raise ValueError(f"The labels have none of the model's classes. Received: {labels.class_names[:20]}")
 
