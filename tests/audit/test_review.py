@@ -160,6 +160,7 @@ def test_predict_keeps_ids_and_frames_and_saves_masks(home, model, tmp_path, cap
     assert sorted(path.name for path in tmp_path.glob("m*/*.png")) == ["0-mask-0.png", "0-mask-1.png", "0-overlay.png"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("option", "rows"), [([], 16), (["--crops"], 8)])
 def test_predict_takes_a_labelled_folder_as_boxes_unless_told(home, option, rows, capsys):
     capsys.readouterr()

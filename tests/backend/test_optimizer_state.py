@@ -40,6 +40,7 @@ def test_adapt_layers_leaves_any_optimizer_as_new(name):
         np.testing.assert_array_equal(values(found), values(wanted), err_msg=found.name)
 
 
+@pytest.mark.slow_variants
 @pytest.mark.every_backend
 @pytest.mark.parametrize("loaded", [False, True])
 def test_training_goes_on_after_a_second_adapt(adapted_model, drawn, tmp_path, loaded):

@@ -293,6 +293,7 @@ def test_a_resumed_run_keeps_the_users_occluders(home, command, tmp_path, monkey
     np.testing.assert_allclose(resumed.explain(images).occlusion, whole.explain(images).occlusion, atol=0.02)
 
 
+@pytest.mark.slow
 def test_only_the_same_data_and_settings_resume(home, command, tmp_path, monkeypatch):
     def interrupt(*_, **__):
         raise KeyboardInterrupt

@@ -29,7 +29,9 @@ def copy_paste_of(bank, rng):
 
 
 def test_a_sample_tells_its_true_masks(monkeypatch):
-    monkeypatch.setattr("keras_compnet.frames.copy_paste._relit", lambda pixels, rng: pixels)
+    monkeypatch.setattr("keras_compnet.frames.clutter.relit", lambda pixels, *_: pixels)
+    # These masks are whole boxes, whose rim of background would rightly be pasted over.
+    monkeypatch.setattr("keras_compnet.frames.clutter.trimmed", lambda crop, mask: mask)
     bank, rng = bank_of(drawn_frames(6, 10)), np.random.default_rng(0)
     copy_paste, pixels = copy_paste_of(bank, rng), bank.objects[0].pixels
     same, changed, grew = [], [], []

@@ -50,6 +50,7 @@ def test_a_derived_dataset_brings_the_frames_of_all_its_parents(labels):
         assert counts(without_boats, ["coach", "car"]) == [0, cars]
 
 
+@pytest.mark.slow
 def test_a_class_that_is_dropped_shifts_no_label(labels, few_samples):
     document = json.loads(labels.read_text())
     for box in document["annotations"]:

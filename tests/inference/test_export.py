@@ -40,8 +40,8 @@ def test_an_exported_model_agrees_with_keras_at_two_batch_sizes(models, drawn, t
         np.testing.assert_allclose(np.log(probabilities), np.log(expected.probabilities), atol=5e-3)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("form", FORMATS)
-@pytest.mark.slow_variants
 def test_the_command_exports_known_masks_and_the_unknown_score(fresh_model, drawn, tmp_path, form):
     name, run, needed = FORMATS[form]
     pytest.importorskip(needed)

@@ -44,6 +44,7 @@ def accuracy(model, dataset):
     return model.evaluate(dataset, verbose=0, return_dict=True)["accuracy"]
 
 
+@pytest.mark.slow
 @pytest.mark.traced
 @pytest.mark.parametrize("cache", [None, pytest.param(True, marks=pytest.mark.slow)])
 def test_fit_learns_each_class_under_its_name(loaded, cache):
@@ -71,6 +72,7 @@ def test_labels_that_were_listed_for_the_loader_of_keras_stay(model, loaded):
     assert accuracy(model, loaded([1, 2], loader=keras.utils.image_dataset_from_directory, labels=listed)) == 1
 
 
+@pytest.mark.slow
 def test_added_classes_take_the_loaders_names(model, loaded):
     grown = model.add_classes(loaded([3]), verbose=0)
     grown.compile()

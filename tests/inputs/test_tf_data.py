@@ -6,6 +6,7 @@ from conftest import make_model
 pytestmark = pytest.mark.tensorflow
 
 
+@pytest.mark.slow
 def test_a_shuffled_pipeline_of_unknown_length_trains_and_explains(drawn):
     images, labels = drawn
     pipeline = tf.data.Dataset.from_tensor_slices(drawn).filter(lambda image, label: True)

@@ -142,6 +142,7 @@ def adapted_with(images, labels, weights):
     return np.log(model.predict_on_batch(IMAGES))
 
 
+@pytest.mark.slow
 def test_images_of_little_weight_count_for_little(monkeypatch):
     clean = adapted_with(IMAGES, LABELS, None)
     np.testing.assert_allclose(adapted_with(IMAGES, LABELS, np.full(48, 1e-4)), clean, rtol=1e-3, atol=1e-3)

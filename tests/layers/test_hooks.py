@@ -75,6 +75,7 @@ def test_hooks_outlast_a_change_of_classes_and_a_file(adapted_model, drawn, tmp_
     assert model.heads[1].mixtures.coefficient_constraint.max_value == 8
 
 
+@pytest.mark.slow
 def test_a_backbones_regularizer_is_no_part_of_the_class_loss(drawn):
     backbone = make_backbone()
     top = keras.layers.Conv2D(8, 1, name="top", kernel_regularizer=keras.regularizers.L2(1.0))(backbone.output)

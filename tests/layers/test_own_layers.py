@@ -102,6 +102,7 @@ def test_the_model_gives_the_scores_of_their_equations(model):
     np.testing.assert_allclose(model.explain(IMAGES).probabilities, wanted, atol=2e-3)
 
 
+@pytest.mark.slow_variants
 def test_each_of_their_weights_trains_and_is_saved(model, drawn, tmp_path):
     model = copy_of(model)
     # With a soft output there is something left to learn.
@@ -120,6 +121,7 @@ def test_each_of_their_weights_trains_and_is_saved(model, drawn, tmp_path):
     np.testing.assert_allclose(*(values(one.heads[0].occluders.bias) for one in (loaded, model)), atol=1e-6)
 
 
+@pytest.mark.slow_variants
 @pytest.mark.skipif(keras.backend.backend() != "tensorflow", reason="Export is tested from TensorFlow.")
 @pytest.mark.parametrize("form", ["tf_saved_model", pytest.param("onnx", marks=pytest.mark.slow)])
 def test_an_export_runs_them(model, form, tmp_path):
@@ -133,6 +135,7 @@ def test_an_export_runs_them(model, form, tmp_path):
     np.testing.assert_allclose(found["probabilities"], wanted.probabilities, atol=2e-3)
 
 
+@pytest.mark.slow_variants
 def test_subclasses_that_change_nothing_are_adapted_as_our_layers_are(drawn, recipe):
     layers = subclasses() | {"occluder_layer": BiasedOccluder(2)}
     own, stock = adapted(drawn, recipe=recipe, **layers), adapted(drawn, recipe=recipe, num_mixtures=2, num_occluders=2)
@@ -153,6 +156,7 @@ def test_our_mixtures_are_fitted_to_the_densities_of_another_kernel_layer(drawn)
     assert model.test_on_batch(IMAGES, LABELS, return_dict=True)["vmf_loss"] == 0
 
 
+@pytest.mark.slow
 def test_the_calibration_sees_each_models_own_weights(drawn):
     kernels = []
     for bias in (0.0, 3.0):
@@ -164,6 +168,7 @@ def test_the_calibration_sees_each_models_own_weights(drawn):
     assert np.abs(kernels[0] - kernels[1]).max() > 0.5
 
 
+@pytest.mark.slow
 def test_their_weights_outlast_more_images_and_other_classes(drawn):
     images, labels = draw_stripes(64, classes=4)
     model = adapted((images[labels < 3], labels[labels < 3]), recipe="paper", **subclasses())

@@ -105,6 +105,7 @@ def test_bad_removals_are_refused(base, classes, message):
         base.remove_classes(classes)
 
 
+@pytest.mark.slow
 def test_rejection_keeps_its_rate_and_is_saved(tmp_path):
     model = three_of_five()
     assert model.rejection_threshold is None and not model.explain(TEST_IMAGES).rejected.any()

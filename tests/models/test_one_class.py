@@ -105,8 +105,8 @@ def test_from_the_shell_on_frames(tmp_path, capsys, few_samples):
     plots.frame(model, frames[0].image, model.explain_boxes(frames[0].image, frames[0].boxes))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("first", range(3))
-@pytest.mark.slow_variants
 def test_classes_added_to_one_are_as_little_hidden_as_if_all_had_come_together(first):
     (images, labels), (new, _) = (draw_objects(count, size=32, seed=count) for count in (144, 60))
     (whole := make_model(class_names=[*"abcdef"])).adapt(images, labels, verbose=0)

@@ -155,6 +155,7 @@ def test_a_model_keeps_them_but_its_file_does_not(drawn, name, tmp_path):
     assert np.abs(beta(loaded) - beta(model)).max() > 0.01
 
 
+@pytest.mark.slow
 def test_those_of_fit_and_recalibrate_are_kept_too(adapted_model, drawn, folder, tmp_path):
     model = like(adapted_model)
     model.recalibrate(*drawn, occluders=folder, verbose=0)

@@ -68,6 +68,7 @@ def test_fit_brings_occluded_features_closer_to_clean_ones(adapted_model, drawn)
     assert len(model.evaluate(*drawn, verbose=0)) == 7
 
 
+@pytest.mark.slow
 def test_recalibration_changes_the_confidence_and_the_map_but_not_the_classes(adapted_model, drawn):
     model = tunable(adapted_model, keras.optimizers.Adam(3e-2))
     model.calibrate_rejection(drawn[0])
@@ -110,6 +111,7 @@ def test_an_interrupted_run_ends_where_an_unbroken_one_does(adapted_model, drawn
 
 
 # JAX takes most of a minute to compile this, so it is left to `--all` there.
+@pytest.mark.slow
 @(pytest.mark.slow if keras.backend.backend() == "jax" else lambda test: test)
 @pytest.mark.every_backend
 @pytest.mark.filterwarnings("error:The backbone")

@@ -62,8 +62,8 @@ def test_frozen_layers_stay_as_they_are(fresh_model):
     np.testing.assert_array_equal(parameters(fresh_model.heads[0])[0], before)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("count", "adapt", "learnt"), [(192, True, 64), (189, True, 16), (192, False, 16)])
-@pytest.mark.slow_variants
 def test_only_four_times_the_images_start_afresh_and_rejection_stays(fresh_model, count, adapt, learnt):
     fresh_model.calibrate_rejection(draw_stripes(seed=1)[0])
     fresh_model.compile()
