@@ -2,6 +2,7 @@
 
 from types import SimpleNamespace
 
+import keras
 import numpy as np
 import pytest
 from conftest import values
@@ -119,7 +120,8 @@ def test_the_loss_agrees_with_its_formula_in_float64():
     true, found = np.tile([0.0, 0, 36, 16], (3, 1)), np.tile([0.0, 0, 27, 16], (3, 1))
     targets = np.array([1, BACKGROUND, IGNORED]), np.array([[0.5, 0.5], [0, 0], [0, 0]]), true, true
     outputs, targets = (
-        [x[None, None].astype("float32") for x in y] for y in ((logits, found, found, spreads), targets)
+        [keras.ops.convert_to_tensor(x[None, None], "float32") for x in y]
+        for y in ((logits, found, found, spreads), targets)
     )
     p, wanted = 1 / (1 + np.exp(-logits[:2])), np.array([[0, 0.75], [0, 0]])
     focal = ((wanted - p) ** 2 * -(wanted * np.log(p) + (1 - wanted) * np.log(1 - p))).sum(axis=1)
