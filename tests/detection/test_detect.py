@@ -124,7 +124,9 @@ def test_one_onnx_graph_gives_the_same_detections(detecting, tmp_path):
             detecting.detect(image, 0.4),
         )
         assert served["labels"].tolist() == found.labels.tolist()
-        for name, tolerance in {"scores": 0.02, "amodal_boxes": 1, "occluded_fraction": 0.03}.items():
+        # The graph shrinks the frame to within a grey level of Pillow, and a coarse level magnifies any shift of a box.
+        assert (geometry.iou(served["amodal_boxes"], found.amodal_boxes) > 0.95).all()
+        for name, tolerance in {"scores": 0.02, "occluded_fraction": 0.03}.items():
             np.testing.assert_allclose(served[name], getattr(found, name), atol=tolerance)
         counts.append(len(served["visible_masks"]))
     assert min(counts[:2]) > 0 == counts[2]
