@@ -5,9 +5,9 @@ import numpy as np
 from keras import ops
 
 from keras_compnet._core.types import Tensor
-from keras_compnet.detection.dense_head import MAX_SIZE, STRIDES, DenseHead
+from keras_compnet.detection.dense_head import MAX_SIZE, STRIDES
 from keras_compnet.detection.detector import DetectionNetwork
-from keras_compnet.detection.proposals import MAX_CANDIDATES, Candidates, Plan
+from keras_compnet.detection.proposals import MAX_CANDIDATES, Candidates, Plan, heads_of
 from keras_compnet.frames.frame_pass import FramePass
 from keras_compnet.inference.network import Outputs
 from keras_compnet.structures import geometry
@@ -54,10 +54,10 @@ def _rows_of(parts: Tensor, rows: Tensor) -> Tensor:
     return keras.tree.map_structure(lambda part: geometry.namespace(part, rows).take(part, rows, axis=0), parts)
 
 
-def best_rows(scores: Tensor, least: Tensor, limit: int = MAX_CANDIDATES) -> tuple[Tensor, Tensor]:
+def best_rows(scores: Tensor, least: Tensor) -> tuple[Tensor, Tensor]:
     """The rows of at least that score, best first, and their number. A graph takes no empty batch, so it gets one."""
     xp = geometry.namespace(scores)
-    order, count = xp.argsort(-scores), xp.minimum(xp.sum(_as_float(scores >= least)), limit)
+    order, count = xp.argsort(-scores), xp.minimum(xp.sum(_as_float(scores >= least)), MAX_CANDIDATES)
     if xp is np:
         return order[: int(count)], int(count)
     return order[: ops.maximum(count := ops.cast(count, "int32"), 1)], count
@@ -80,16 +80,11 @@ def distinct(rows: Tensor, bounds: Tensor) -> Candidates:
     return Candidates(wholes, visibles, labels, scores * _unsuppressed(same) * _as_float(scores >= _MIN_SCORE))
 
 
-def _heads(network: DetectionNetwork, plan: Plan) -> list[DenseHead]:
-    assert network.detector is not None
-    return [network.detector.dense_heads[place] for place in plan.heads]
-
-
 def _evidence(
     network: DetectionNetwork, scores: Tensor, judged: Tensor, logits: Tensor, hidden: Tensor, plan: Plan
 ) -> Tensor:
     """The log of the dense head's score, lowered as far as the compositional head doubts that the object is there."""
-    known = ops.concatenate([head.known[None] for head in _heads(network, plan)])
+    known = ops.concatenate([head.known[None] for head in heads_of(network, plan)])
     # A dense head has never seen the classes of another, so only the compositional head can tell those apart.
     kin = ops.matmul(ops.matmul(judged, ops.transpose(known)), known)
     probability, of_its_head = (ops.sum(ops.softmax(logits) * classes, axis=1) for classes in (judged, kin))
@@ -99,7 +94,7 @@ def _evidence(
 
 
 def calibrated(network: DetectionNetwork, evidence: Tensor, judged: Tensor, plan: Plan) -> Tensor:
-    curves = ops.matmul(judged, sum(head.known[:, None] * head.calibration[None] for head in _heads(network, plan)))
+    curves = ops.matmul(judged, sum(head.known[:, None] * head.calibration[None] for head in heads_of(network, plan)))
     return ops.sigmoid(curves[:, 0] * (evidence - curves[:, 1]))
 
 

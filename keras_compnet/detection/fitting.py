@@ -26,8 +26,8 @@ from keras_compnet.structures.frames import Frame
 _MAX_SCENES, _MIN_SCENES, _SCENES_EACH, _MAX_SIDE, _CLUTTER_FRAMES = 2000, 256, 32, 224, 256
 # Every eighth run of neighbouring frames is held out, since neighbours may be nearly the same picture.
 _HELD_OUT_EVERY, _MAX_HELD_OUT, _RUNS, _MIN_TRAINED_SHARE = 8, 20, 48, 0.6
-# The calibration reads this many candidates for each object of a frame, and this many more.
-_CANDIDATES_EACH, _SPARE_CANDIDATES, _MAX_CANDIDATES = 1, 4, 400
+# The calibration reads a candidate for each object of a frame, and this many more.
+_SPARE_CANDIDATES, _MAX_CANDIDATES = 4, 400
 # Held-out frames are from the places of the training frames. New places hold more that can be mistaken for an object.
 _FALSE_WEIGHT = 4.0
 # Few frames move the calibration only a little from this slope, and from this evidence for a score of one half.
@@ -137,7 +137,7 @@ class _Fit:
         sampler, evidence, right = self.sampler(self.held) if self.held else None, list[float](), list[float]()
         frames = tqdm(self.held, "calibration", unit=" frames", disable=not self.options.verbose)
         for frame, scene in ((one, scene) for one in frames if sampler for scene in sampler.wholes(one)):
-            limit = _SPARE_CANDIDATES + _CANDIDATES_EACH * sum(one.label >= 0 for one in scene.instances)
+            limit = _SPARE_CANDIDATES + sum(one.label >= 0 for one in scene.instances)
             found = checked_candidates(network, np.asarray(scene.picture), limit, self.options.batch_size)
             labels, boxes = found.labels.astype(int), found.visibles if frame.visible_only else found.wholes
             outcome = np.where(classes[labels], outcomes(scene, boxes, labels, frame.visible_only), -1)

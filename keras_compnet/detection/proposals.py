@@ -100,12 +100,15 @@ def _peaks(head: DenseHead, looks: Sequence[Tensor], is_finest: Tensor, frame_si
     return ops.concatenate([voted, seen, ops.cast(labels, "float32")[:, None], best[:, None]], axis=1)
 
 
+def heads_of(network: DetectionNetwork, plan: Plan) -> list[DenseHead]:
+    assert network.detector is not None
+    return [network.detector.dense_heads[place] for place in plan.heads]
+
+
 def propose(network: DetectionNetwork, image: Tensor, facts: Tensor, plan: Plan) -> Tensor:
     """The rows of `Candidates` for a batch of one image, whose sides are multiples of the coarsest stride.
 
     `facts` holds whether this is the finest level, and the size of the whole frame at this level.
     """
-    assert network.detector is not None
-    stages = stages_of(network.extractor, image, plan.tiled)
-    heads = [network.detector.dense_heads[place] for place in plan.heads]
+    stages, heads = stages_of(network.extractor, image, plan.tiled), heads_of(network, plan)
     return ops.concatenate([_peaks(head, head.looks(stages, image), facts[0, 0], facts[0, 1]) for head in heads])[None]
