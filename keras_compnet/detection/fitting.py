@@ -14,7 +14,7 @@ from keras_compnet.detection.batched_pass import checked_candidates
 from keras_compnet.detection.dense_head import STRIDES, DenseHead
 from keras_compnet.detection.detector import DetectionNetwork, Detector
 from keras_compnet.detection.proposals import needs_tiles
-from keras_compnet.detection.scenes import IGNORED, Cutout, Scene, SceneSampler, clutter_of
+from keras_compnet.detection.scenes import IGNORED, Cutout, Scene, SceneSampler, clutter_of, pasted_share
 from keras_compnet.detection.targets import is_findable, visible_box
 from keras_compnet.frames.fitting import Options, unoccluded_objects
 from keras_compnet.frames.instances import InstanceBank, LabelledFrame
@@ -110,8 +110,7 @@ class _Fit:
             rows = self.rng.permutation(len(frames))[:_CLUTTER_FRAMES]
             loaded: Iterator[Frame] = (frames[row].load() for row in rows)
             occluders = OccluderSampler(self.rng, self.options.pictures(), clutter_of(loaded, len(rows), self.rng))
-        alone = np.mean([not len(one.neighbours) for one in self.bank.objects])
-        return SceneSampler(self.frames, cutouts, occluders, self.rng, float(alone) ** 2)
+        return SceneSampler(self.frames, cutouts, occluders, self.rng, pasted_share(self.bank.objects))
 
     def scenes(self, size: Sequence[int]) -> Iterator[Scene]:
         sampler, counts = self.sampler(self.frames), self.rng.multinomial(self.count, frame_odds(self.frames))

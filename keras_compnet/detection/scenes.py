@@ -22,9 +22,6 @@ _USUAL_WINDOWS, _USUAL_OBJECTS = 0.7, 0.8
 _SCALE_JITTER, _MIRRORED_SHARE, _LIGHT_JITTER = 0.2, 0.25, 1.8
 # These are the odds that none, one, two or three lumps lie in front of an object.
 _IN_FRONT = 0.2, 0.45, 0.28, 0.07
-
-# In a scene that is not rebuilt, this share of the clear objects is covered, and that share of them by another object.
-_CROWD, _COVERED_IN_A_CROWD, _BY_OBJECTS = 3, 0.35, 0.55
 _PIECES, _PIECE_SIDE, _TRIES, _OVERLAP, _MAX_WHOLE_SIDE = 768, 96, 12, 0.15, 1280
 
 
@@ -81,6 +78,16 @@ class Scene:
         return region
 
 
+def _is_clear(grade: int, box: np.ndarray, others: np.ndarray) -> bool:
+    """Whether nothing hides an object, by its grade or else by the other boxes."""
+    return bool(grade == 0 or (grade < 0 and geometry.shared_area(box, others).sum() <= _OVERLAP * geometry.area(box)))
+
+
+def pasted_share(objects: Sequence[InstanceCrop]) -> float:
+    """Real occlusion teaches more than pasted occlusion, so the more of it the frames have, the less is pasted."""
+    return float(np.mean([_is_clear(one.grade, one.box, one.neighbours) for one in objects])) ** 4
+
+
 def clutter_of(frames: Iterable[Frame], count: int, rng: np.random.Generator) -> list[np.ndarray]:
     """Pieces of `count` frames that hold no box."""
     pieces = []
@@ -99,7 +106,7 @@ def clutter_of(frames: Iterable[Frame], count: int, rng: np.random.Generator) ->
 class SceneSampler:
     """Without `occluders` it pastes nothing. The sizes of the boxes in `frames` set those of the pasted objects.
 
-    `plain_share` of the scenes are rebuilt from pasted things. The others only get occluders on some of their objects.
+    Things are pasted into `pasted_share` of the scenes.
     """
 
     def __init__(
@@ -108,9 +115,9 @@ class SceneSampler:
         cutouts: Sequence[Cutout],
         occluders: OccluderSampler | None,
         rng: np.random.Generator,
-        plain_share: float = 1.0,
+        pasted_share: float = 1.0,
     ) -> None:
-        self.cutouts, self.occluders, self.rng, self.plain_share = cutouts, occluders, rng, plain_share
+        self.cutouts, self.occluders, self.rng, self.pasted_share = cutouts, occluders, rng, pasted_share
         self.labels, self.sizes = np.concatenate([(one.labels, one.sizes) for one in frames], axis=1)
         labels = np.array([one.label for one in cutouts], int)
         self.odds = np.bincount(labels)[labels] ** -0.75
@@ -167,19 +174,13 @@ class SceneSampler:
                 piece = clutter.lump(self.occluders, rng.uniform(low, high), self.outlines)
                 scene.paste(piece, centre - np.array(piece.size) / 2, behind)
 
-        # Real clutter and occlusion teach more than pasted ones, so frames that have them get little pasted on them.
-        is_plain = rng.random() < self.plain_share and sum(one.label >= 0 for one in scene.instances) < _CROWD
-        if self.occluders is not None and is_plain:
+        if rng.random() < self.pasted_share and self.occluders is not None:
             # Half of the scenes get a new background, since the training frames may all be from one place.
             lumps(extent * rng.random((rng.integers(6, 14) * rng.integers(2), 2)), 0.27 * side, 0.67 * side, True)
             lumps(extent * rng.random((rng.integers(6), 2)), 0.09 * side, 0.5 * side, True)
             for _ in range(rng.integers(1, 5) if self.cutouts else 0):
                 self._add_object(scene, scale)
-        for one in list(scene.instances) if self.occluders is not None else ():
-            if one.label >= 0 and one.pixels and one.clear and (is_plain or rng.random() < _COVERED_IN_A_CROWD):
-                if not is_plain and self.cutouts and rng.random() < _BY_OBJECTS:
-                    self._add_object(scene, scale, one.box)
-                    continue
+            for one in (one for one in scene.instances if one.label >= 0 and one.pixels and one.clear):
                 # Some lumps go behind the object, or the head would learn that anything pasted is in front.
                 for behind, count in ((True, rng.integers(3)), (False, rng.choice(4, p=_IN_FRONT))):
                     size = min(geometry.size(one.box), side)
@@ -187,13 +188,11 @@ class SceneSampler:
         scene.picture = Image.fromarray(clutter.relit(np.asarray(scene.picture), rng, _LIGHT_JITTER))
         return scene
 
-    def _add_object(self, scene: Scene, scale: float | None, target: np.ndarray | None = None) -> None:
+    def _add_object(self, scene: Scene, scale: float | None) -> None:
         rng = self.rng
         picture, box, label = self.cutouts[rng.choice(len(self.cutouts), p=self.odds / self.odds.sum())]
         size = self._size_of(label)
         size *= scale or self._scale(size, _USUAL_OBJECTS, MAX_SIZE)
-        if target is not None:
-            size = np.sqrt(size * geometry.size(target)) * rng.uniform(0.9, 1.4)
         scales = size / geometry.size(box) * np.exp(rng.normal(0, 0.04, 2))
         if rng.random() < _MIRRORED_SHARE:
             picture, box = picture.transpose(Image.Transpose.FLIP_LEFT_RIGHT), geometry.mirrored(box, picture.width)
@@ -207,9 +206,6 @@ class SceneSampler:
             distances = np.linalg.norm(centres[:, None] - np.reshape(others, (-1, 2, 2)).mean(axis=1), axis=2)
             beside = clutter.beside(others[rng.integers(len(others))], rng)
             centre = beside if rng.random() < 0.25 else centres[distances.min(axis=1).argmax()]
-        if target is not None:
-            centre = (target[:2] + target[2:]) / 2
-            centre = centre + 0.75 * (clutter.beside(target, rng) - centre)
         corner = np.rint(centre - (box[:2] + box[2:]) / 2)
         scene.add(label, box + np.tile(corner, 2), scene.paste(Image.fromarray(pixels), corner))
 
@@ -246,8 +242,7 @@ def _cut(frame: Frame, source: LabelledFrame, window: np.ndarray, size: Sequence
         else:
             region = np.outer(*geometry.plain_profiles(boxes[row], window, size)) > 0.6
             scene.unsure |= geometry.coverage(boxes[row], window, size)[:, ::step] > 0
-        overlap = geometry.shared_area(boxes[row], boxes).sum() / geometry.area(boxes[row]) - 1
-        clear = grades[row] == 0 or (grades[row] < 0 and overlap <= _OVERLAP)
+        clear = _is_clear(grades[row], boxes[row], np.delete(boxes, row, axis=0))
         box = (boxes[row] - np.tile(window[:2], 2)) * np.tile(np.divide(size[::-1], geometry.sides(window)), 2)
         box = geometry.mirrored(box, size[1]) if mirrored else box
         scene.add(int(labels[row]), box, region[:, ::step], clear, source.visible_only)
