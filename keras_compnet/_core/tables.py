@@ -6,9 +6,10 @@ from collections.abc import Collection, Mapping, Sequence
 
 
 def as_csv(rows: Sequence[Mapping[str, object]], quote_text: bool = False) -> str:
-    text = io.StringIO()
+    """One table with the columns of all rows. A cell that a row lacks is empty."""
+    text, columns = io.StringIO(), list(dict.fromkeys(name for row in rows for name in row))
     writer = csv.writer(text, quoting=csv.QUOTE_NONNUMERIC if quote_text else csv.QUOTE_MINIMAL, lineterminator="\n")
-    writer.writerows([list(rows[0]), *([_inert(value) for value in row.values()] for row in rows)])
+    writer.writerows([columns, *([_inert(row.get(name)) for name in columns] for row in rows)])
     return text.getvalue()
 
 

@@ -7,6 +7,7 @@ from argparse import Namespace
 import numpy as np
 
 from keras_compnet import CompNet
+from keras_compnet._core.tables import as_csv
 from keras_compnet.data import Annotations, from_boxes
 from keras_compnet.evaluation import (
     BoxReview,
@@ -95,5 +96,5 @@ def _evaluate(arguments: Namespace, output: Output | None) -> str:
         more = ({"grades": grades} if review else {}) | ({"detection": vars(detection)} if detection else {})
         return json.dumps(report.to_dict() | more, allow_nan=False)
     if arguments.format == "csv":
-        return "\n".join(one.to_csv() for one in (report, detection) if one).rstrip("\n")
+        return as_csv(report.to_dict()["rows"] + (detection.rows if detection else [])).rstrip("\n")
     return "\n\n".join(str(one) for one in (report, review, detection) if one)

@@ -313,3 +313,10 @@ def test_from_labelled_frames_to_an_overlay_video_and_an_exported_detector(files
     [frame] = session.get_inputs()
     [scores] = session.run(["scores"], {frame.name: image.astype("uint8" if "uint8" in frame.type else "float32")})
     np.testing.assert_allclose(scores, found[0].scores, atol=0.05)
+    rows = list(csv.DictReader(run("evaluate detector.keras labelled --max-images 2 --format csv").out.splitlines()))
+    assert (rows[0]["level"], rows[0]["detector"], rows[-1]["level"], rows[-1]["detector"]) == (
+        "clean",
+        "",
+        "",
+        "CompNet",
+    )
