@@ -1,6 +1,5 @@
 """Detects in a NumPy frame, through compiled stages."""
 
-import dataclasses
 import itertools
 from collections.abc import Iterator
 
@@ -13,7 +12,7 @@ from keras_compnet.detection.dense_head import MAX_SIZE, STRIDES
 from keras_compnet.detection.detection_pass import DetectionPass, distinct, padded_side, pyramid_levels
 from keras_compnet.detection.detector import DetectionNetwork
 from keras_compnet.detection.proposals import Candidates, Plan, propose
-from keras_compnet.frames.batched_pass import BatchedFramePass, explain_boxes, with_usual_types
+from keras_compnet.frames.batched_pass import BatchedFramePass, not_known, with_usual_types
 from keras_compnet.frames.inputs import checked_frame
 from keras_compnet.structures import geometry, letterbox
 from keras_compnet.structures.explanations import FrameExplanation
@@ -68,8 +67,9 @@ def detect(network: DetectionNetwork, frame: Tensor, threshold: float, batch_siz
     found, count = stages.promising(candidates(network, frame), threshold)
     if count:
         found, seen, count = stages.passed(found, threshold)
-    if not count:
-        nothing = explain_boxes(network, frame, [], None, None, False, batch_size)
-        return dataclasses.replace(nothing, scores=np.zeros(0, "float32"))
-    fields = stages.explained(found, seen, bool(to_numpy(network.box_head.visible_only)))
+    if count:
+        fields = stages.explained(found, seen, bool(to_numpy(network.box_head.visible_only)))
+    else:
+        boxes = np.zeros((0, 4))
+        fields = not_known(boxes, network.head.num_classes) | {"boxes": boxes, "scores": np.zeros(0, "float32")}
     return FrameExplanation(frame_size=frame.shape[:2], **with_usual_types(fields))

@@ -16,8 +16,9 @@ from keras_compnet.structures import geometry
 _VISIBLE_IOU, _WHOLE_IOU = 0.5, 0.75
 # A candidate is a fragment of a better one of its class if this much of its visible box lies in the other's.
 _FRAGMENT_SHARE = 0.8
-# Two of any classes are one object if their visible boxes overlap by this much.
-_SAME_PIXELS_IOU = 0.7
+# Two of any classes are one object if their visible boxes overlap by this much. The worse one is a second guess at its
+# class, and keeps this share of its score (Soft-NMS), which puts it below the default threshold.
+_SAME_PIXELS_IOU, _SECOND_GUESS = 0.7, 0.49
 # A candidate is a part of a far larger one if that object is seen over most of it, and scores nearly as well.
 _PART_AREA, _PART_SEEN, _PART_SCORE = 0.35, 0.7, 0.8
 _SUPPRESSION_ROUNDS, _MIN_SIDE, _MIN_SCORE = 4, 4, 0.12
@@ -54,13 +55,12 @@ def _rows_of(parts: Tensor, rows: Tensor) -> Tensor:
     return keras.tree.map_structure(lambda part: geometry.namespace(part, rows).take(part, rows, axis=0), parts)
 
 
-def best_rows(scores: Tensor, least: Tensor) -> tuple[Tensor, Tensor]:
-    """The rows of at least that score, best first, and their number. A graph takes no empty batch, so it gets one."""
+def best_rows(scores: Tensor, least: Tensor, most: int = MAX_CANDIDATES) -> tuple[Tensor, Tensor]:
+    """The rows of at least that score, best first, and their number. No stage takes an empty batch, so one stays."""
     xp = geometry.namespace(scores)
-    order, count = xp.argsort(-scores), xp.minimum(xp.sum(_as_float(scores >= least)), MAX_CANDIDATES)
-    if xp is np:
-        return order[: int(count)], int(count)
-    return order[: ops.maximum(count := ops.cast(count, "int32"), 1)], count
+    order, count = xp.argsort(-scores), xp.minimum(xp.sum(_as_float(scores >= least)), most)
+    count = int(count) if xp is np else ops.cast(count, "int32")
+    return order[: xp.maximum(count, 1)], count
 
 
 def distinct(rows: Tensor, bounds: Tensor) -> Candidates:
@@ -72,7 +72,7 @@ def distinct(rows: Tensor, bounds: Tensor) -> Candidates:
     large = xp.min(geometry.sides(wholes), axis=1, keepdims=True) >= xp.minimum(xp.min(bounds[2:]), _MIN_SIDE)
     scores = found.scores * _as_float(large[:, 0])
     found = Candidates(xp.where(large, wholes, bounds), xp.where(large, visibles, bounds), found.labels, scores)
-    wholes, visibles, labels, scores = _rows_of(found, xp.argsort(-scores)[: 4 * MAX_CANDIDATES])
+    wholes, visibles, labels, scores = _rows_of(found, best_rows(scores, _MIN_SCORE, 4 * MAX_CANDIDATES)[0])
     inside = geometry.shared_area(visibles[:, None], visibles[None]) / geometry.area(visibles)[None]
     same = _as_float(geometry.iou(visibles[:, None], visibles[None]) > _VISIBLE_IOU)
     same += _as_float(geometry.iou(wholes[:, None], wholes[None]) > _WHOLE_IOU) + _as_float(inside > _FRAGMENT_SHARE)
@@ -138,7 +138,7 @@ class DetectionPass:
         found, seen = self.checked(found)
         scores = self.frame_pass.run(calibrated, found.scores, self.judged(found), self.plan)
         same = _as_float(geometry.iou(found.visibles[:, None], found.visibles[None]) > _SAME_PIXELS_IOU)
-        scores = scores * _unsuppressed(same)
+        scores = scores * (_SECOND_GUESS + (1 - _SECOND_GUESS) * _unsuppressed(same))
         rows, count = best_rows(scores * (1 - self._parts(found, scores, seen)), max(threshold, 1e-9))
         return *_rows_of((found._replace(scores=scores), seen), rows), count
 

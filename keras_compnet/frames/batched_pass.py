@@ -13,6 +13,7 @@ from keras_compnet.frames.frame_pass import FramePass, Learnt
 from keras_compnet.frames.inputs import checked_boxes, checked_frame, checked_masks, in_frame
 from keras_compnet.frames.mask_head import GRID, given_planes
 from keras_compnet.frames.network import FrameNetwork
+from keras_compnet.frames.plain_masks import SIZE
 from keras_compnet.inference.explaining import one_hot_or_none
 from keras_compnet.inference.network import Outputs
 from keras_compnet.structures import geometry, letterbox
@@ -22,10 +23,6 @@ from keras_compnet.structures.explanations import FrameExplanation
 _BACKGROUND_FLOOR = 0.05
 # The mask head overestimates what is hidden when it has no mask to go by, so a given mask scales that down by this.
 _HIDDEN_DISCOUNT = 0.5
-# A box without pixels gets these values, and zero for the others.
-_NOT_KNOWN = {"labels": -1, "occluded_by": -1, "rejected": True} | dict.fromkeys(
-    ("occluded_fraction", "truncated_fraction", "unknown_score"), np.nan
-)
 
 
 def _rows_of(parts: Tensor, rows: slice | np.ndarray) -> Tensor:
@@ -91,6 +88,17 @@ def with_usual_types(fields: Outputs) -> Outputs:
     return fields | {name: fields[name].astype(dtype) for name, dtype in types.items()}
 
 
+def not_known(boxes: np.ndarray, classes: int) -> Outputs:
+    """The fields of a `FrameExplanation` for boxes without pixels."""
+    count = len(boxes)
+    fields = {name: np.full(count, -1) for name in ("labels", "occluded_by")} | {"rejected": np.ones(count, bool)}
+    for name in ("occluded_fraction", "truncated_fraction", "unknown_score"):
+        fields[name] = np.full(count, np.nan, "float32")
+    for name, shape in {"probabilities": (classes,), "amodal_maps": SIZE, "hidden_maps": SIZE}.items():
+        fields[name] = np.zeros((count, *shape), "float32")
+    return fields | {"amodal_boxes": boxes.copy(), "mask_boxes": np.zeros((count, 4))}
+
+
 def explain_boxes(
     network: FrameNetwork,
     frame: Tensor,
@@ -107,17 +115,11 @@ def explain_boxes(
     if labels is not None and len(labels) != len(boxes):
         raise ValueError(f"`labels` must hold a class for each of {len(boxes)} boxes. Received: {len(labels)} labels")
     masks = checked_masks(getattr(detections, "mask", None) if masks is None else masks, boxes, frame)
-    frame_pass = BatchedFramePass(network, frame, masks, batch_size)
+    every = not_known(boxes, network.head.num_classes)
     if len(rows := np.flatnonzero(in_frame(boxes, frame))):
         judged = one_hot_or_none(None if labels is None else labels[rows], network.head.num_classes)
-        found = frame_pass(boxes[rows], judged, visible_only, rows)
-    else:
-        # The whole frame gives the shapes and types of the result.
-        found = BatchedFramePass(network, frame, None, batch_size)(frame_pass.bounds[None], None, False)
-    found = with_usual_types(found)
-    found["occluded_by"] = np.append(rows, -1)[found["occluded_by"]]
-    every = {name: np.full((len(boxes), *x.shape[1:]), _NOT_KNOWN.get(name, 0), x.dtype) for name, x in found.items()}
-    every["amodal_boxes"] = boxes.copy()
-    for name, part in found.items():
-        every[name][rows] = part[: len(rows)]
+        found = BatchedFramePass(network, frame, masks, batch_size)(boxes[rows], judged, visible_only, rows)
+        found["occluded_by"] = np.append(rows, -1)[with_usual_types(found)["occluded_by"]]
+        for name, part in found.items():
+            every[name][rows] = part
     return FrameExplanation(boxes=boxes, frame_size=frame.shape[:2], given_masks=masks, detections=detections, **every)

@@ -130,3 +130,14 @@ def test_one_onnx_graph_gives_the_same_detections(detecting, tmp_path):
             np.testing.assert_allclose(served[name], getattr(found, name), atol=tolerance)
         counts.append(len(served["visible_masks"]))
     assert min(counts[:2]) > 0 == counts[2]
+
+
+def test_an_empty_result_has_the_shapes_and_types_of_any_other(detecting):
+    full = detecting.detect(frames(1)[0].image, 0.01)
+    empty = detecting.detect(np.zeros((9, 9, 3)))
+    assert len(full) and not len(empty)
+    for name, part in vars(full).items():
+        if isinstance(part, np.ndarray):
+            assert (part.shape[1:], part.dtype.kind) == (vars(empty)[name].shape[1:], vars(empty)[name].dtype.kind), (
+                name
+            )

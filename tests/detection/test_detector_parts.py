@@ -13,7 +13,7 @@ from keras_compnet.detection import batched_pass, fitting
 from keras_compnet.detection.dense_head import MAX_SIZE, resized
 from keras_compnet.detection.detection_pass import DetectionPass, distinct, pyramid_levels
 from keras_compnet.detection.proposals import Candidates
-from keras_compnet.detection.scenes import BACKGROUND, IGNORED, Scene, SceneSampler, clutter_of
+from keras_compnet.detection.scenes import BACKGROUND, IGNORED, Scene, SceneSampler, clutter_of, pasted_share
 from keras_compnet.detection.targets import Targets, loss_of
 from keras_compnet.frames import clutter
 from keras_compnet.frames.instances import InstanceCrop, LabelledFrame
@@ -46,6 +46,26 @@ def test_a_part_of_a_larger_object_is_dropped_and_an_object_in_front_of_it_is_no
     found = Candidates(boxes, boxes, np.arange(3), None)
     assert stages._parts(found, np.array([0.8, 0.9, 0.9]), {}).tolist() == [0, 1, 0]
     assert not stages._parts(found, np.array([0.3, 0.9, 0.9]), {}).any()
+
+
+def test_a_second_class_on_the_same_pixels_shows_only_below_the_default_threshold():
+    boxes = np.array([[0.0, 0, 99, 99], [2, 2, 99, 99], [200, 0, 299, 99]])
+    found = Candidates(boxes, boxes, np.array([0, 1, 1]), np.array([1.0, 0.99, 0.7]))
+    network = SimpleNamespace(head=SimpleNamespace(num_classes=2))
+    frame_pass = SimpleNamespace(network=network, run=lambda _, x, *rest: x, seen_alone=lambda *_: np.ones((3, 8, 8)))
+    stages = DetectionPass(frame_pass, None)
+    stages.checked = lambda candidates: (candidates, {})
+    assert stages.passed(found, 0.5)[0].scores.tolist() == [1, 0.7]
+    assert stages.passed(found, 0.1)[0].scores == pytest.approx([1, 0.7, 0.485], abs=0.001)
+
+
+def test_objects_side_by_side_are_always_pasted_on_and_really_occluded_ones_seldom():
+    def objects(shift, grade=-1):
+        box = np.array([0.0, 0, 50, 50])
+        return [SimpleNamespace(box=box, grade=grade, neighbours=box[None] + (shift, 0, shift, 0))]
+
+    assert pasted_share(objects(52) + objects(20, grade=0)) == 1
+    assert pasted_share(objects(52) + objects(20)) == pasted_share(objects(52) + objects(52, grade=1)) < 0.1
 
 
 def test_a_suppressed_box_suppresses_no_other():
