@@ -21,12 +21,22 @@ MODULES = (
     "regularizers synthetic.objects tuning"
 ).split()
 # Classes that users are given and do not make, and the documented members of classes that have others too.
-NOT_CONSTRUCTED = {"Adaptation", "Annotations", "BoxReview", "CompNet", "DetectionReport", "FrameExplanation", "Report"}
+NOT_CONSTRUCTED = {
+    "Adaptation",
+    "Annotations",
+    "BoxReview",
+    "CompNet",
+    "DetectionReport",
+    "FrameExplanation",
+    "RecallReport",
+    "Report",
+}
 MEMBERS = {
     "CompNet": "compile adapt fit predict evaluate predict_on_batch train_on_batch test_on_batch explain add_classes "
     "add_images recalibrate remove_classes calibrate_rejection export class_names adapted adaptation summary "
     "rejection_threshold heads explain_boxes learn_scenes visible_only detect has_detector",
     "DetectionReport": "to_csv",
+    "RecallReport": "to_csv",
     "BoxReview": "agreement by_grade doubtful write",
     "FrameExplanation": "visible_masks hidden_masks amodal_masks",
     "CompNetHead": "call",

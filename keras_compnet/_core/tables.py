@@ -5,9 +5,9 @@ import io
 from collections.abc import Collection, Mapping, Sequence
 
 
-def as_csv(rows: Sequence[Mapping[str, object]], quote_text: bool = False) -> str:
-    """One table with the columns of all rows. A cell that a row lacks is empty."""
-    text, columns = io.StringIO(), list(dict.fromkeys(name for row in rows for name in row))
+def as_csv(rows: Sequence[Mapping[str, object]], quote_text: bool = False, columns: Sequence[str] = ()) -> str:
+    """One table, by default with the columns of all rows. A cell that a row lacks is empty."""
+    text, columns = io.StringIO(), columns or list(dict.fromkeys(name for row in rows for name in row))
     writer = csv.writer(text, quoting=csv.QUOTE_NONNUMERIC if quote_text else csv.QUOTE_MINIMAL, lineterminator="\n")
     writer.writerows([columns, *([_inert(row.get(name)) for name in columns] for row in rows)])
     return text.getvalue()

@@ -10,7 +10,8 @@ from pathlib import Path
 
 from keras_compnet._core.types import AnyPath
 from keras_compnet._inputs.image_files import as_list
-from keras_compnet.audit.decisions import DecisionFile, Tally
+from keras_compnet.audit.decisions import DecisionFile
+from keras_compnet.audit.tally import Tally
 from keras_compnet.labels import writing
 from keras_compnet.labels.annotations import Annotations, read_boxes
 from keras_compnet.labels.formats.listed import Change
@@ -29,7 +30,7 @@ def _decision_files(archive: Path, paths: Iterable[Path]) -> tuple[list[Decision
     files, new = [DecisionFile.read(path, False) for _, path in numbered], {}
     numbers = itertools.count(max((number for number, _ in numbered), default=0) + 1)
     for given in (DecisionFile.read(path, True) for path in paths):
-        own = [one.document["digest"] for one in files if one.document["reviewer"] == given.document["reviewer"]]
+        own = [one.document["digest"] for one in files if one.reviewer == given.reviewer]
         if given.document["digest"] not in (own if "saved" in given.document else own[-1:]):
             files.append(given)
             new[archive / f"{next(numbers):03d}-{given.path.stem[:100]}.json"] = given
@@ -38,7 +39,7 @@ def _decision_files(archive: Path, paths: Iterable[Path]) -> tuple[list[Decision
 
 def _merged(filled: Change, decided: Change) -> Change:
     """The decided change with the filled-in one. A new grade or box voids the estimated hidden share and masks."""
-    if decided.grade is not None:
+    if decided.grade is not None or decided.deleted:
         return decided
     if decided.box is not None:
         filled = Change(filled.grade, estimated=filled.estimated, corrected=filled.corrected)
@@ -79,7 +80,7 @@ def write_corrected(
     files, new = _decision_files(archive := archive_of(target), decisions)
     tally = Tally(annotations, files)
     with output.replacing(target) as partial:
-        writing.write_copy(annotations, _edits(tally, filled, originals), partial, originals)
+        writing.write_copy(annotations, _edits(tally, filled, originals), partial, originals, tally.additions)
         # Archive the decisions after they prove applicable, and before the copy that shows them is in place.
         archive.mkdir(exist_ok=True)
         for path, given in new.items():
@@ -88,11 +89,11 @@ def write_corrected(
     notes = list(tally.notes.values())
     for path, given in new.items():  # The notes must name the archived copy, which the user edits from now on.
         notes = [note.replace(f" {given.path} ", f" {path} ") for note in notes]
-    return sum(map(len, tally.changes.values())), notes
+    return sum(map(len, tally.changes.values())) + len(tally.additions), notes
 
 
 def apply_decisions(annotations: AnyPath | Annotations, decisions: AnyPath | Iterable[AnyPath], out: AnyPath) -> int:
-    """Copy the label files with the suggestions that were accepted on the page of doubts.
+    """Copy the label files with the changes that were made on the page of doubts.
 
     The decisions of earlier calls with the same `out` count too. It warns of each conflict, and leaves that label as
     it was.
@@ -103,7 +104,7 @@ def apply_decisions(annotations: AnyPath | Annotations, decisions: AnyPath | Ite
         out: As for `data.write_boxes`.
 
     Returns:
-        The number of boxes that were changed.
+        The number of boxes that were changed, added or deleted.
 
     >>> with open("decisions.json", "w") as file:
     ...     print('{"decisions": []}', file=file)

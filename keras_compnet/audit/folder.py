@@ -3,7 +3,7 @@
 import contextlib
 import json
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 
 from keras_compnet._core.types import Config
@@ -17,7 +17,8 @@ from keras_compnet.labels.formats.text_files import read_json
 from keras_compnet.labels.tracks import in_videos
 from keras_compnet.saving.outputs import RECORDS, Output, claiming, digest_of
 
-LABELS, CORRECTED, TABLE, PAGE = "labels", "corrected", "boxes.csv", "review.html"
+LABELS, CORRECTED, HANDOVER = "labels", "corrected", "doubts"
+OTHERS = TABLE, PAGE, MISSING, RECALL = "boxes.csv", "review.html", "missing.csv", "recall.html"
 # This file records each label file's digest at the time of the audit, and what was filled into its boxes.
 _FILLED = f"{RECORDS}/filled.json"
 _Edits = defaultdict[Path, dict[int, Change]]
@@ -61,8 +62,13 @@ class AuditFolder:
                 edits[found[0].source][found[1].place] = Change(**one["change"])
         return edits, missing
 
-    def write(self, edits: writing.Edits, texts: Mapping[str, str]) -> None:
-        """Writes the copy of the labels with `edits`, and the `texts` by file name: all of them, or none."""
+    def write(
+        self, edits: writing.Edits, texts: Mapping[str, str], hand_over: Callable[[Path], None] | None = None
+    ) -> None:
+        """Writes the copy of the labels with `edits`, the `texts` by file name, and the folder that `hand_over` fills.
+
+        All are written, or none. What an earlier audit wrote and this one does not would be out of date, and goes.
+        """
         if changed := [file for file, digest in self.digests.items() if digest_of(file) != digest]:
             raise ValueError(f"{changed[0]} was changed while the audit ran. Run it again.")
         own: dict[Path, Config] = {file: {"digest": digest, "boxes": []} for file, digest in self.digests.items()}
@@ -82,6 +88,12 @@ class AuditFolder:
             (partial / RECORDS).mkdir()
             for name, text in {**texts, _FILLED: json.dumps(filled)}.items():
                 (partial / name).write_text(text, "utf-8", "backslashreplace")
+            if hand_over:
+                hand_over(partial / HANDOVER)
+            earlier = [*self.output.under(self.path / HANDOVER), *(self.path / name for name in OTHERS)]
+            outdated = [file for file in earlier if not (partial / file.relative_to(self.path)).exists()]
+        for file in filter(self.output.is_own, outdated):
+            file.unlink()
         self._remove_orphans(LABELS)
 
     def _edited_copies(self, filled: Mapping[str, Config]) -> dict[Path, Path]:
@@ -163,4 +175,6 @@ def opened(annotations: Annotations, path: Path, copy: str, others: Iterable[str
         if not output.under(path / copy):
             # Another data set's labels need not have the same names, but the copy must not be mixed into them.
             output.check(file for file in (path / copy).rglob("*") if file.is_file() and not is_clutter(file))
+        if copy == LABELS:
+            output.check(file for file in (path / HANDOVER).rglob("*") if file.is_file() and not is_clutter(file))
         yield AuditFolder(annotations, path, output)

@@ -1,4 +1,4 @@
-"""Cross-fits the masks: each half of the boxes gets them from a CompNet that learnt from the other half."""
+"""Cross-fits masks and detections: each half of the boxes gets them from a CompNet that learnt from the other."""
 
 import dataclasses
 from collections import Counter
@@ -7,6 +7,7 @@ from collections.abc import Callable, Mapping, Sequence
 import numpy as np
 
 from keras_compnet._core.types import Config, Verbosity
+from keras_compnet.audit.detections import MATCH_IOU, Detections
 from keras_compnet.audit.evidence import mask_is_sure
 from keras_compnet.audit.framewise import explain_frame, measures_of
 from keras_compnet.audit.outlines import Outline
@@ -22,12 +23,17 @@ _SAMPLES, _MAX_FRAMES = 2048, 400
 # Classes beyond these limits are merged into one, and share its shape.
 _MAX_CLASSES, _MIN_BOXES_PER_CLASS, _OTHER_CLASS = 40, 6, ""
 _MIN_SIDE, _PREFERRED_MIN_SIDE = 3, 13
+_LOWEST_SCORE = 0.05
 _MEASURES = "occluded_fraction", "truncated_fraction", "occluded_by", "amodal_"
 
 
 def _encoded(label: str) -> str:
     """An internal class name that cannot collide with another class, or with that of the held-out boxes."""
     return f"class {label.encode('unicode_escape').hex()}"
+
+
+def _decoded(name: str) -> str:
+    return bytes.fromhex(name.removeprefix("class").strip()).decode("unicode_escape")
 
 
 def fit_half(
@@ -81,3 +87,17 @@ def explain_half(model: CompNet, number: int, frame: Frame, wanted: Sequence[int
             "overlap": float(np.max(overlap(boxes, boxes[row]) * nearer) / geometry.area(boxes[row])),
         }
     return found
+
+
+def detect_with_halves(models: Sequence[CompNet], frame: Frame, halves: Mapping[int, int], usual: int) -> Detections:
+    """`halves` has the half of each labelled box. No model speaks of the boxes that it has learnt from."""
+    boxes, classes, scores = list[np.ndarray](), list[str](), list[float]()
+    for half in sorted(set(halves.values())) or [usual]:
+        found, learnt = models[half].detect(frame.image, _LOWEST_SCORE), [row for row in halves if halves[row] != half]
+        assert found.scores is not None
+        # In a single video both models see each frame, and an object without a label must not be found twice.
+        taken = np.reshape([*frame.boxes[learnt], *boxes], (-1, 4))
+        rows = np.flatnonzero(geometry.iou(found.boxes[:, None], taken).max(axis=1, initial=0) < MATCH_IOU)
+        boxes, scores = boxes + list(found.boxes[rows]), scores + found.scores[rows].tolist()
+        classes += [_decoded(models[half].class_names[label]) for label in found.labels[rows]]
+    return Detections.of(boxes, classes, scores)

@@ -1,19 +1,22 @@
 """Small cross-validated models on the descriptors. Each box is predicted by one fitted on the other folds."""
 
 import warnings
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterator
 
 import numpy as np
 from scipy import linalg, special
 from sklearn.decomposition import PCA
 from sklearn.exceptions import ConvergenceWarning
+from sklearn.kernel_ridge import KernelRidge
 from sklearn.linear_model import LogisticRegression
 from sklearn.model_selection import GroupKFold
 from sklearn.preprocessing import normalize
+from sklearn.utils import gen_batches
+from sklearn.utils.class_weight import compute_sample_weight
 
 from keras_compnet.structures import geometry
 
-_COMPONENTS, _MAX_ROWS, _MAX_ROWS_PER_CLASS = 256, 20_000, 2000
+_COMPONENTS, _MAX_ROWS, _MAX_ROWS_PER_CLASS, _MAX_KERNEL_ROWS = 256, 20_000, 2000, 3000
 # With fewer boxes to learn from, the right labels of a class would be doubted.
 _MIN_ROWS_PER_CLASS = 10
 _SELF_TRAINING_ROUNDS, _UNGRADED_PSEUDOCOUNT = 5, 50
@@ -23,23 +26,25 @@ _CUE_WEIGHTS = np.array([[0.6, 0.5], [1.2, 0.0]])
 _CUES_AT_ZERO_LOG_ODDS, _CUE_OFFSETS = np.array([[0.07, 0.05], [0.4, 0.4]]), np.array([0.01, 0.02])
 # These log odds are added at each border for the occluders that both cues miss, such as poles and bushes.
 _MISSED_LOG_ODDS = 0.7, 0.0
-_KERNEL_GAMMA, _RIDGE = 2.0, 0.3
+_KERNEL_GAMMA, _RIDGE, _TRIES = 2.0, 0.3, 16
 
 
 def folds_of(groups: np.ndarray, count: int) -> np.ndarray:
     """Each box's fold. The folds are of about equal size, and no group is split."""
     folds = np.zeros(len(groups), int)
+    if len(set(groups)) < 2:
+        return folds
     for fold, (_, rows) in enumerate(GroupKFold(min(count, len(set(groups)))).split(groups, groups=groups)):
         folds[rows] = fold
     return folds
 
 
-def reduced(sample: np.ndarray, parts: Iterable[np.ndarray]) -> np.ndarray:
-    """All descriptors, projected on the principal components of a `sample` of them."""
+def reducer(sample: np.ndarray) -> Callable[[np.ndarray], np.ndarray]:
+    """The projection of descriptors on the principal components of a `sample` of them."""
     with np.errstate(invalid="ignore"):  # Boxes may all look the same.
         axes = PCA(min(_COMPONENTS, *sample.shape), random_state=0).fit(sample.astype("float32"))
     length = np.sqrt(axes.explained_variance_.sum()) + 1e-6
-    return np.concatenate([axes.transform(part.astype("float32")) / length for part in parts if len(part)])
+    return lambda descriptors: (descriptors.astype("float32") - axes.mean_) @ axes.components_.T / length
 
 
 def _splits(folds: np.ndarray, usable: np.ndarray) -> Iterator[tuple[np.ndarray, np.ndarray]]:
@@ -71,6 +76,36 @@ def class_probabilities(features: np.ndarray, labels: np.ndarray, folds: np.ndar
             found[judged[:, None], known] = 1
         found[judged[~np.isin(labels[judged], [-1, *known]) | (not len(known))]] = np.nan
     return found
+
+
+def held_out_log_odds(
+    features: np.ndarray,
+    truth: np.ndarray,
+    usable: np.ndarray,
+    folds: np.ndarray,
+    inverse_penalty: float,
+    balanced: bool = False,
+) -> np.ndarray:
+    """For every row, from the `usable` rows of the other folds. It is zero if those are all of one kind."""
+    found = np.zeros(len(truth))
+    for rows, judged in _splits(folds, usable):
+        if len(set(truth[rows := rows[:_MAX_ROWS]])) > 1:
+            weights = compute_sample_weight("balanced", truth[rows]) if balanced else None
+            found[judged] = _regression(inverse_penalty, features[rows], truth[rows], weights).decision_function(
+                features[judged]
+            )
+    return found
+
+
+def held_out_growth(features: np.ndarray, growth: np.ndarray, folds: np.ndarray) -> np.ndarray:
+    """How each box's edges should move, by kernel ridge regression on the rows whose `growth` is not NaN."""
+    found = np.zeros(growth.shape)
+    for rows, judged in _splits(folds, ~np.isnan(growth[:, 0])):
+        if len(rows := rows[:_MAX_KERNEL_ROWS]) >= _MIN_ROWS_PER_CLASS:
+            ridge = KernelRidge(alpha=0.5, kernel="rbf", gamma=1).fit(features[rows], growth[rows].clip(-1, 1))
+            for some in gen_batches(len(judged), _MAX_KERNEL_ROWS):
+                found[judged[some]] = ridge.predict(features[judged[some]])
+    return found.clip(-0.3, 1)
 
 
 def cue_log_odds(cues: np.ndarray, border: int) -> np.ndarray:
@@ -124,6 +159,16 @@ def misplaced(box: np.ndarray, rng: np.random.Generator) -> np.ndarray:
     steps = rng.uniform(0.15, 0.5, (2, 1)) * np.column_stack([np.cos(angles), np.sin(angles)])
     resized = rng.dirichlet(np.ones(4)) * rng.choice([-rng.uniform(0.4, 0.65), rng.uniform(0.6, 1.6)])
     return geometry.grown(box, np.vstack([np.hstack([-steps, steps]) + rng.normal(0, 0.07, (2, 4)), resized]))
+
+
+def elsewhere(box: np.ndarray, boxes: np.ndarray, bounds: np.ndarray, rng: np.random.Generator) -> np.ndarray | None:
+    """A box like `box` that holds next to nothing of any of `boxes`, or None. Most are at about its height."""
+    sides = np.minimum(geometry.sides(box), bounds[2:])
+    corners = np.column_stack([rng.random(_TRIES) * bounds[2], box[1] + rng.laplace(0, sides[1] / 2, _TRIES)])
+    corners[_TRIES // 2 :, 1] = rng.random(_TRIES // 2) * bounds[3]
+    corners = np.clip(corners - (sides[0] / 2, 0), 0, bounds[2:] - sides)
+    tries = np.hstack([corners, corners + sides])
+    return next(iter(tries[geometry.shared_area(tries[:, None], boxes).sum(axis=1) <= 0.1 * sides.prod()]), None)
 
 
 class BoxFit:

@@ -1,7 +1,7 @@
 """The model's verdict on every labelled box, beside the labellers'."""
 
 from contextlib import AbstractContextManager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 import numpy as np
@@ -14,13 +14,14 @@ from keras_compnet.audit import doubts, grading
 from keras_compnet.audit.filling import Blanks, Filling
 from keras_compnet.audit.framewise import box_columns, explain_frames, label_columns, measures_of, overlaps, rounded
 from keras_compnet.audit.outlines import Outline
+from keras_compnet.audit.recall import RecallReport
 from keras_compnet.labels import tracks, writing
 from keras_compnet.labels.annotations import Annotations, read_boxes
 from keras_compnet.models.compnet import CompNet
 from keras_compnet.saving.outputs import Output, claiming
 from keras_compnet.structures.frames import GRADE_BORDERS, grade_of
 
-KINDS = "class", "grade", "box"
+_KINDS = "class", "grade", "box", "empty", "duplicate"
 _TABLE = "occlusion.csv"
 
 
@@ -55,6 +56,20 @@ class BoxReview:
     blanks: list[Blanks]
     detailed: bool = False  # whether a copy gets the hidden shares and the masks too
     filling: Filling | None = None  # what `audit_boxes` filled into its copy of the labels
+    missing: list[Config] = field(default_factory=list)  # the rows of the audit's missing.csv
+    missing_frames: list[int] = field(default_factory=list)
+    recall: RecallReport | None = None  # of the detector that the audit was given
+    shown: str = ""  # how much of the review the audit's page shows
+
+    def estimated_grades(self) -> dict[tuple[int, int], int]:
+        """The model's grade by frame and box: that of the hidden share, or without masks the one it is sure of."""
+        grades = (
+            row["model_grade"]
+            if row["occluded_fraction"] is None
+            else grade_of(row["occluded_fraction"], self.thresholds)
+            for row in self.rows
+        )
+        return {place: grade for place, grade in zip(self.places, grades, strict=True) if grade is not None}
 
     def agreement(self) -> Config:
         """How often the model says "occluded or not" as the labellers do.
@@ -96,7 +111,7 @@ class BoxReview:
         return table
 
     def doubtful(self, count: int = 20) -> list[Config]:
-        """The boxes whose class, grade or edges disagree most with the model.
+        """The boxes whose labels disagree most with the model.
 
         Args:
             count: The most to list.
@@ -107,7 +122,7 @@ class BoxReview:
         >>> len(review_boxes(model, "frames", verbose=0).doubtful(2)) <= 2
         True
         """
-        worst = np.array([max(row.get(f"{kind}_doubt") or 0 for kind in KINDS) for row in self.rows])
+        worst = np.array([max(row.get(f"{kind}_doubt") or 0 for kind in _KINDS) for row in self.rows])
         return [self.rows[at] for at in np.argsort(-worst, kind="stable")[: checks.count("count", count)] if worst[at]]
 
     def filled(self, keep_graded: bool) -> Filling:

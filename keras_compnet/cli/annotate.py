@@ -2,8 +2,9 @@
 
 from argparse import Namespace
 
+from keras_compnet.audit.page.building import review_page
+from keras_compnet.audit.queues import queues_of
 from keras_compnet.audit.review import claiming_target, review_boxes
-from keras_compnet.audit.review_page import review_page
 from keras_compnet.saving.outputs import claiming
 
 from . import inputs
@@ -19,7 +20,8 @@ def run(arguments: Namespace) -> str:
     with claiming_target(annotations, arguments.out) as copy, claiming(page) as output:
         options |= {"thresholds": arguments.thresholds, "verbose": not arguments.quiet}
         review = review_boxes(model, annotations, **options)
+        queues = queues_of(review, arguments.doubtful)
         with output.replacing(page) as partial:
-            partial.write_text(review_page(review, arguments.doubtful), "utf-8", "backslashreplace")
+            partial.write_text(review_page(review, queues, page.parent), "utf-8", "backslashreplace")
             review.write_to(copy, arguments.out, filling := review.filled(arguments.keep_graded))
-    return f"{review}\n{filling}\nSaved {arguments.out} and {page}"
+    return f"{review}\n{filling}\n{queues}\nSaved {arguments.out} and {page}"

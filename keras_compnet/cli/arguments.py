@@ -141,9 +141,10 @@ def _evaluate(command: argparse.ArgumentParser) -> None:
     )
 
 
-def _review_options(command: argparse.ArgumentParser, doubtful: int) -> None:
+def _review_options(command: argparse.ArgumentParser) -> None:
     add = command.add_argument
-    add("--doubtful", type=_integer(1, 3000), default=doubtful, metavar="N", help="the most boxes on the page")
+    doubtful = "the number of boxes on the page (default: by the estimated number of errors)"
+    add("--doubtful", type=_integer(1, 10_000), metavar="N", help=doubtful)
     add("--keep-graded", action=argparse.BooleanOptionalAction, default=True, help="fill in only the ungraded boxes")
 
 
@@ -160,7 +161,13 @@ def _audit(command: argparse.ArgumentParser) -> None:
         help="skip masks and hidden shares, which take most of the time",
     )
     add("--classes", nargs="+", metavar="NAME", help="names for YOLO's class numbers, where no file gives them")
-    _review_options(command, 300)
+    counting = "the lowest score that counts towards the recall (default: 0.5, or all of --predictions)"
+    add("--threshold", type=_fraction, metavar="SCORE", help=counting)
+    add = command.add_mutually_exclusive_group().add_argument
+    searching = "a detector's boxes, to find missing ones and to measure its recall: COCO results, YOLO or MOT text"
+    add("--predictions", type=Path, metavar="PATH", help=searching)
+    add("--detect", action="store_true", help="do so with a detector that learns from the other half of the labels")
+    _review_options(command)
     _backbone(command)
 
 
@@ -169,7 +176,7 @@ def _annotate(command: argparse.ArgumentParser) -> None:
     add("data", type=Path, metavar="LABELS", help=_BOXES)
     add("--out", type=Path, required=True, metavar="PATH", help="the copy of the label file or folder, or a .csv file")
     add("--html", type=Path, metavar="FILE", help="the page of doubtful boxes (default: beside --out)")
-    _review_options(command, 150)
+    _review_options(command)
     borders = "hidden shares that begin grades 1 and 2 (default: fitted to the graded boxes)"
     add("--thresholds", type=_fraction, nargs=2, metavar="SHARE", help=borders)
 

@@ -4,7 +4,7 @@ from argparse import Namespace
 
 from keras_compnet.audit import folder
 from keras_compnet.audit.corrections import archive_of
-from keras_compnet.audit.folder import CORRECTED, LABELS, PAGE, TABLE
+from keras_compnet.audit.folder import CORRECTED, HANDOVER, LABELS, OTHERS, PAGE
 from keras_compnet.evaluation import audit_boxes
 
 from . import inputs
@@ -16,14 +16,14 @@ def run(arguments: Namespace) -> str:
     annotations, out = inputs.read_labels(arguments.data, arguments, arguments.classes), arguments.out
     backbone, options = inputs.load_backbone(arguments)
     print(f"Auditing {len(annotations)} frames of {annotations.format} labels in {arguments.data}")
-    options |= {
-        name: getattr(arguments, name) for name in ("keep_graded", "masks", "doubtful", "visible_only", "skip_broken")
-    }
+    names = "predictions", "detect", "threshold", "keep_graded", "masks", "doubtful", "visible_only", "skip_broken"
+    options |= {name: getattr(arguments, name) for name in names}
     review = audit_boxes(
         annotations, out, backbone=backbone, seed=arguments.seed, verbose=not arguments.quiet, **options
     )
-    saved = f"Saved {out / TABLE}, {out / LABELS} and {out / PAGE}"
-    return f"{review}\n{review.filling}\n{saved}"
+    written = [name for name in (*OTHERS, LABELS, HANDOVER) if (out / name).exists()]
+    saved = f"Saved {', '.join(written)} in {out}. Open {out / PAGE}."
+    return "\n".join(str(one) for one in (review, review.filling, review.recall, review.shown, saved) if one)
 
 
 def _apply(arguments: Namespace) -> str:

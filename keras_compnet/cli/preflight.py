@@ -37,6 +37,10 @@ def check(arguments: Namespace) -> None:
         raise ValueError("--threshold is a score of the detector, so it needs --detect.")
     if arguments.command == "predict":
         _check_prediction(arguments)
+    if "apply" in given and (arguments.predictions or arguments.detect):
+        raise ValueError("--apply only writes the decisions. Leave out --predictions and --detect, or audit first.")
+    if "predictions" in given:
+        _without_keras("labels.predictions").read_predictions(arguments.predictions)
 
     # These checks come last, since they make folders.
     if arguments.command == "export":
@@ -87,8 +91,6 @@ def _check_prediction(arguments: Namespace) -> None:
         with first.open(encoding="utf-8-sig", errors="replace") as stream:
             if stream.read(100).lstrip().startswith("["):
                 raise ValueError(f"{first} is a list of results. Pass it as --predictions, after the images or video.")
-    if arguments.predictions:
-        _without_keras("labels.predictions").read_predictions(arguments.predictions)
     if video or arguments.overlay_video:
         files = _without_keras("video.files")
         if video:

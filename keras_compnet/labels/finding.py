@@ -21,6 +21,10 @@ def address(layout: Layout, frame: ListedFrame, box: ListedBox) -> Config:
     return where | {"label": box.label, "box": box.box, "grade": box.grade} | twin
 
 
+def frame_key(frame: ListedFrame) -> str:
+    return f"{frame.names[0]} {frame.image_id} {frame.video.rpartition(', ')[2] * (', ' in frame.video)}".strip()
+
+
 def edges_key(edges: Sequence[float]) -> tuple[float, ...]:
     return tuple(round(edge, 5) for edge in edges)
 
@@ -29,10 +33,19 @@ class BoxFinder:
     def __init__(self, layout: Layout, frames: Iterable[ListedFrame]) -> None:
         self.names = {file: PurePosixPath(file_name(layout, file)).parts for file in layout.files}
         self.by_edges: dict[tuple, list[Found]] = defaultdict(list)
+        self.frames: dict[object, list[ListedFrame]] = defaultdict(list)
         for frame in frames:
+            self.frames[frame.names[-1]].append(frame)
             for box in frame.boxes:
                 for name in (frame.names[-1], None):
                     self.by_edges[name, edges_key(box.box)].append((frame, box))
+
+    def frame(self, where: Config) -> ListedFrame | None:
+        found = [one for one in self.frames.get(where.get("frame"), []) if self.is_file(where["file"], one.source)]
+        found = [one for one in found if self.names[one.source] == PurePosixPath(where["file"]).parts] or found
+        # One file may have frames of one name in several videos or splits.
+        found = [one for one in found if frame_key(one) == where.get("key")] if len(found) > 1 else found
+        return found[0] if len(found) == 1 else None
 
     def is_file(self, name: str, file: Path) -> bool:
         """Whether `name` means `file`. Either path may start further up, and a set's only file may be renamed."""

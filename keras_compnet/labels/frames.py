@@ -51,10 +51,16 @@ def decode_placed(listed: ListedFrame, path: Path) -> tuple[np.ndarray, Placemen
     with path.open("rb") as stream:
         image, orientation = decode_oriented(stream, str(path))
     size = np.array(image.shape[1::-1], float)
-    if listed.in_shares or listed.size is None or not listed.boxes or listed.size == tuple(size):
+    if listed.in_shares or listed.size is None or listed.size == tuple(size):
         return image, Placement(np.ones(2) if listed.in_shares else size, size)
     stated = np.array(listed.size)
-    if not _is_turned(stated, size, orientation, f"{listed.source}: {path.name}"):
+    try:
+        turned = _is_turned(stated, size, orientation, f"{listed.source}: {path.name}")
+    except ValueError:
+        if listed.boxes:
+            raise
+        return image, Placement(size, size)  # A wrong size does no harm to a frame without boxes.
+    if not turned:
         return image, Placement(stated, size)
     # Some tools state the size of the photo as it is stored, but draw on it upright.
     gain = share_within(listed, stated[::-1]) - share_within(listed, stated)

@@ -8,11 +8,13 @@ from collections.abc import Sequence
 import numpy as np
 from scipy import ndimage
 
-from keras_compnet.labels.formats.listed import ListedFrame
+from keras_compnet.labels.formats.listed import ListedBox, ListedFrame
 from keras_compnet.structures.frames import UNTRACKED
 
 _TIME_SEGMENTS_PER_VIDEO = 10
 _MAX_GAP = 2  # in a track's usual steps
+# A track that skips more frames than this is taken to have been out of sight.
+MAX_MISSED = 10
 REACH = 2 * _MAX_GAP  # Each of the two filters looks at a box's neighbours.
 
 
@@ -52,6 +54,15 @@ def groups(listed: Sequence[ListedFrame], fewest: int) -> list[list[int]]:
     return found
 
 
+def frame_groups(listed: Sequence[ListedFrame]) -> list[int]:
+    """A group number for each frame: its video or its photo, or a segment of time if all are of one video."""
+    wholes, numbers = [frame.video or _original(frame) or at for at, frame in enumerate(listed)], dict[object, int]()
+    if len(set(wholes)) > 1:
+        return [numbers.setdefault(whole, len(numbers)) for whole in wholes]
+    ranks = np.argsort(np.argsort([frame.time or 0 for frame in listed], kind="stable"))
+    return (ranks * _TIME_SEGMENTS_PER_VIDEO // len(listed)).tolist()
+
+
 def _original(frame: ListedFrame) -> str:
     return found[1] if (found := re.fullmatch(r"(.+)\.rf\.[0-9a-f]+(\.\w+)?", frame.names[0])) else ""
 
@@ -67,6 +78,53 @@ def clips(listed: Sequence[ListedFrame]) -> list[tuple[str, str]]:
         (frame.video, stem if frame.video in (str(frame.source), str(frame.source.parent)) and sizes[stem] > 1 else "")
         for frame, stem in zip(listed, stems, strict=True)
     ]
+
+
+def _renumbered(frame: ListedFrame, time: int) -> ListedFrame:
+    def renamed(digits: re.Match) -> str:
+        return str(time).zfill(len(digits[0]) * digits[0].startswith("0"))
+
+    return frame._replace(names=tuple(re.sub(r"\d+$", renamed, name) for name in frame.names), boxes=[], time=time)
+
+
+def _videos(listed: Sequence[ListedFrame]) -> list[list[int]]:
+    """For each clip, the numbers of its frames in the order of time."""
+    found = defaultdict(list)
+    for at, (frame, clip) in enumerate(zip(listed, clips(listed), strict=True)):
+        if frame.video and frame.time is not None:
+            found[clip, frame.source if frame.video != str(frame.source.parent) else None].append((frame.time, at))
+    return [[at for _, at in sorted(members)] for members in found.values()]
+
+
+def unlisted_frames(listed: Sequence[ListedFrame], format: str) -> list[ListedFrame]:
+    """The frames in short pauses of a video, in the formats that name a frame only in the rows of its boxes."""
+    found = []
+    for video in _videos(listed):
+        frames = [listed[at] for at in video]
+        if len(frames) > 1 and (format in ("mot", "kitti") or frames[0].clip):
+            times = [frame.time or 0 for frame in frames]
+            step = max(int(np.diff(times).min()), 1)
+            for frame, start, end in zip(frames, times, times[1:], strict=False):
+                if end - start <= (MAX_MISSED + 1) * step:
+                    found += [_renumbered(frame, time) for time in range(start + step, end, step)]
+    return found
+
+
+def gaps(listed: Sequence[ListedFrame]) -> dict[int, list[tuple[ListedBox, int]]]:
+    """By frame, the boxes that tracks skip, interpolated linearly. Each has the length of its gap in frames."""
+    found = defaultdict(list)
+    for video in _videos(listed):
+        last: dict[int, tuple[int, ListedBox]] = {}
+        times = [listed[at].time or 0 for at in video]
+        for now, box in ((now, box) for now, at in enumerate(video) for box in listed[at].boxes):
+            then, before = last.get(box.track, (now, box))
+            last[box.track] = now, box
+            is_one = box.track != UNTRACKED and before.label == box.label and not (box.ignored or before.ignored)
+            for between in range(then + 1, now) if is_one and now - then <= MAX_MISSED + 1 else ():
+                share = (times[between] - times[then]) / max(times[now] - times[then], 1)
+                edges = np.add(before.box, share * np.subtract(box.box, before.box))
+                found[video[between]].append((ListedBox("", box.label, tuple(edges), track=box.track), now - then - 1))
+    return dict(found)
 
 
 def smoothed(

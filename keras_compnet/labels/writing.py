@@ -11,14 +11,14 @@ import numpy as np
 
 from keras_compnet._core.types import AnyPath
 from keras_compnet.labels.annotations import Annotations
-from keras_compnet.labels.formats import mot, segmentations
-from keras_compnet.labels.formats.layouts import FORMATS
-from keras_compnet.labels.formats.listed import Change, Layout, ListedFrame
+from keras_compnet.labels.formats import coco, csv_table, cvat_writing, kitti, mot, segmentations, voc, yolo
+from keras_compnet.labels.formats.listed import Addition, Change, Layout, ListedFrame
 from keras_compnet.labels.frames import Placement, decode_placed
 from keras_compnet.saving.outputs import Output, claiming
 
 # The changes to each label file, keyed by `ListedBox.place` and given in that file's own coordinates.
 Edits = Mapping[Path, Mapping[int, Change]]
+WRITERS = {"coco": coco, "voc": voc, "yolo": yolo, "kitti": kitti, "mot": mot, "cvat": cvat_writing, "csv": csv_table}
 
 
 def check_apart(annotations: Annotations, path: Path) -> None:
@@ -85,13 +85,22 @@ def layout_for(layout: Layout, file: Path, copy: Path) -> Layout:
     return layout._replace(names=names, sizes={copy: layout.sizes[file]} if file in layout.sizes else {})
 
 
-def write_copy(annotations: Annotations, edits: Edits, path: Path, originals: Mapping[Path, Path] = {}) -> None:
+def write_copy(
+    annotations: Annotations,
+    edits: Edits,
+    path: Path,
+    originals: Mapping[Path, Path] = {},
+    added: Iterable[Addition] = (),
+) -> None:
     """Writes the label files with `edits` to `path`. `originals` maps some of them to a file to copy instead."""
-    layout, rewritten = annotations.layout, FORMATS[annotations.format].rewritten
+    layout, rewritten = annotations.layout, WRITERS[annotations.format].rewritten
+    additions = defaultdict(list)
+    for one in added:
+        additions[one.frame.source].append(one)
     for file, copy in (copies := copies_of(annotations, path)).items():
         copy.parent.mkdir(parents=True, exist_ok=True)
-        own, source = edits.get(file), originals.get(file, file)
-        copy.write_bytes(rewritten(source, layout_for(layout, file, source), own) if own else source.read_bytes())
+        own, source = (edits.get(file, {}), additions[file]), originals.get(file, file)
+        copy.write_bytes(rewritten(source, layout_for(layout, file, source), *own) if any(own) else source.read_bytes())
     if layout.format == "mot" and path.is_dir():
         mot.keep_numbering(layout, copies)
 

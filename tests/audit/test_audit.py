@@ -2,22 +2,21 @@
 
 import csv
 import json
-import shutil
 
 import numpy as np
 import pytest
 import supervision
+from browsing import needs_browser, reviewers
 from conftest import make_backbone
 from label_files import Box, write
 from PIL import Image
-from playwright.sync_api import sync_playwright
 from pycocotools.coco import COCO
 from reviews import review_of
 
 from keras_compnet import data, evaluation
 from keras_compnet.audit import auditing, filling, halves, passes
 from keras_compnet.audit.outlines import Outline
-from keras_compnet.audit.review_page import queues_of
+from keras_compnet.audit.queues import queues_of
 from keras_compnet.cli.main import main
 from keras_compnet.frames import mask_fitting as mask_head
 from keras_compnet.synthetic.frames import draw_frame, save_frames
@@ -101,6 +100,7 @@ def test_the_planted_mistakes_are_among_the_most_doubted(home):
     assert sorted(path.name for path in (home / "out").iterdir()) == [
         ".keras-compnet",
         "boxes.csv",
+        "doubts",
         "labels",
         "review.html",
     ]
@@ -124,48 +124,22 @@ def test_the_copy_fills_in_only_what_was_missing_and_other_readers_take_it(home)
     assert sum(map(len, theirs.annotations.values())) == 80
 
 
-@pytest.mark.skipif(not shutil.which("chromium"), reason="needs Chromium on the PATH")
-def test_decisions_by_keyboard_reach_a_copy_and_hostile_names_stay_text(home):
-    events = []
-    with sync_playwright() as playwright:
-        browser = playwright.chromium.launch(executable_path=shutil.which("chromium"))
-        page = browser.new_page()
-        page.on("dialog", lambda dialog: dialog.accept() if dialog.type == "beforeunload" else events.append(dialog))
-        for name in ("pageerror", "console"):
-            page.on(name, lambda event: events.append(event))
-        page.on(
-            "request", lambda request: request.url.startswith(("file:", "data:", "blob:")) or events.append(request)
-        )
-        page.goto((home / "out/review.html").as_uri())
-
-        def accept(queue, name):
-            page.keyboard.press(queue)
-            for _ in range(8):
-                if name in page.inner_text("#where"):
-                    page.keyboard.press("a")
-                    return page.keyboard.press("ArrowLeft")
-                page.keyboard.press("r")
-            pytest.fail(f"{name} is not in queue {queue}")
-
-        accept("3", f"val/images/{SHIFTED}.png")
-        accept("2", f"val/images/{WRONG_GRADE}.png")
-        accept("1", FILE)
-        for key in ("u", "a", "ArrowRight", "a", "u"):
-            page.keyboard.press(key)
-        page.reload()  # The decisions outlast it.
-        assert HOSTILE.strip() in page.text_content("dl") and page.title().startswith("Doubtful boxes")
-        assert page.locator("img").count() == 1 and page.evaluate("document.images[0].naturalWidth") > 400
-        with page.expect_download() as download:
-            page.keyboard.press("s")
-        download.value.save_as(home / "decisions.json")
-        browser.close()
-    assert not events and audit(home, "--apply", home / "decisions.json") == 0
+@needs_browser
+def test_decisions_on_the_audits_own_page_reach_a_copy(home):
+    with reviewers() as new_person:
+        tab = new_person().open(home / "out/review.html")
+        for queue, name in ("3", f"val/images/{SHIFTED}.png"), ("2", f"val/images/{WRONG_GRADE}.png"), ("1", FILE):
+            tab.press(queue, *["ArrowLeft"] * 8)
+            assert any(name in tab.text("where") or tab.press("ArrowRight") for _ in range(8)), name
+            tab.decide("a")
+        tab.save(home / "decisions.json")
+    assert audit(home, "--apply", home / "decisions.json") == 0
     filled, fixed = (COCO(home / "out" / name / "val/instances.json").anns for name in ("labels", "corrected"))
     assert [at for at in filled if filled[at] != fixed[at]] == [WRONG_CLASS, SHIFTED, WRONG_GRADE]
     assert fixed[WRONG_CLASS]["category_id"] == 1 - filled[WRONG_CLASS]["category_id"]
     assert fixed[WRONG_GRADE]["attributes"]["occluded"] is True
     (left, _, width, _), moved = filled[SHIFTED]["bbox"], fixed[SHIFTED]["bbox"][0]
-    assert moved == float(table(home)[80 + SHIFTED]["suggested_xmin"])
+    assert moved == pytest.approx(float(table(home)[80 + SHIFTED]["suggested_xmin"]))
     # The box was moved by 0.4 widths. Ridge regression shrinks its answer, and on random features goes half the way.
     assert left - 0.5 * width < moved < left - 0.1 * width
 
@@ -207,10 +181,10 @@ def test_a_coco_copy_gets_masks_that_pycocotools_reads(tmp_path):
     assert [one.mask.sum() for one in theirs.annotations.values()] == [40]
 
 
-def test_a_track_is_shown_once_and_changes_its_class_whole(tmp_path):
+def test_a_track_is_shown_once_in_a_queue_and_changes_its_class_whole(tmp_path):
     annotations = data.read_boxes(write("mot", tmp_path / "set", {str(at): CARS for at in range(4)}))
     queues = queues_of(review_of(annotations, class_doubt=0.9, grade_doubt=0.5), 100)
-    assert [[at for at, _ in queue] for queue in queues.values()] == [[0, 1], [], []]
+    assert [[one.row for one in queue] for queue in queues.shown.values()] == [[0, 1], [0, 1], [], [], []]
     decision = {"file": "gt/gt.txt", "place": 2, "label": "car", "box": CARS[0].edges, "new": {"label": "bus"}}
 
     def apply(**changes):

@@ -9,11 +9,10 @@ import numpy as np
 import pytest
 from conftest import make_backbone
 from label_files import FORMATS, NAMES, VIDEO_FORMATS, Box, label_files, write
-from reviews import review_of
+from reviews import review_of, suggestion
 
 from keras_compnet import data, evaluation
 from keras_compnet.audit import folder
-from keras_compnet.audit.decisions import suggestion
 from keras_compnet.cli.main import main
 from keras_compnet.labels import writing
 from keras_compnet.labels.formats.listed import Change
@@ -52,7 +51,7 @@ def edit(home, name, place, change):
     """As a person would in an editor. It returns the file."""
     annotations = data.read_boxes(home / name, home / "set", split="all")
     [(file, changes)] = writing.as_stored(annotations, {place: change}).items()
-    file.write_bytes(writing.FORMATS[annotations.format].rewritten(file, annotations.layout, changes))
+    file.write_bytes(writing.WRITERS[annotations.format].rewritten(file, annotations.layout, changes))
     return file
 
 

@@ -109,7 +109,7 @@ def test_annotate_replaces_grades_when_told_and_writes_a_page(home, tmp_path):
         entry["attributes"]["occluded"] = False
     assert after == before
     page = (tmp_path / "graded-doubtful.html").read_text(encoding="utf-8")
-    assert "<script>x" not in page and ', box 1"' in page and page.count("data:image/jpeg") == 4
+    assert "<script>x" not in page and "The page shows 4 of the 16 labelled boxes" in page
 
 
 def test_annotate_fills_in_every_split_and_keeps_peoples_grades(home, tmp_path):

@@ -1,15 +1,17 @@
 """COCO JSON. Occlusion is the `occluded` attribute that CVAT writes."""
 
+import itertools
 import json
 import math
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 
 from keras_compnet.labels.formats import segmentations, values
-from keras_compnet.labels.formats.listed import Change, Layout, ListedBox, ListedFrame
+from keras_compnet.labels.formats.listed import Addition, Change, Layout, ListedBox, ListedFrame
 from keras_compnet.labels.formats.split_names import split_of
 from keras_compnet.labels.formats.text_files import read_json
 from keras_compnet.labels.formats.values import coco_id
+from keras_compnet.structures.frames import UNTRACKED
 
 _SUPERVISION_SUPERCATEGORY = "common-objects"  # supervision gives this to every class.
 _MEASURES = "segmentation", "amodal_segmentation", "hidden_share"
@@ -178,16 +180,43 @@ def _change(entry: dict, change: Change, categories: Mapping[str, dict], origin:
         if value is not None and entry.get(key) in (None, [], {}, ""):
             entry[key] = value
             estimates.add(key)
+    if change.attributes:
+        entry["attributes"] = _attributes(entry, origin) | dict(change.attributes)
     if estimates:
         entry["model_labelled"] = sorted(estimates)
     elif marked:
         del entry["model_labelled"]
 
 
-def rewritten(path: Path, layout: Layout, changes: Mapping[int, Change]) -> bytes:
+def declared_classes(path: Path) -> dict[str, str]:
+    """The classes by their ids."""
+    return {coco_id(one["id"]): str(one["name"]).strip() for one in _load(path).get("categories") or []}
+
+
+def _blanks(document: dict, added: Sequence[Addition]) -> Iterator[dict]:
+    entries, images = document.get("annotations") or [], {coco_id(one["id"]): one["id"] for one in document["images"]}
+    ids = itertools.count(max((values.whole_number(one.get("id")) or 0 for one in entries), default=0) + 1)
+    usual: dict = {"segmentation": []} if any("segmentation" in one for one in entries) else {}
+    tracks_on_top = any("track_id" in one for one in entries)
+    for one in added:
+        entry = {
+            "id": next(ids),
+            "image_id": images[one.frame.image_id],
+            "category_id": document["categories"][0]["id"],
+        }
+        track = {"track_id": one.track} if one.track != UNTRACKED else {}
+        yield (
+            entry | {"area": 0, "iscrowd": 0} | usual | (track if tracks_on_top or not track else {"attributes": track})
+        )
+
+
+def rewritten(path: Path, layout: Layout, changes: Mapping[int, Change], added: Sequence[Addition] = ()) -> bytes:
     document = _load(path)
     categories = {coco_id(one["id"]): one for one in document.get("categories") or []}
+    entries = [*(document.get("annotations") or []), *_blanks(document, added)]
+    changes = {**changes, **{place: one.change for place, one in enumerate(added, len(entries) - len(added))}}
     for place, change in changes.items():
-        _change(document["annotations"][place], change, categories, str(path))
+        _change(entries[place], change, categories, str(path))
+    document["annotations"] = [one for place, one in enumerate(entries) if not changes.get(place, Change()).deleted]
     # The file is ASCII, since pycocotools opens it in the system's own encoding.
     return json.dumps(document).encode()

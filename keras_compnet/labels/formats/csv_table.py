@@ -15,9 +15,10 @@ from keras_compnet._inputs.class_order import composed
 from keras_compnet._inputs.image_files import Box
 from keras_compnet.labels.formats import csv_columns, values
 from keras_compnet.labels.formats.csv_columns import AXES, BOX_ROLES, NUMBER, Columns
-from keras_compnet.labels.formats.listed import Change, Entry, Layout, ListedBox, ListedFrame
+from keras_compnet.labels.formats.listed import Addition, Change, Entry, Layout, ListedBox, ListedFrame
 from keras_compnet.labels.formats.split_names import split_in
 from keras_compnet.labels.formats.text_files import encoded_like, read_text
+from keras_compnet.structures.frames import UNTRACKED
 
 DELIMITERS = ",;\t|"
 MAX_HEADER_LINE = 20
@@ -77,11 +78,30 @@ def read(path: Path, layout: Layout) -> list[ListedFrame]:
     return list(frames.values())
 
 
-def rewritten(path: Path, layout: Layout, changes: Mapping[int, Change]) -> bytes:
+def _blank(table: _Table, addition: Addition, number: int) -> list[str]:
+    """A row with what the frame's first row says of the frame, and the box's cells that a change does not write."""
+    first, row = list(table.rows.values())[addition.frame.boxes[0].place], [""] * len(table.header)
+    own = {"id": str(number), "track": "" if addition.track == UNTRACKED else str(addition.track)}
+    numbers = _new_cells(addition.change, False)
+    for roles, at in table.located.items():
+        if len(roles) > 1:
+            row[at] = f"[{', '.join(numbers[role] for role in roles)}]"
+        else:
+            row[at] = first[at] if roles[0] in ("path", "width", "height", "video", "split") else own.get(roles[0], "")
+    return row
+
+
+def rewritten(path: Path, layout: Layout, changes: Mapping[int, Change], added: Sequence[Addition] = ()) -> bytes:
     table = _table(path, layout.columns, True)
     header, places = list(table.header), {roles[0]: at for roles, at in table.located.items() if len(roles) == 1}
     comma = any(re.fullmatch(r"\d+,\d+", cell) for row in table.rows.values() for cell in row)
+    changes = {**changes, **{row: one.change for row, one in enumerate(added, len(table.rows))}}
     new = {row: _new_cells(change, comma) for row, change in changes.items()}
+    if not any(entry.size for entry, _ in _rows(path, table, True)):  # Then a width and a height are the box's.
+        for cells in new.values():
+            cells |= {side: cells[f"box_{side}"] for side in ("width", "height") if f"box_{side}" in cells}
+    ids = [values.whole_number(row[places["id"]]) or 0 for row in table.rows.values()] if "id" in places else [0]
+    blanks = [_blank(table, one, number) for number, one in enumerate(added, max(ids) + 1)]
     if "hidden_share" in header:
         places["hidden_share"] = at = header.index("hidden_share")
         for number, row in enumerate(table.rows.values()):
@@ -100,10 +120,12 @@ def rewritten(path: Path, layout: Layout, changes: Mapping[int, Change]) -> byte
     # Only "\r\n" makes the writer quote both kinds of line break, so each row gets the file's own ending afterwards.
     writer, lines = csv.writer(text, delimiter=table.delimiter, lineterminator="\r\n"), []
     body = csv.reader(table.lines[table.header_line :], delimiter=table.delimiter, skipinitialspace=True)
-    for number, row in enumerate([header, *body]):
+    for number, row in enumerate([header, *body, *blanks]):
         if number and any(map(str.strip, row)):
             row = (row + [""] * len(header))[: len(header)]
-            for role, cell in new.get(next(rows), {}).items():
+            if changes.get(place := next(rows), Change()).deleted:
+                continue
+            for role, cell in new.get(place, {}).items():
                 if role in places:
                     row[places[role]] = cell
         start = text.tell()

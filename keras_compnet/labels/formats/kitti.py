@@ -4,12 +4,15 @@ The object labels have a file for each frame. The tracking labels have one for e
 frame and the track.
 """
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from keras_compnet.labels.formats import values
-from keras_compnet.labels.formats.listed import Change, Layout, ListedBox, ListedFrame
+from keras_compnet.labels.formats.listed import Addition, Change, Layout, ListedBox, ListedFrame
 from keras_compnet.labels.formats.text_files import rows_of, with_cells
+
+# These are KITTI's own values for a grade, an angle, a size and a place in 3D that are not known.
+_BLANK = "class 0 3 -10 0 0 0 0 -1 -1 -1 -1000 -1000 -1000 -10"
 
 
 def is_tracking(words: list[str]) -> bool:
@@ -52,5 +55,8 @@ def _cells(words: list[str], change: Change) -> dict[int, str]:
     return {at + 2 * is_tracking(words): text for at, text in cells.items()}
 
 
-def rewritten(path: Path, layout: Layout, changes: Mapping[int, Change]) -> bytes:
-    return with_cells(path, changes, _cells)
+def rewritten(path: Path, layout: Layout, changes: Mapping[int, Change], added: Sequence[Addition] = ()) -> bytes:
+    first = next((words for _, words in rows_of(path)), [])
+    score = " 1" * (len(first) in (16, 18))
+    blanks = [(f"{one.frame.time} {one.track} " * is_tracking(first) + _BLANK + score, one.change) for one in added]
+    return with_cells(path, changes, blanks, _cells)

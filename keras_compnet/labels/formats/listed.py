@@ -96,6 +96,24 @@ class Change(NamedTuple):
     estimated: bool = False  # the audit found these values, and a format that can say so does
     corrected: bool = False  # a person chose these values, so a hidden share that contradicts them is removed
     outdated: bool = False  # the entry's hidden share was estimated for another box, and is removed
+    deleted: bool = False
+    attributes: Mapping[str, str | float] = {}  # for other tools to show; only COCO and CVAT have a place for them
+
+
+class Addition(NamedTuple):
+    """A box that a writer adds to a frame, in the file's own coordinates."""
+
+    frame: ListedFrame
+    label: str
+    box: Box
+    grade: int | None = None
+    track: int = UNTRACKED
+    attributes: Mapping[str, str | float] = {}
+
+    @property
+    def change(self) -> Change:
+        """A writer makes a blank entry, and then gives it these values."""
+        return Change(self.grade, label=self.label, box=self.box, attributes=self.attributes)
 
 
 class Entry(NamedTuple):

@@ -7,12 +7,12 @@ import configparser
 import math
 import os
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 
 from ...structures.frames import UNGRADED, grade_of
 from . import values
-from .listed import Change, Layout, ListedBox, ListedFrame
+from .listed import Addition, Change, Layout, ListedBox, ListedFrame
 from .text_files import class_number, names_by_line, read_text, rows_of, with_cells
 
 _CLASSES = (
@@ -209,12 +209,12 @@ def read(path: Path, layout: Layout) -> list[ListedFrame]:
     ]
 
 
-def rewritten(path: Path, layout: Layout, changes: Mapping[int, Change]) -> bytes:
+def rewritten(path: Path, layout: Layout, changes: Mapping[int, Change], added: Sequence[Addition] = ()) -> bytes:
     ending, size = _ending(path, rows := _rows(path)), stated_size(path) or layout.sizes.get(path)
 
     def cells(old: list[float], change: Change) -> dict[int, str]:
         new, box = {}, change.box or (old[2], old[3], old[2] + old[4], old[3] + old[5])
-        if change.label is not None:
+        if change.label is not None and (change.label != "object" or old[7] != -1) and ending != _WORLD:
             new[7] = "-1" if change.label == "object" else class_number(layout.names[path.parent], change.label, path)
         if change.box is not None:
             new |= dict(enumerate(map(values.spelt, (*box[:2], box[2] - box[0], box[3] - box[1])), 2))
@@ -228,8 +228,18 @@ def rewritten(path: Path, layout: Layout, changes: Mapping[int, Change]) -> byte
             new[8] = values.spelt(max(typical if change.visibility is None else change.visibility, 1e-5), 5)
         return new
 
-    new = {at: cells(row, changes.get(at, Change())) for at, row in rows.items()}
-    width = max((column + 1 for one in new.values() for column in one), default=0)
+    def numbers(words: Sequence[str]) -> list[float]:
+        return [*map(float, words), *_DEFAULTS[len(words) - 6 :]]
+
+    first = next((line for line in read_text(path).splitlines() if line.strip()), "0,0,0,0,0,0,1,-1,-1")
+    separator, length = re.findall(r"[,;\s]+", first.strip())[0], len(re.findall(_CELL, first))
+    unknown = ["0" if ending == _VISDRONE else "-1"] * 2
+    blanks = [[str(one.frame.time), str(one.track), *"0000", "1", "-1", *unknown][:length] for one in added]
+    changed = [(rows[at], change) for at, change in changes.items() if not change.deleted]
+    changed += [(numbers(words), one.change) for words, one in zip(blanks, added, strict=True)]
+    width = max((column + 1 for row, change in changed for column in cells(row, change)), default=0)
     # All rows have one length, so where some gain a value the others get its default.
-    defaults = {column: str(value) for column, value in enumerate(_DEFAULTS, 6) if column < width}
-    return with_cells(path, new, lambda old, own: {at: x for at, x in defaults.items() if at >= len(old)} | own, _CELL)
+    defaults = {column: str(value) for column, value in enumerate(_DEFAULTS, 6) if length <= column < width}
+    lines = [(separator.join(words), one.change) for words, one in zip(blanks, added, strict=True)]
+    every = dict.fromkeys(rows, Change()) | dict(changes)
+    return with_cells(path, every, lines, lambda words, change: defaults | cells(numbers(words), change), _CELL)

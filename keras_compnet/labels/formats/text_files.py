@@ -3,11 +3,11 @@
 import codecs
 import json
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
-T = TypeVar("T")
+from .listed import Change
 
 
 def read_text(path: Path, save_as: str = "UTF-8") -> str:
@@ -40,11 +40,25 @@ def rows_of(path: Path, cell: str = r"\S+") -> list[tuple[int, list[str]]]:
 
 
 def with_cells(
-    path: Path, changes: Mapping[int, T], new: Callable[[list[str], T], Mapping[int, str]], cell: str = r"\S+"
+    path: Path,
+    changes: Mapping[int, Change],
+    added: Sequence[tuple[str, Change]],
+    new: Callable[[list[str], Change], Mapping[int, str]],
+    cell: str = r"\S+",
 ) -> bytes:
-    """The file with the cells that `new` gives for each changed line, and all other bytes as they are."""
-    lines = read_text(path).splitlines(keepends=True)
+    """The file with the cells that `new` gives for each changed line, and all other bytes as they are.
+
+    Each of `added` is a blank line for the file's end, with its change.
+    """
+    lines, ending = (text := read_text(path)).splitlines(keepends=True), "\r\n" if "\r\n" in text else "\n"
+    if added and lines and not lines[-1].endswith(("\r", "\n")):
+        lines[-1] += ending
+    changes = {**changes, **{place: change for place, (_, change) in enumerate(added, len(lines))}}
+    lines += [line + ending for line, _ in added]
     for place, change in changes.items():
+        if change.deleted:
+            lines[place] = ""
+            continue
         pieces = re.split(f"({cell})", lines[place])
         for column, text in sorted(new(pieces[1::2], change).items()):
             if 2 * column + 1 == len(pieces):  # a further cell, after the row's own separator

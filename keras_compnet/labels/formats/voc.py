@@ -1,13 +1,14 @@
 """Pascal VOC XML, a file for each frame. CVAT adds <attributes>."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
-from xml.etree.ElementTree import Element
+from xml.etree.ElementTree import Element, SubElement
 
 from keras_compnet.labels.formats import values, xml_files
-from keras_compnet.labels.formats.listed import Change, Layout, ListedBox, ListedFrame
+from keras_compnet.labels.formats.listed import Addition, Change, Layout, ListedBox, ListedFrame
 from keras_compnet.labels.formats.xml_files import children, text
+from keras_compnet.structures.frames import UNTRACKED
 
 _EDGES = [f"bndbox/{edge}" for edge in ("xmin", "ymin", "xmax", "ymax")]
 
@@ -55,11 +56,25 @@ def read(path: Path, layout: Layout) -> list[ListedFrame]:
     return [ListedFrame(path, (path.stem, text(root, "filename") or path.stem), boxes, size)]
 
 
-def rewritten(path: Path, layout: Layout, changes: Mapping[int, Change]) -> bytes:
+def _blank(root: Element, track: int) -> Element:
+    """A new object, with all the elements that VOC's own readers ask for."""
+    namespace = root.tag.removesuffix(root.tag.rpartition("}")[2])
+    element = xml_files.added(root, f"{namespace}object", len(root))
+    fields = {"name": "", "pose": "Unspecified", "truncated": "0", "difficult": "0"}
+    for tag, value in (fields | ({"track_id": str(track)} if track != UNTRACKED else {})).items():
+        SubElement(element, namespace + tag).text = value
+    edges = SubElement(element, f"{namespace}bndbox")
+    for route in _EDGES:
+        SubElement(edges, namespace + route.partition("/")[2]).text = "0"
+    return element
+
+
+def rewritten(path: Path, layout: Layout, changes: Mapping[int, Change], added: Sequence[Addition] = ()) -> bytes:
     root, objects = _load(path)
     finer = any(values.grade(one.text, str(path)) > 1 for element in objects for one in _fields(element, "occluded"))
-    for place, change in changes.items():
-        element, new = objects[place], dict[str, str]()
+    changed = [(objects[place], change) for place, change in changes.items()]
+    for element, change in changed + [(_blank(root, one.track), one.change) for one in added]:
+        new = dict[str, str]()
         if change.grade is not None:
             new["occluded"] = str(change.grade if finer else int(change.grade > 0))
         grade = change.grade if change.corrected else None
@@ -77,4 +92,5 @@ def rewritten(path: Path, layout: Layout, changes: Mapping[int, Change]) -> byte
             new |= zip(_EDGES, (str(round(x)) if whole else values.spelt(x) for x in change.box), strict=True)
         for name, value in new.items():
             (_fields(element, name) or [xml_files.added(element, name, 1)])[0].text = value
+    xml_files.remove(root, {element for element, change in changed if change.deleted})
     return xml_files.encoded(root)

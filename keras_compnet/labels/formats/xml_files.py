@@ -1,6 +1,7 @@
 """What VOC's and CVAT's XML share. Tags are matched in any letter case and namespace."""
 
 import codecs
+from collections.abc import Container
 from pathlib import Path
 from xml.etree import ElementTree
 from xml.etree.ElementTree import Element
@@ -45,6 +46,11 @@ def added(parent: Element, tag: str, place: int, **attributes: str) -> Element:
     element.tail = parent.text  # This copies the indentation.
     parent.insert(place, element)
     return element
+
+
+def remove(root: Element, elements: Container[Element]) -> None:
+    for parent in list(root.iter()):
+        parent[:] = [child for child in parent if child not in elements]
 
 
 def encoded(root: Element) -> bytes:

@@ -4,8 +4,9 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from keras_compnet.labels.formats import segmentations, values
-from keras_compnet.labels.formats.listed import Change, Layout, ListedBox, ListedFrame
+from keras_compnet.labels.formats.listed import Addition, Change, Layout, ListedBox, ListedFrame
 from keras_compnet.labels.formats.text_files import class_number, rows_of, with_cells
+from keras_compnet.structures.frames import UNTRACKED
 
 _MAX_FILES_SAMPLED = 200
 
@@ -71,7 +72,20 @@ def read(path: Path, layout: Layout) -> list[ListedFrame]:
     return [ListedFrame(path, (path.stem,), boxes, in_shares=True, grades=0)]
 
 
-def rewritten(path: Path, layout: Layout, changes: Mapping[int, Change]) -> bytes:
+def _blank(path: Path, layout: Layout, addition: Addition) -> tuple[str, Change]:
+    """A row of the kind that the other rows are, since YOLO's trainers refuse or misread a mixture."""
+    source, words = next(((one, row) for one in (path, *layout.files) for _, row in rows_of(one)), (path, []))
+    usual = next(iter(read(source, layout._replace(names={source.parent: {}}))[0].boxes), None)
+    if usual and usual.derived:
+        corners = (values.spelt(addition.box[at], 6) for at in (0, 1, 2, 1, 2, 3, 0, 3))
+        return " ".join(["0", *corners]), addition.change._replace(box=None)
+    more = ["0"] * (len(words) - 5) if layout.keypoints else []
+    if usual and not layout.keypoints:
+        more = ["1.0"] * (usual.score is not None) + [str(addition.track)] * (usual.track != UNTRACKED)
+    return " ".join(["0"] * 5 + more), addition.change
+
+
+def rewritten(path: Path, layout: Layout, changes: Mapping[int, Change], added: Sequence[Addition] = ()) -> bytes:
     def cells(old: list[str], change: Change) -> dict[int, str]:
         new = {} if change.label is None else {0: class_number(layout.names[path.parent], change.label, path)}
         if change.box is not None:
@@ -80,4 +94,4 @@ def rewritten(path: Path, layout: Layout, changes: Mapping[int, Change]) -> byte
             new |= {at: values.spelt(value, 6) for at, value in enumerate(row, 1)}
         return new
 
-    return with_cells(path, changes, cells)
+    return with_cells(path, changes, [_blank(path, layout, one) for one in added], cells)
