@@ -47,6 +47,8 @@ nav:
       - Detect objects: detection.md
       - video.md
       - audit.md
+      - audit-page.md
+      - audit-detector.md
       - evaluation.md
       - monitoring.md
       - tuning.md

@@ -78,7 +78,8 @@ def rows(given: argparse.Namespace) -> Iterator[Row]:
     for home in given.detection:
         yield from steps(detection.detection, protocol, home, classes.get(home), given.stock)
     for home in given.audit:
-        yield from steps(audit.mistakes, protocol, home) + steps(audit.agreement, protocol, home)
+        yield from steps(audit.mistakes, protocol, home) + steps(audit.agreement, protocol, home, given.predictions)
+        yield from steps(audit.missing, protocol, home, given.predictions)
 
 
 def main(argv: list[str] | None = None) -> None:
@@ -88,6 +89,12 @@ def main(argv: list[str] | None = None) -> None:
     add = parser.add_argument_group("settings").add_argument
     add("--out", type=Path, default=Path("measured"), help="where finished steps are kept (default: %(default)s)")
     add("--stock", type=Path, nargs="+", default=[], metavar="FILE", help="for --detection, from stock_detector.py")
+    add(
+        "--predictions",
+        type=Path,
+        metavar="PATH",
+        help="for --audit, a detector's boxes on its frames; ours by default",
+    )
     add("--compare", nargs="+", default=backbones.BACKBONES, metavar="BACKBONE", help="for --backbones")
     only = "a folder of frames or masks, and the classes to learn there; may be repeated"
     add("--classes", nargs="+", action="append", default=[], metavar=("FOLDER", "CLASS"), help=only)

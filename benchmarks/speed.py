@@ -13,6 +13,7 @@ from timing.growth import audit, crowds, growth
 from timing.head import head
 from timing.latency import latency
 from timing.measuring import Setup
+from timing.page import page
 from timing.startup import startup
 from timing.training import adapt, cache, classes, fine_tuning, first_fit
 from timing.video import video
@@ -30,6 +31,7 @@ PARTS = {
         growth,
         crowds,
         audit,
+        page,
         video,
         detection,
         startup,
@@ -45,6 +47,7 @@ SETTINGS = {
     "images": "for adapt; the smaller count in `growth`, and the larger number of frames in `audit` and `video`",
     "few": "images for the epochs",
     "boxes": "the smaller number in `crowds`; explain_boxes takes 2,000",
+    "doubts": "for the part `page`",
     "frames": "for the part `detection`, a folder with labelled frames in train/ and test/; drawn ones by default",
     "rounds": "of which the best counts",
 }

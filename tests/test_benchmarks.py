@@ -145,8 +145,12 @@ def test_the_tables_of_epochs_light_and_int8(photos, tables):
 
 @pytest.mark.slow
 def test_the_tables_of_frames(frames, tables):
-    found = tables(accuracy, "--frames frames --masks frames --visible-masks frames --audit frames/test --epochs 1")
-    assert [len(rows) for rows in found.values()] == [6, 3, 3, 1]
+    Path("found.json").write_text(json.dumps(json.loads(Path("frames/test/instances.json").read_text())["annotations"]))
+    audit = "--audit frames/test --predictions found.json"
+    found = tables(accuracy, f"--frames frames --masks frames --visible-masks frames {audit} --epochs 1")
+    assert [len(rows) for rows in found.values()] == [6, 3, 3, 1, 2, 1]
+    [missing] = found["The audit: missing boxes"]
+    assert missing["In the queue"] == missing["Removed"] != "0"
     assert [row["IoU, visible"] == "given" for row in found["Masks"]] == [False, False, True]
     assert found["The audit: grades"][0]["Graded boxes"] == "24"
 
@@ -170,6 +174,6 @@ def test_the_table_of_detection_has_a_stock_detector_on_its_own_classes(frames, 
 def test_the_tables_of_speed(tables, monkeypatch, few_samples):
     for name, value in {"SHAPE": (2, 3, 3, 8), "KERNELS": 8, "CLASSES": (2, 3)}.items():
         monkeypatch.setattr(head, name, value)
-    found = tables(speed, "--classes 3 --many-classes 5 --images 40 --few 6 --boxes 4 --rounds 1")
+    found = tables(speed, "--classes 3 --many-classes 5 --images 40 --few 6 --boxes 4 --doubts 9 --rounds 1")
     assert [len(rows) for rows in found.values()] == [8, 2, 9, 2, 9, 3, 1]
     assert all(float(row["Ten crops or boxes"]) > 0 for row in found["Latency"])

@@ -26,6 +26,7 @@ class Setup:
     images: int = 1000
     few: int = 64
     boxes: int = 200
+    doubts: int = 5000
     rounds: int = 5
     frames: str = ""
 

@@ -12,7 +12,7 @@ from keras_compnet.structures import geometry
 
 # A view shows a box with this share of its sides around it, and at least this many pixels down and across.
 MARGIN, SMALLEST_VIEW = 0.6, 64
-MAX_BYTES = 40 * 2**20
+MAX_BYTES = 30 * 2**20
 _MAX_OVERVIEW_SIDE, _MAX_DETAIL_SIDE, _MAX_TINT_SIDE, _USUAL_BYTES_PER_PIXEL = 1280, 560, 96, 0.25
 _CLEAR_AND_PINK = [0, 0, 0, 0, 255, 0, 200, 100]
 
