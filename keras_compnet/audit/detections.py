@@ -18,7 +18,7 @@ from keras_compnet.structures import geometry
 from keras_compnet.structures.frames import Frame
 
 # A detection finds a labelled box at the first IoU. At the second it is likely of that object, but boxes it otherwise.
-MATCH_IOU, LOOSE_IOU, MAX_IN_A_FRAME = 0.5, 0.3, 300
+MATCH_IOU, LOOSE_IOU, MAX_IN_A_FRAME = 0.5, 0.3, 3000
 
 
 class Detections(NamedTuple):

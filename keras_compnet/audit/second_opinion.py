@@ -27,8 +27,9 @@ class SecondOpinion:
         precision = IsotonicRegression(out_of_bounds="clip").fit(scores, is_met.astype(float))
         for one, own, overlaps in found:
             trust = precision.predict(own.scores) if len(own.scores) else own.scores
+            highest = overlaps.max(axis=1, initial=0)
             for column, row in ((at, rows[one.number, at]) for at in range(len(one.boxes)) if (one.number, at) in rows):
-                is_free = overlaps.max(axis=1) <= np.maximum(overlaps[:, column], MATCH_IOU)
+                is_free = highest <= np.maximum(overlaps[:, column], MATCH_IOU)
                 suits = overlaps[:, column] * (0.5 + trust) * is_free * (overlaps[:, column] >= _RELATED_IOU)
                 self.is_seen[row] = True
                 if suits.any():

@@ -179,3 +179,12 @@ def test_a_picture_of_noise_keeps_to_its_bytes():
     image = np.random.default_rng(0).integers(0, 256, (90, 160, 3), dtype="uint8")
     for one in (pictures.overview(image, 4000), pictures.detail(image, np.array([-50.0, 9, 700, 800]), 4000)):
         assert 2000 < len(one.url) <= 4000
+
+
+def test_a_deleted_duplicate_is_marked_as_one_of_two(new_person, tmp_path):
+    write("coco", tmp_path / "set", FRAMES | {"c": [FRAMES["c"][0]] * 2})
+    tab = new_person().open(page_of(tmp_path))
+    tab.press("5")
+    tab.decide("a")
+    assert corrected(tmp_path, file := tab.save(tmp_path / "decisions.json"))[2] == FRAMES["c"][:1]
+    assert json.loads(file.read_text())["decisions"][0]["twin"]

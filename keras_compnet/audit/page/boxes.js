@@ -12,7 +12,7 @@ const toPixels = (frame, box) => mapped(new DOMMatrix(frame.matrix).inverse(), b
 // An item is a box of a frame. Its address is what a decision names it by.
 function labelled(frame, row) {
   const [place, label, box, grade, id, flags] = frame.boxes[row];
-  const twin = frame.boxes.filter((other) => same(other[2], box)).length > 1 ? { twin: true } : {};
+  const twin = flags.includes("twin") ? { twin: true } : {};
   return { frame, id, flags, address: { ...frame.address, place, label, box, grade, ...twin }, before: { label, box, grade } };
 }
 

@@ -5,7 +5,7 @@ import functools
 import hashlib
 import json
 import os
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from importlib import resources
@@ -42,8 +42,8 @@ def _link(image: Path, folder: Path) -> str | None:
     return "./" + quote(os.fsencode(Path(os.path.relpath(image.resolve(), folder.resolve())).as_posix()))
 
 
-def _row(box: ListedBox) -> list:
-    flags = {"ignored": box.ignored, "derived": box.derived, "tracked": box.track != UNTRACKED}
+def _row(box: ListedBox, is_twin: bool) -> list:
+    flags = {"ignored": box.ignored, "derived": box.derived, "tracked": box.track != UNTRACKED, "twin": is_twin}
     return [box.place, box.label, box.box, box.grade, box.id, [name for name, is_set in flags.items() if is_set]]
 
 
@@ -53,7 +53,9 @@ def _frame(review: BoxReview, folder: Path, limit: float, number: int, doubts: S
     image, placement = decode_placed(listed, path := annotations.image_of(listed))
     address = {"file": finding.file_name(annotations.layout, listed.source), "frame": listed.names[-1]}
     frame: Config = {"address": address | {"key": finding.frame_key(listed)}, "path": str(path)}
-    frame |= {"matrix": _matrix(placement), "original": _link(path, folder), "boxes": list(map(_row, listed.boxes))}
+    frame |= {"matrix": _matrix(placement), "original": _link(path, folder)}
+    counts = Counter(box.box for box in listed.boxes)
+    frame["boxes"] = [_row(box, counts[box.box] > 1) for box in listed.boxes]
     # The whole frame may take its details' room, if that is enough to show it as it is.
     whole = pictures.overview(image, limit * (1 + len(doubts)))
     frame["overview"], cards = whole if whole.scale == 1 else pictures.overview(image, limit), []

@@ -24,7 +24,7 @@ function wording(card) {
     class: () => `Labelled ${before.label}, but looks like ${card.new.label}.${flags.includes("tracked") ? " A class holds for the whole track." : ""}`,
     grade: () => `Labelled ${words[before.grade]}, but looks ${words[card.new.grade]}.`,
     box: () => `The blue box seems to fit this ${before.label} better.`,
-    missing: () => `${card.new.label || "An object"} without a box? ${card.reason} Accept to add it.`,
+    missing: () => `This ${card.new.label || "object"} seems to have no box. ${card.reason} Accept to add it.`,
     surplus: () => `${card.reason} Accept to delete it.`,
   }[card.kind]();
 }

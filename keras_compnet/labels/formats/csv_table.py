@@ -154,7 +154,7 @@ def lists_boxes(head: str) -> bool:
         header = list(map(csv_columns.plain, _find_header(head.splitlines(), Path(), {}, ["path"])[2]))
     except ValueError:
         return False
-    return bool(csv_columns.box_by_name(header)) and "occludedfraction" not in header
+    return bool(csv_columns.box_by_name(header)) and not {"occludedfraction", "missingdoubt"} & set(header)
 
 
 def _table(path: Path, columns: Columns | None, frames: bool) -> _Table:
