@@ -24,11 +24,11 @@ class _Kind(NamedTuple):
     cards_per_error: int  # enough to hold about 19 in 20 of the errors
 
 
-# These were chosen on errors that were planted in frames of a street.
+# These were chosen on errors that were planted in the training frames of a street.
 _KINDS = {
-    "class": _Kind(0.0, 0.9, 3),
-    "grade": _Kind(0.0, 0.8, 3),
-    "box": _Kind(0.2, 0.7, 6),
+    "class": _Kind(0.0, 0.95, 2),
+    "grade": _Kind(0.0, 0.9, 2),
+    "box": _Kind(0.2, 0.68, 6),
     "missing": _Kind(0.05, 0.7, 3),
     "surplus": _Kind(0.3, 0.95, 2),
 }

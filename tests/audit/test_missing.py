@@ -144,7 +144,7 @@ def test_a_detectors_class_and_box_join_the_evidence():
     assert found[1] > 0.6 > 0.4 > found[2] and better[:3].tolist() == [[0] * 4, box[0].tolist(), [0] * 4]
 
 
-@pytest.mark.parametrize(("errors", "shown"), [(0, 10), (5, 40), (40, 200)])
+@pytest.mark.parametrize(("errors", "shown"), [(0, 10), (5, 30), (60, 200)])
 def test_the_queue_grows_with_the_number_of_errors(errors, shown, tmp_path):
     review = review_of(data.read_boxes(write("kitti", tmp_path, {"a": [Box("bus", (1, 1, 9, 9))] * 200})))
     for at, row in enumerate(review.rows):
