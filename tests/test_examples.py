@@ -23,6 +23,7 @@ def in_a_folder_of_photos(tmp_path, monkeypatch):
     make_backbone().save("backbone.keras")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "arguments", "result"),
     [
@@ -35,7 +36,6 @@ def in_a_folder_of_photos(tmp_path, monkeypatch):
         ("tune", [*SMALL, "--trials", "2"], "tuned.keras"),
     ],
 )
-@pytest.mark.slow_variants
 def test_example(name, arguments, result, monkeypatch):
     monkeypatch.setattr(sys, "argv", [name, *arguments])
     runpy.run_path(str(ROOT / "examples" / f"{name}.py"), run_name="__main__")

@@ -142,6 +142,7 @@ def test_a_reload_keeps_the_place_and_two_tabs_keep_each_others_work(new_person,
     assert [[one.label for one in frame] for frame in found] == [["bus", "car"], ["bus", "car"], ["car"]]
 
 
+@pytest.mark.slow
 def test_a_second_person_goes_on_and_may_overrule_what_they_loaded(new_person, tmp_path):
     first, second, third = (new_person().open(page_of(tmp_path)) for _ in range(3))
     first.decide("a")

@@ -278,6 +278,7 @@ def test_predict_gives_a_box_of_no_area_an_empty_row(home, tmp_path, capsys):
     assert list(first) == list(second) and first["occluded_fraction"] is None and second["occluded_fraction"] >= 0
 
 
+@pytest.mark.slow
 def test_captions_leave_a_crowd_visible_and_take_given_names(model):
     image, corners = np.full((300, 900, 3), 99, np.uint8), np.random.default_rng(0).uniform(0, (200, 100), (30, 2))
     found = model.explain_boxes(image, [*np.hstack([corners, corners + 30]), [700, 150, 800, 250]])

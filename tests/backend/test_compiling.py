@@ -28,6 +28,7 @@ def test_a_program_takes_any_batch_and_reads_the_weights_of_the_moment():
         np.testing.assert_allclose(values(program(x, times))[:, 0], weight * times * x.sum(axis=1))
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(not ON_TENSORFLOW, reason="JAX compiles for each of a few sizes, and PyTorch not at all")
 @pytest.mark.traced
 def test_nothing_is_traced_again_for_another_number_of_boxes_or_crops(fresh_model, monkeypatch):

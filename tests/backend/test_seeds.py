@@ -36,8 +36,8 @@ def under(global_seed, make, data, **options):
     return keras.ops.convert_to_numpy(make(data, **options))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("make", [adapted, stacked, random_start, occluded])
-@pytest.mark.slow_variants
 def test_the_global_seed_is_the_default(make, drawn):
     first, again, other = (under(seed, make, drawn) for seed in (1, 1, 2))
     assert np.array_equal(first, again) and not np.array_equal(first, other)

@@ -132,6 +132,7 @@ def test_a_broken_image_is_skipped_only_on_request(home, trained, command, tmp_p
     assert "broken.jpg" in done.err and len(done.out.splitlines()) == 3
 
 
+@pytest.mark.slow
 def test_evaluate_uses_the_test_folder_and_writes_html(home, trained, model, command, tmp_path):
     done = command("evaluate", trained, home / "photos", "--format", "json", "--html", tmp_path / "report.html")
     clean = json.loads(done.out)["rows"][0]
@@ -371,6 +372,7 @@ def test_a_model_that_keeps_aspect_ratios_gets_unstretched_photos(command, home,
     assert clean["calibration_error"] == pytest.approx(expected.calibration_error("clean"), abs=1e-4)
 
 
+@pytest.mark.slow
 def test_overlays_among_the_photos_are_not_classified(home, trained, command, tmp_path):
     shutil.copy(home / "photos/test/train/0.png", tmp_path / "0.png")
     shutil.copy(tmp_path / "0.png", tmp_path / "bridge-overlay.png")

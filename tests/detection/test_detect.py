@@ -49,6 +49,7 @@ def test_a_frame_without_objects_gives_none(detecting):
     assert results[0].scores.shape == (0,) and results[0].amodal_masks.shape == (0, 128, 128)
 
 
+@pytest.mark.slow
 @pytest.mark.traced
 @pytest.mark.parametrize(("side", "size"), [(40, (70, 90)), (150, (300, 380)), (100, (110, 110)), (60, (150, 1500))])
 def test_objects_at_each_level_of_the_pyramid(detecting, side, size):

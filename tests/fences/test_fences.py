@@ -143,6 +143,7 @@ def test_the_default_pipeline_classifies_and_maps_a_solid_occluder_after_saving(
     np.testing.assert_allclose(model.predict(FENCED, verbose=0), fitted.explain(FENCED).probabilities, atol=1e-3)
 
 
+@pytest.mark.slow
 def test_thin_wires_are_mapped_and_painted_over(adapted, fitted):
     rows, columns = np.indices(SIZE)
     mesh = np.stack([((rows + columns + at) % 13 < 2) | ((rows - columns + at) % 13 < 2) for at in range(30)])
@@ -196,6 +197,7 @@ def test_the_finder_is_set_on_this_backend_at_a_size_that_its_stride_does_not_di
     assert median_overlap(found, [letterbox.resize(mask, size) > 0.5 for mask in FENCES]) > 0.7
 
 
+@pytest.mark.slow
 def test_clean_images_and_blank_ones_reach_the_backbone_untouched(adapted, fitted):
     images = np.concatenate([CLEAN, np.zeros((1, *SIZE, 3), "uint8"), np.full((1, *SIZE, 3), 255, "uint8")])
     np.testing.assert_array_equal(values(fitted.network.without_fences(images.astype("float32"))[0]), images)
@@ -203,6 +205,7 @@ def test_clean_images_and_blank_ones_reach_the_backbone_untouched(adapted, fitte
     assert np.isfinite(fractions).all() and fractions[:-2].mean() < adapted.explain(CLEAN).occluded_fraction.mean()
 
 
+@pytest.mark.slow
 def test_the_refined_map_follows_outlines_and_keeps_known_masks(adapted, fitted):
     images, masks = behind(lambda rng: shapes.blobs(SIZE, rng), CLEAN, 0.4)
     coarse, fine = (overlap(model.explain(images).occlusion, masks) for model in (adapted, fitted))
@@ -211,6 +214,7 @@ def test_the_refined_map_follows_outlines_and_keeps_known_masks(adapted, fitted)
     assert fitted.explain(CLEAN, hidden=known).occlusion[..., :14].min() > 0.999
 
 
+@pytest.mark.slow
 def test_cached_validation_sees_through_fences_too_and_a_second_fit_learns_nothing_twice(fitted, monkeypatch):
     monkeypatch.setattr("keras_compnet.training.stages.fit_refiner", pytest.fail)
     model = twin(fitted)
@@ -219,6 +223,7 @@ def test_cached_validation_sees_through_fences_too_and_a_second_fit_learns_nothi
     assert logged[0] == pytest.approx(model.evaluate(FENCED, LABELS, verbose=0, return_dict=True)["class_loss"], 0.01)
 
 
+@pytest.mark.slow
 def test_a_fence_is_found_in_a_padded_crop(fitted):
     crops = [image[:, :44] for image in FENCED]
     stretched = np.stack([letterbox.resize(mask[:, :44], SIZE) > 0.5 for mask in FENCES])
@@ -244,6 +249,7 @@ def test_other_classes_keep_the_finder_and_refiner(fitted):
     assert copy_of(large_model(find_fences=False)).fence_finder is None
 
 
+@pytest.mark.slow
 def test_weights_saved_without_finder_and_refiner_leave_them_off(adapted, fitted, tmp_path):
     older = large_model(find_fences=False, refine_map=False)
     older.head.set_weights(adapted.head.get_weights())

@@ -79,6 +79,7 @@ def test_a_box_that_is_too_small_to_read_is_not_called_hidden(framed):
     assert model.explain_boxes(GREY, [[3, 3, 5, 5], [10, 3, 25, 18]]).occluded_fraction.round(2).tolist() == [0, 1]
 
 
+@pytest.mark.slow
 @pytest.mark.traced
 def test_the_order_of_the_list_and_the_batches_do_not_matter(framed):
     [frame] = drawn_frames(2, 1, 5)
@@ -92,6 +93,7 @@ def test_the_order_of_the_list_and_the_batches_do_not_matter(framed):
     assert first.occluded_by[rows].tolist() == [rows[at] if at >= 0 else -1 for at in second.occluded_by]
 
 
+@pytest.mark.slow
 def test_a_box_is_scored_as_its_crop_until_another_is_in_front(framed, pairs):
     frame, model = pairs[0], copy_of(framed)
     with_classifier = model.explain_boxes(frame.image, frame.boxes[:1])
@@ -126,6 +128,7 @@ def test_a_visible_box_grows_over_what_hides_it_and_the_frame_is_no_occluder(fra
     assert framed.explain_boxes(image, boxes).occluded_fraction == pytest.approx([0.5, 0, 0, 1 / 3], abs=0.02)
 
 
+@pytest.mark.slow
 def test_a_wrong_label_reads_as_more_hidden(framed):
     frames = drawn_frames(4, 4, 1)
     right, wrong = (
@@ -270,6 +273,7 @@ def test_weights_without_frames_replace_those_with_them(framed, adapted_model, t
     np.testing.assert_equal(model.get_weights(), adapted_model.get_weights())
 
 
+@pytest.mark.slow
 def test_a_new_class_leaves_the_old_ones_their_masks_and_their_classifier(framed, drawn):
     [frame], fewer = drawn_frames(7, 1, 1), framed.remove_classes("a")
     more = fewer.add_classes(drawn[0][:8], ["d"] * 8, verbose=0)
@@ -287,6 +291,7 @@ def test_a_new_class_leaves_the_old_ones_their_masks_and_their_classifier(framed
     assert after == pytest.approx(before, abs=0.02) and abs(after - plain) > 0.1
 
 
+@pytest.mark.slow
 def test_in_a_pile_each_box_meets_only_its_nearest_neighbours(framed, monkeypatch):
     pairs, call, rng = [], DepthOrder.call, np.random.default_rng(0)
 

@@ -90,6 +90,7 @@ def test_fit_learns_the_frames_once_and_again_for_a_new_class(labels, few_sample
     assert len(fits) == 4 and grown.visible_only
 
 
+@pytest.mark.slow
 def test_fit_on_frames_gives_an_older_model_a_mask_head(labels, few_samples):
     model = keras.saving.load_model(Path(__file__).parents[1] / "golden" / "format_6" / "scenes.keras")
     model = model.remove_classes(2)

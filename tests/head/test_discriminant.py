@@ -107,12 +107,14 @@ def test_colour_constancy_matches_its_equation_and_leaves_a_red_object_red():
     assert red > 2 * green and green == pytest.approx(blue)
 
 
+@pytest.mark.slow
 def test_colour_constancy_tells_look_alikes_apart_in_warm_light(model):
     images, labels = look_alikes(60, 1)
     warm = (images * [1.2, 1, 0.8]).clip(0, 255), labels
     assert accuracy(model, *warm) > 0.9 and accuracy(colour_blind(colour_constancy=False), *warm) < 0.8
 
 
+@pytest.mark.slow
 def test_colour_tells_apart_what_the_backbone_cannot_even_behind_an_occluder(model):
     images, labels = look_alikes(60, 1)
     assert accuracy(model, images, labels) > 0.95 and accuracy(colour_blind(colour=False), images, labels) < 0.6
@@ -146,6 +148,7 @@ def test_the_evidence_accounts_for_the_decision(model):
     )
 
 
+@pytest.mark.slow
 def test_classes_and_images_join_without_the_old_images():
     # Colour constancy would take each random ground for a light, and make the means of so few images noisy.
     model = colour_blind(colour_constancy=False)

@@ -61,6 +61,7 @@ def test_a_fit_that_fails_in_its_last_stage_changes_nothing(fresh_model, monkeyp
     np.testing.assert_equal(fresh_model.get_weights(), before)
 
 
+@pytest.mark.slow
 def test_the_model_keeps_what_the_fit_chose_and_summary_prints_it(drawn, tmp_path):
     model, lines = make_model(concentration=11, prior=0.25, temperature=3, smoothing=0.5), []
     model.summary(print_fn=lambda text, **_: lines.append(text))

@@ -88,6 +88,7 @@ def test_an_empty_mask_changes_nothing_and_a_full_one_leaves_no_favourite(adapte
     np.testing.assert_allclose(full.probabilities, 1 / 3, atol=1e-4)
 
 
+@pytest.mark.slow
 def test_adapt_does_not_learn_what_a_known_mask_hides(drawn):
     misleading, mask = half_replaced(drawn[0])
     model = make_model()

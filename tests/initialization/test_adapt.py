@@ -72,6 +72,7 @@ def test_an_adapted_model_classifies_and_finds_the_occluder(adapted_model):
     np.testing.assert_allclose(found.probabilities, adapted_model.predict(hidden, verbose=0), atol=1e-4)
 
 
+@pytest.mark.slow
 def test_the_seed_alone_decides_and_the_arrays_are_left_alone(adapted_model, drawn):
     images, labels = (part.copy() for part in drawn)
     images.flags.writeable = labels.flags.writeable = False
@@ -81,6 +82,7 @@ def test_the_seed_alone_decides_and_the_arrays_are_left_alone(adapted_model, dra
     assert same_weights(twin, adapted_model) and not same_weights(other, adapted_model)
 
 
+@pytest.mark.slow
 def test_own_occluder_images_are_learned(adapted_model, drawn):
     model, occluders = make_model(), draw_stripes(240, classes=6, seed=2)[0][1::6]
     model.adapt(*drawn, occluder_images=occluders, verbose=0)
@@ -88,8 +90,8 @@ def test_own_occluder_images_are_learned(adapted_model, drawn):
     assert marked[1] > marked[0]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("options", [{}, {"recipe": "paper"}, {"kernels_per_class": 8}])
-@pytest.mark.slow_variants
 def test_one_blank_image_a_class_keeps_the_shapes(drawn, options):
     model = make_model(**options)
     shapes = [weight.shape for weight in model.weights]
@@ -125,6 +127,7 @@ def test_images_beyond_the_sample_count_in_full_and_pass_the_backbone_once(capsy
     assert "adapt: 100%" in capsys.readouterr().err
 
 
+@pytest.mark.slow
 def test_a_dataset_larger_than_the_sample_is_read_to_its_end():
     images, labels = draw_stripes(1280, size=(16, 24))
     model = make_model(backbone=make_backbone((16, 24)), recipe="paper")
@@ -202,6 +205,7 @@ def test_the_m_step_agrees_with_float64(smoothing):
     np.testing.assert_allclose(values(found), reference_coefficients(counts, smoothing), rtol=1e-4)
 
 
+@pytest.mark.slow
 def test_a_warm_cache_spares_the_backbone_and_the_drawing_and_changes_nothing(adapted_model, drawn, monkeypatch):
     cache, warm = FeatureCache(), make_model()
     make_model().adapt(*drawn, cache=cache, verbose=0)

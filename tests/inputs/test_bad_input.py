@@ -81,6 +81,7 @@ def test_data_that_adapt_cannot_use(data, message):
     assert not model.adapted
 
 
+@pytest.mark.slow
 def test_an_endless_dataset_works_with_steps():
     model = make_model()
     model.compile()

@@ -54,6 +54,7 @@ def test_fit_learns_each_class_under_its_name(loaded, cache):
     assert history["val_accuracy"] == [1] and (model.explain(KNOWN[0]).labels == KNOWN[1]).all()
 
 
+@pytest.mark.slow
 def test_the_closed_form_fits_do_too(loaded):
     model = make_model(class_names=NAMES[:3])
     model.adapt(loaded([0, 1, 2]), verbose=0)
@@ -83,6 +84,7 @@ def test_added_classes_take_the_loaders_names(model, loaded):
         model.remove_classes([0, 1]).add_classes(loaded([0, 1]).take(9), class_names=["car", "boat"])
 
 
+@pytest.mark.slow
 def test_reports_baselines_the_monitor_and_plots_follow_the_names(model, loaded):
     everything, some = loaded([0, 1, 2]), loaded([0, 2])
     models = {"ours": model, "pooled": evaluation.pooled_baseline(model, everything)}
@@ -97,6 +99,7 @@ def test_reports_baselines_the_monitor_and_plots_follow_the_names(model, loaded)
     assert sum(int(row.split("n = ")[1][:-1]) for row in rows) == 12
 
 
+@pytest.mark.slow
 def test_a_derived_dataset_in_another_order_is_refused(model, loaded):
     ordered, in_sorted_order = loaded([0, 1, 2], class_names=NAMES[:3]), loaded([0, 1, 2])
     assert accuracy(model, ordered.map(lambda x, y: (x, y)).prefetch(1)) == 1
@@ -114,6 +117,7 @@ def test_an_unknown_class_is_named(model, loaded):
         accuracy(model, loaded([0, 1, 2], ["Car", "boat", "bus"]))
 
 
+@pytest.mark.slow
 def test_a_model_without_names_goes_by_place_while_that_is_sure(loaded):
     model = make_model(class_names=None, num_classes=3)
     model.compile()

@@ -45,6 +45,7 @@ def fenced(drawn):
     return hidden, *(np.where(hidden[..., None], np.uint8(colour), drawn[0]) for colour in (0, 255))
 
 
+@pytest.mark.slow
 def test_what_a_known_occluder_looks_like_changes_no_answer(adapted_model, fenced):
     hidden, black, white = fenced
     found = adapted_model.predict({"images": black, "hidden": hidden}, verbose=0)

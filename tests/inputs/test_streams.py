@@ -74,8 +74,8 @@ def test_a_py_dataset_is_read_once_an_epoch(fresh_model):
     assert data.epochs
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("stream", [*STREAMS, lambda *parts: Counted(*parts, workers=2)])
-@pytest.mark.slow_variants
 def test_a_late_fault_in_a_stream_keeps_its_message_and_spares_the_weights(fresh_model, stream):
     late = np.arange(48) == 44
     fresh_model.compile()

@@ -31,6 +31,7 @@ def test_bad_pipelines_are_refused(drawn, change, message):
         make_model().adapt(change(tf.data.Dataset.from_tensor_slices(drawn)))
 
 
+@pytest.mark.slow
 @pytest.mark.traced
 def test_a_last_short_batch_is_traced_at_most_once(fresh_model, drawn, monkeypatch):
     traces, original = [], type(fresh_model.head).likelihoods

@@ -47,6 +47,7 @@ def test_scaled_pixels_are_told_from_dark_and_noisy_ones(name):
         check_pixels((WRONG | RIGHT)[name])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("dark", [0, 2])
 def test_a_nearly_black_frame_among_others_passes(fresh_model, dark):
     images = IMAGES[:3].astype("float32")
@@ -120,6 +121,7 @@ def test_a_bad_sample_weight_changes_nothing(fresh_model, bad):
         np.testing.assert_array_equal(old, new)
 
 
+@pytest.mark.slow
 def test_class_weights_go_by_name_or_number(adapted_model):
     def loss(names, **weights):
         model = like(adapted_model, class_names=names)

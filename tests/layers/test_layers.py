@@ -106,6 +106,7 @@ def test_gradients_match_finite_differences_of_the_equations():
     np.testing.assert_allclose(start - values(head.kernels.log_concentration), expected, atol=2e-4)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("jit", JIT_MODES)
 def test_training_stays_finite_and_constrained_at_the_extremes(jit):
     features = np.random.default_rng(0).random((6, 2, 3, 2048), "float32")
@@ -128,6 +129,7 @@ def test_training_stays_finite_and_constrained_at_the_extremes(jit):
         assert np.isfinite(values(weight)).all() and not np.allclose(old, values(weight)), weight.path
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("jit", JIT_MODES)
 def test_all_four_terms_work_in_a_hand_stacked_model(jit):
     features = keras.Input(SHAPE)

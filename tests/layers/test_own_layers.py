@@ -121,7 +121,7 @@ def test_each_of_their_weights_trains_and_is_saved(model, drawn, tmp_path):
     np.testing.assert_allclose(*(values(one.heads[0].occluders.bias) for one in (loaded, model)), atol=1e-6)
 
 
-@pytest.mark.slow_variants
+@pytest.mark.slow
 @pytest.mark.skipif(keras.backend.backend() != "tensorflow", reason="Export is tested from TensorFlow.")
 @pytest.mark.parametrize("form", ["tf_saved_model", pytest.param("onnx", marks=pytest.mark.slow)])
 def test_an_export_runs_them(model, form, tmp_path):
@@ -135,7 +135,7 @@ def test_an_export_runs_them(model, form, tmp_path):
     np.testing.assert_allclose(found["probabilities"], wanted.probabilities, atol=2e-3)
 
 
-@pytest.mark.slow_variants
+@pytest.mark.slow
 def test_subclasses_that_change_nothing_are_adapted_as_our_layers_are(drawn, recipe):
     layers = subclasses() | {"occluder_layer": BiasedOccluder(2)}
     own, stock = adapted(drawn, recipe=recipe, **layers), adapted(drawn, recipe=recipe, num_mixtures=2, num_occluders=2)
@@ -213,6 +213,7 @@ def test_adapt_layers_sets_what_it_knows_beside_other_layers(drawn, listed):
     assert (model.predict_on_batch(drawn[0]).argmax(axis=1) == drawn[1]).all()
 
 
+@pytest.mark.slow
 def test_a_stacked_head_of_the_default_recipe_takes_them(drawn, tmp_path):
     backbone = make_backbone()
     model = keras.Sequential([backbone, CompNetHead(3, **subclasses(16))])

@@ -52,9 +52,9 @@ def test_the_layers_learn(make, channels):
     assert history["accuracy"][-1] == 1 and history["loss"][-1] < 0.2
 
 
+@pytest.mark.slow
 @pytest.mark.traced
 @pytest.mark.parametrize("head", [CompNetHead, CompositionalHead])
-@pytest.mark.slow_variants
 def test_either_head_learns_under_the_plain_loss(head):
     keras.utils.set_random_seed(0)
     history = trained(head(3), 512, ClassLoss())

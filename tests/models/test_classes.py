@@ -67,8 +67,8 @@ def test_training_the_new_model_leaves_the_original():
         np.testing.assert_array_equal(old, new)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("options", [{}, {"kernels_per_class": 8}])
-@pytest.mark.slow_variants
 def test_removing_a_class_renormalises_the_rest(options, tmp_path):
     # The discriminant reads the cells that the best class leaves visible, and that class may be the one removed.
     base = three_of_five(temperature=0.3, discriminant=False, **options)

@@ -15,8 +15,8 @@ pytestmark = pytest.mark.filterwarnings("error::UserWarning")
 IMAGES, LABELS = draw_stripes()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("make", "rate"), [(keras.optimizers.Adam, lambda: 1e-4), (keras.optimizers.Adagrad, 1e-4)])
-@pytest.mark.slow_variants
 def test_a_second_adapt_is_not_undone_by_the_optimizer(make, rate):
     model = make_model(recipe="paper")
     model.compile(make(rate, use_ema=True))

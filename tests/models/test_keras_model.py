@@ -71,6 +71,7 @@ class Cautious(CompNet):
         return super().get_config() | {"caution": self.caution}
 
 
+@pytest.mark.slow
 def test_a_subclass_is_built_trained_changed_and_saved(drawn, tmp_path):
     model = Cautious(make_backbone(), caution=2.0, class_names=["a", "b", "c"], num_kernels=32, name="cautious")
     model.compile()

@@ -29,11 +29,11 @@ def assert_finds_the_half(model):
     assert model.explain(IMAGES).occluded_fraction.max() < 0.2
 
 
+@pytest.mark.slow
 @pytest.mark.traced
 @pytest.mark.parametrize(
     "options", [{}, {"recipe": "paper"}, pytest.param({"trainable_backbone": True}, marks=pytest.mark.slow)], ids=str
 )
-@pytest.mark.slow_variants
 def test_fit_learns_the_map(options, tmp_path):
     model = make_model(class_names=["face"], **options)
     model.compile()

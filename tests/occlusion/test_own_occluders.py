@@ -96,6 +96,7 @@ def test_a_recalibration_does_not_forget_them(drawn, name):
     assert kept < 0.01 and lost > 0.3
 
 
+@pytest.mark.slow
 def test_evaluation_and_the_monitor_take_them(adapted_model, drawn, folder):
     generator, options = OcclusionGenerator(textures=[TEXTURE], objects=[CUTOUT]), {"kinds": ["texture", "object"]}
     by_folder, by_generator, drawn_ones = (
@@ -107,6 +108,7 @@ def test_evaluation_and_the_monitor_take_them(adapted_model, drawn, folder):
     assert (images == TEXTURE[0, 0]).all(axis=-1).mean() > 0.15
 
 
+@pytest.mark.slow
 def test_the_closed_form_fit_reads_an_occluding_pipeline_clean(adapted_model, drawn):
     occlude, model = RandomOcclusion(1.0), make_model()
     pipeline = tf.data.Dataset.from_tensor_slices(drawn).batch(32).map(lambda x, y: (occlude(x), y)).prefetch(2)
@@ -115,6 +117,7 @@ def test_the_closed_form_fit_reads_an_occluding_pipeline_clean(adapted_model, dr
     assert (next(iter(pipeline))[0].numpy() != drawn[0][:32]).mean() > 0.2
 
 
+@pytest.mark.slow
 def test_the_fine_tuned_baseline_learns_and_leaves_the_model_alone(drawn):
     plain = make_backbone()
     normalized = keras.layers.BatchNormalization(momentum=0.5, name="norm")(plain.output)

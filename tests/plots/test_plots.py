@@ -121,6 +121,7 @@ def test_mixture_rows_hold_the_least_hidden_correct_images():
     assert len(row_labels(plots.mixture_images(Scripted(), GREYS, classes=["bus"]))) == 2
 
 
+@pytest.mark.slow
 def test_a_real_model_gives_the_same_pictures_from_arrays_and_datasets(adapted_model, drawn):
     images, labels = drawn
     dataset = tf.data.Dataset.from_tensor_slices((images.astype("float32"), labels)).batch(32)

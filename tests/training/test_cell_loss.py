@@ -48,6 +48,7 @@ def test_a_cell_has_positive_odds_where_it_would_give_evidence():
     np.testing.assert_allclose(values(found), expected, atol=1e-5)
 
 
+@pytest.mark.slow
 def test_the_term_takes_either_kind_of_label_and_moves_the_backbone_and_the_kernels(adapted_model, drawn):
     def step(labels, weight):
         model = like(adapted_model, trainable_backbone=True, cell_weight=weight)

@@ -74,8 +74,8 @@ def test_recalibration_keeps_what_was_learnt(adapted, trained):
     assert accuracy(model, *TEST) > accuracy(adapted, *TEST) + 0.03
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("argument", ["class_weight", "sample_weight"])
-@pytest.mark.slow_variants
 def test_a_weight_of_30_raises_the_recall_of_its_class(adapted, trained, argument):
     weights = {"car": 30} if argument == "class_weight" else np.where(TRAIN[1] == 2, 30.0, 1.0)
     change = recalls(fitted(adapted, *TRAIN, epochs=10, cache=True, **{argument: weights})) - recalls(trained)
@@ -214,6 +214,7 @@ def test_rejection_holds_after_a_second_fit(adapted, data):
         assert np.mean(found.unknown_score > threshold) < 0.05  # so the earlier threshold would not do
 
 
+@pytest.mark.slow
 def test_the_start_prints_its_held_out_estimate(drawn, capsys):
     (model := make_model()).compile()
     model.fit(*drawn, verbose=2)

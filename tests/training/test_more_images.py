@@ -41,8 +41,8 @@ def test_new_images_join_the_old_ones(fresh_model):
     assert counts(fresh_model) == [32] * 3
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("options", [{}, {"kernels_per_class": 16}, {"recipe": "paper"}], ids=str)
-@pytest.mark.slow_variants
 def test_one_class_gets_images_by_name_and_the_others_keep_their_coefficients(options):
     model, images = make_model(**options), OTHER_LOOK[0][OTHER_LOOK[1] == 1]
     model.adapt(STRIPES, KINDS, verbose=0)
@@ -54,6 +54,7 @@ def test_one_class_gets_images_by_name_and_the_others_keep_their_coefficients(op
     assert counts(model) == [16, 32, 16]
 
 
+@pytest.mark.slow
 def test_frozen_layers_stay_as_they_are(fresh_model):
     fresh_model.heads[0].kernels.trainable = False
     before = parameters(fresh_model.heads[0])[0]
@@ -73,6 +74,7 @@ def test_only_four_times_the_images_start_afresh_and_rejection_stays(fresh_model
     assert fresh_model.explain(IMAGES[:8]).rejected.all()
 
 
+@pytest.mark.slow
 def test_add_images_keeps_the_rejection_threshold_and_adapt_reports_its_loss(fresh_model):
     fresh_model.calibrate_rejection(STRIPES)
     before = fresh_model.rejection_threshold
@@ -89,6 +91,7 @@ def test_bad_images_change_nothing(fresh_model):
     np.testing.assert_equal(fresh_model.get_weights(), before)
 
 
+@pytest.mark.slow
 def test_an_interrupted_fit_that_starts_afresh_leaves_the_model_as_it_was(monkeypatch):
     def interrupt(*_, **__):
         raise KeyboardInterrupt

@@ -42,9 +42,9 @@ def test_separate_heads_can_be_calibrated_and_fine_tuned(drawn):
     assert found.occlusion[:, :12].mean() > 0.8 and found.occlusion[:, 20:].mean() < 0.2
 
 
+@pytest.mark.slow
 @pytest.mark.traced
 @pytest.mark.parametrize("optimizer", [lambda: None, lambda: keras.optimizers.SGD(0.01, 0.9)], ids=["default", "SGD"])
-@pytest.mark.slow_variants
 def test_fit_trains_the_coefficients(optimizer):
     """With the kernels frozen, nothing else can lower the loss."""
     model, data = make_model(recipe="paper", num_kernels=512), draw_objects(64, size=32, num_classes=3)

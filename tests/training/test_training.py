@@ -218,6 +218,7 @@ def test_mixed_precision_trains_and_agrees_with_float32(adapted_model, drawn, po
     assert np.mean(model.predict(images, verbose=0).argmax(axis=1) == adapted_model.explain(images).labels) >= 0.99
 
 
+@pytest.mark.slow
 def test_validation_data_is_checked_once_and_not_after_every_epoch(fresh_model, drawn, monkeypatch):
     checked, original = [], DataAdapter.check
     monkeypatch.setattr(
