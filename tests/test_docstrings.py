@@ -21,7 +21,7 @@ pytestmark = pytest.mark.tensorflow
 
 # Users are given these, and do not make them.
 RESULTS = {"Adaptation", "CompNet", "Estimate", "Explanation", "Localisation", "Report", "Splits"}
-RESULTS |= {"Annotations", "BoxReview", "BoxSplits", "DetectionReport", "Frame", "FrameExplanation"}
+RESULTS |= {"Annotations", "BoxReview", "BoxSplits", "DetectionReport", "Frame", "FrameExplanation", "RecallReport"}
 SLOW = "BoxReview|review_boxes|audit_boxes|CompNetHyperModel|export|detect"
 
 
