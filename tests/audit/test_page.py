@@ -55,7 +55,9 @@ def test_each_edit_by_keyboard_reaches_the_file(new_person, tmp_path):
     assert "4 of the 6 labelled boxes, and 1 that may be missing" in tab.text("extent")
     assert [word in tab.text("doubts") for word in ("looks like bus", "looks occluded", "blue box")] == [True] * 3
     # No box has the last class, and the suggestion is another.
-    tab.press("c", "ArrowDown", "Escape", "g", "ArrowDown", "Escape", "e", "Shift+ArrowLeft", "Shift+ArrowLeft")
+    tab.press(
+        "c", "ArrowDown", "Escape", "g", "ArrowDown", "ArrowDown", "Escape", "e", "Shift+ArrowLeft", "Shift+ArrowLeft"
+    )
     tab.press("e", "Shift+ArrowDown")
     tab.decide("a")
     tab.decide("a")
@@ -66,7 +68,7 @@ def test_each_edit_by_keyboard_reaches_the_file(new_person, tmp_path):
     tab.press("4", "e", "Shift+ArrowRight", "c", "ArrowUp", "Escape")
     assert tab.text("queues").count("1 of 1 decided") == 4
     a, b, c = corrected(tmp_path, tab.save(tmp_path / "decisions.json"))
-    assert a == [Box("vélo", (18, 11, 60, 50), 1), FRAMES["a"][1], Box("bus", (30, 55, 51, 75), -1)]
+    assert a == [Box("vélo", (18, 11, 60, 50), 2), FRAMES["a"][1], Box("bus", (30, 55, 51, 75), -1)]
     assert b == [Box("bus", CAR, 0), FRAMES["b"][1]] and c == FRAMES["c"][:1]
 
 

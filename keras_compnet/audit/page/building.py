@@ -20,6 +20,7 @@ from keras_compnet.audit.page import pictures
 from keras_compnet.audit.queues import Doubt, Queues
 from keras_compnet.audit.review import BoxReview
 from keras_compnet.labels import finding
+from keras_compnet.labels.annotations import Annotations
 from keras_compnet.labels.classes import allowed_classes
 from keras_compnet.labels.formats.listed import ListedBox
 from keras_compnet.labels.frames import Placement, decode_placed
@@ -71,6 +72,13 @@ def _frame(review: BoxReview, folder: Path, limit: float, number: int, doubts: S
     return [frame, *cards]
 
 
+def _grade_names(annotations: Annotations) -> list[str]:
+    if not grading.has_two_grades(annotations):
+        return ["not occluded", "partly occluded", "largely occluded"]
+    # These two formats have room for a grade that their labels do not use yet.
+    return ["not occluded", "occluded", *["largely occluded"] * (annotations.format in ("coco", "csv"))]
+
+
 def _key(review: BoxReview) -> str:
     """It names the labels' content, so decisions outlast another audit of them, and pass to no other labels."""
     return hashlib.sha256(" ".join(sorted(map(digest_of, review.annotations.layout.files))).encode()).hexdigest()[:16]
@@ -100,7 +108,7 @@ def review_page(review: BoxReview, queues: Queues, folder: Path) -> str:
     limit = pictures.MAX_BYTES / max(len(by_frame) + sum(map(len, by_frame.values())), 1)
     frames, cards = list[Config](), {kind: [Config()] * len(queue) for kind, queue in queues.shown.items()}
     classes_of, class_lists = functools.cache(functools.partial(allowed_classes, annotations)), dict[tuple, int]()
-    grades, doubts = 2 if grading.has_two_grades(annotations) else 3, ([x[2] for x in own] for own in by_frame.values())
+    doubts = ([doubt for _, _, doubt in own] for own in by_frame.values())
     with ThreadPoolExecutor(min(8, os.cpu_count() or 1)) as pool:
         made = pool.map(functools.partial(_frame, review, folder, limit), by_frame, doubts)
         for (number, places), (frame, *own) in zip(by_frame.items(), made, strict=True):
@@ -108,9 +116,14 @@ def review_page(review: BoxReview, queues: Queues, folder: Path) -> str:
                 cards[kind][place] = with_numbers(card) | {"frame": len(frames)}
             listed = annotations.listed[number]
             classes = class_lists.setdefault(tuple(classes_of(listed.source)), len(class_lists))
-            frames.append(with_numbers(frame) | {"classes": classes, "grades": listed.grades and grades})
-    content = {"title": f"Doubtful boxes in {annotations.layout.root}", "summary": repr(review), "extent": str(queues)}
-    content |= {"key": _key(review), "margin": pictures.MARGIN, "smallestView": pictures.SMALLEST_VIEW}  # type: ignore[dict-item]
+            frames.append(with_numbers(frame) | {"classes": classes, "hasGrades": listed.grades > 0})
+    content: Config = {
+        "title": f"Doubtful boxes in {annotations.layout.root}",
+        "summary": repr(review),
+        "extent": str(queues),
+    }
+    content |= {"key": _key(review), "margin": pictures.MARGIN, "smallestView": pictures.SMALLEST_VIEW}
+    content["grades"] = _grade_names(annotations)
     script = "".join(resources.files(__package__).joinpath(name).read_text("utf-8") for name in _SCRIPTS)
     data = json.dumps(
         {**content, "classes": list(class_lists), "frames": frames, "queues": cards}, separators=(",", ":")

@@ -13,13 +13,9 @@ const currentCard = () => data.queues[kind][places[kind]];
 
 const tabs = kinds.map((name) => Object.assign(byId("queues").appendChild(document.createElement("button")), { onclick: () => go(name, places[name]) }));
 
-function gradeWords(frame) {
-  return ["not occluded", ...(frame.grades > 2 ? ["partly occluded", "largely occluded"] : ["occluded"])];
-}
-
 function wording(card) {
-  const { before, frame, flags } = itemOf(card);
-  const words = gradeWords(frame);
+  const { before, flags } = itemOf(card);
+  const words = data.grades;
   return {
     class: () => `Labelled ${before.label}, but looks like ${card.new.label}.${flags.includes("tracked") ? " A class holds for the whole track." : ""}`,
     grade: () => `Labelled ${words[before.grade]}, but looks ${words[card.new.grade]}.`,
@@ -46,8 +42,8 @@ function showCard(card) {
   byId("selection").textContent = `Edit ${selected.id === undefined ? "the new box" : `box ${selected.id}`}`;
   const classes = [...new Set([...data.classes[frame.classes], before.label, state.label])];
   fillSelect("label", classes.map((name) => [name, name]), state.label, false);
-  const words = gradeWords(frame).map((word, grade) => [grade, word]);
-  fillSelect("grade", words[before.grade] ? words : [["", "no grade"], ...words], words[state.grade] ? state.grade : "", !frame.grades);
+  const words = data.grades.map((word, grade) => [grade, word]);
+  fillSelect("grade", words[before.grade] ? words : [["", "no grade"], ...words], words[state.grade] ? state.grade : "", !frame.hasGrades);
   byId("remove").setAttribute("aria-pressed", state.deleted && !(selected.address.added && !decisionOn(selected, "added")));
   Object.assign(byId("edge"), { textContent: `Keys move the ${EDGES[chosenEdge]} (E)`, disabled: flags.includes("derived") });
   for (const [id, isOn] of [["whole", isWhole], ["plain", isPlain]]) byId(id).setAttribute("aria-pressed", isOn);

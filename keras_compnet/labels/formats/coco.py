@@ -135,7 +135,8 @@ def _set_grade(entry: dict, change: Change, origin: str) -> None:
         if fields is attributes or name in fields:
             finer = values.grade(fields.get(name), origin) > 1
             fields[name] = change.grade if finer else bool(change.grade)
-    if attributes.get("grade") in range(4) or (change.estimated and "grade" not in attributes):
+    is_finer = change.estimated or (change.corrected and change.grade == 2)
+    if attributes.get("grade") in range(4) or (is_finer and "grade" not in attributes):
         attributes["grade"] = change.grade
 
 
