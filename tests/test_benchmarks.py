@@ -150,7 +150,8 @@ def test_the_tables_of_frames(frames, tables):
     found = tables(accuracy, f"--frames frames --masks frames --visible-masks frames {audit} --epochs 1")
     assert [len(rows) for rows in found.values()] == [6, 3, 3, 1, 2, 1]
     [missing] = found["The audit: missing boxes"]
-    assert missing["In the queue"] == missing["Removed"] != "0"
+    # One removed box has an IoU of 0.6 with a box that stays, and so counts as covered.
+    assert (missing["Removed"], missing["In the queue"]) == ("5", "4")
     assert [row["IoU, visible"] == "given" for row in found["Masks"]] == [False, False, True]
     assert found["The audit: grades"][0]["Graded boxes"] == "24"
 
@@ -175,5 +176,5 @@ def test_the_tables_of_speed(tables, monkeypatch, few_samples):
     for name, value in {"SHAPE": (2, 3, 3, 8), "KERNELS": 8, "CLASSES": (2, 3)}.items():
         monkeypatch.setattr(head, name, value)
     found = tables(speed, "--classes 3 --many-classes 5 --images 40 --few 6 --boxes 4 --doubts 9 --rounds 1")
-    assert [len(rows) for rows in found.values()] == [8, 2, 9, 2, 9, 3, 1]
+    assert [len(rows) for rows in found.values()] == [8, 2, 9, 2, 9, 1, 3, 1]
     assert all(float(row["Ten crops or boxes"]) > 0 for row in found["Latency"])

@@ -73,9 +73,9 @@ def _detected_frame(model: CompNet, frames: int, seed: int, verbose: int | str) 
         training = (draw_frame(rng, 3, (2 * side, 4 * side), side) for _ in range(frames))
         labels = save_frames(training, Path(folder), masks=True)
         boxes = data.from_boxes(labels, image_size=model.image_shape[:2], class_names=model.class_names)
-        model.learn_scenes(boxes, samples=24 * frames, verbose=verbose)
+        model.learn_scenes(boxes, samples=40 * frames, verbose=verbose)
     # Take the first frame that has exactly two overlapping pairs, each with one partly hidden object.
-    drawn = (draw_frame(rng, 4, (3 * side, 8 * side), 2 * side) for _ in itertools.count())
+    drawn = (draw_frame(rng, 4, (2 * side, 5 * side), side) for _ in itertools.count())
     frame = next(one for one in drawn if _has_two_pairs(one))
     return plots.frame(model, frame.image, model.detect(frame.image))
 
