@@ -48,18 +48,18 @@ class Located(NamedTuple):
     """A frame's boxes and detections, without its image."""
 
     number: int
-    size: np.ndarray  # the width and the height
+    bounds: np.ndarray  # the box of the whole frame
     boxes: np.ndarray
     ignored: np.ndarray
     found: Detections | None  # None if the detector has not seen the frame
 
     @classmethod
     def of(cls, number: int, frame: Frame, found: Detections | None) -> "Located":
-        return cls(number, geometry.bounds(frame.image)[2:], frame.boxes, frame.ignored, found)
+        return cls(number, geometry.bounds(frame.image), frame.boxes, frame.ignored, found)
 
     def overlaps(self, boxes: np.ndarray) -> np.ndarray:
         """The IoU of each of `boxes` with each labelled object. Tools differ on what lies outside the frame."""
-        ours, theirs = (geometry.intersection(one, np.r_[0, 0, self.size]) for one in (boxes, self.boxes))
+        ours, theirs = (geometry.intersection(one, self.bounds) for one in (boxes, self.boxes))
         return geometry.iou(ours[:, None], theirs) * ~self.ignored
 
     def ignored_share(self, boxes: np.ndarray) -> np.ndarray:

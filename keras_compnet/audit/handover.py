@@ -1,6 +1,5 @@
 """Writes a copy of the labels whose boxes carry their doubts as attributes, for CVAT and FiftyOne."""
 
-import functools
 import json
 import os
 from collections import defaultdict
@@ -42,7 +41,7 @@ def _attributes(doubts: Iterable[tuple[str, Doubt]]) -> Config:
 
 def _in_own_format(review: BoxReview, marks: dict[Place, Config], missing: list[Doubt], folder: Path) -> None:
     annotations, added = review.annotations, []
-    classes_of = functools.cache(functools.partial(allowed_classes, annotations))
+    classes_of = allowed_classes(annotations)
     for doubt in missing:
         listed = annotations.listed[doubt.frame]
         box = decode_placed(listed, annotations.image_of(listed))[1].stored(doubt.box[None])[0]

@@ -40,7 +40,7 @@ def _most(shares: np.ndarray) -> np.ndarray:
 
 def is_uncovered(one: Located, boxes: np.ndarray) -> np.ndarray:
     """Which boxes no label, crowd or ignored region covers."""
-    is_large = geometry.sides(geometry.intersection(boxes, np.r_[0, 0, one.size])).min(axis=1) >= _MIN_SIDE
+    is_large = geometry.sides(geometry.intersection(boxes, one.bounds)).min(axis=1) >= _MIN_SIDE
     return is_large & (_most(one.overlaps(boxes)) < MATCH_IOU) & (one.ignored_share(boxes) < _MAX_IGNORED_SHARE)
 
 
@@ -62,7 +62,7 @@ def _layout(one: Located, boxes: np.ndarray, met: np.ndarray) -> np.ndarray:
             _most(geometry.shared_area(boxes[:, None], boxes) / area * better),
             np.log(geometry.sides(boxes)),
             geometry.log_aspect(boxes),
-            boxes[:, 3] / one.size[1],
+            boxes[:, 3] / one.bounds[3],
         ]
     )
 

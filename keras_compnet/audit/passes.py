@@ -39,6 +39,14 @@ def image_digests(annotations: Annotations, skip_broken: bool) -> dict[int, str]
     return found
 
 
+def _by_frame(places: Sequence[tuple[int, int]], half_of: np.ndarray) -> dict[int, dict[int, int]]:
+    """For each frame, the half that each of its boxes is in."""
+    halves: dict[int, dict[int, int]] = {}
+    for (number, row), half in zip(places, half_of.tolist(), strict=True):
+        halves.setdefault(number, {})[row] = half
+    return halves
+
+
 class Passes:
     def __init__(
         self,
@@ -152,9 +160,7 @@ class Passes:
 
     def explained(self, models: Sequence[CompNet], places: np.ndarray, half_of: np.ndarray) -> list[Config]:
         """For each of `places`, what the model of its half finds."""
-        halves: dict[int, dict[int, int]] = {}
-        for (number, row), half in zip(places.tolist(), half_of.tolist(), strict=True):
-            halves.setdefault(number, {})[row] = half
+        halves = _by_frame(places.tolist(), half_of)
         parts = (list(filter(halves.__contains__, part)) for part in self._parts_with_progress("4/5 masks"))
         steps = (self.progress.step(self._name("masks", x, ".json"), self._explained, models, halves, x) for x in parts)
         return [one for step in steps for one in step]
@@ -170,9 +176,7 @@ class Passes:
         half_of: np.ndarray,
     ) -> Detector:
         """The `models` as one detector. A frame without boxes goes to the model that has not learnt from its video."""
-        halves, listed = dict[int, dict[int, int]](), annotations.listed
-        for (number, row), half in zip(places, half_of.tolist(), strict=True):
-            halves.setdefault(number, {})[row] = half
+        halves, listed = _by_frame(places, half_of), annotations.listed
         of_videos = {listed[number].video: min(own.values()) for number, own in halves.items()}
 
         def detect(number: int, frame: Frame) -> Detections:

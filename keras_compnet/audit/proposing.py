@@ -58,7 +58,7 @@ def _shortlist(one: Located) -> Located:
     assert one.found is not None
     is_met = _loosely_met(one, one.found.boxes) >= 0
     is_free = ~is_met & (one.ignored_share(one.found.boxes) < 0.9)
-    is_free &= geometry.shared_area(one.found.boxes, np.r_[0, 0, one.size]) > 0
+    is_free &= geometry.shared_area(one.found.boxes, one.bounds) > 0
     is_free &= np.cumsum(is_free) <= _SPARE_DETECTIONS + 2 * len(one.boxes)
     return one._replace(found=one.found.take(np.flatnonzero(is_met | is_free)))
 
@@ -94,12 +94,12 @@ class Candidates:
         for one, own in found:
             rows.append(slice(rows[-1].stop, rows[-1].stop + len(own.boxes)))
             met = _loosely_met(one, own.boxes)
-            labelled = geometry.intersection(one.boxes[met[met >= 0]], np.r_[0, 0, one.size])
+            labelled = geometry.intersection(one.boxes[met[met >= 0]], one.bounds)
             growth[rows[-1]][met >= 0] = geometry.growth(own.boxes[met >= 0], labelled)
         growth = judges.held_out_growth(self.features[: self.count], growth, self.folds[: self.count])
         self.frames = []
         for (one, own), place in zip(found, rows[1:], strict=True):
-            moved = geometry.intersection(geometry.grown(own.boxes, growth[place]), np.r_[0, 0, one.size])
+            moved = geometry.intersection(geometry.grown(own.boxes, growth[place]), one.bounds)
             self.boxes[place] = np.where(geometry.area(moved)[:, None] > 0, moved, own.boxes)
             self.frames.append(one._replace(found=own._replace(boxes=self.boxes[place])))
 

@@ -1,6 +1,5 @@
 """Chooses the doubts that people are shown: a queue of each kind, as long as its estimated number of errors needs."""
 
-import functools
 import math
 from collections import defaultdict
 from collections.abc import Iterator
@@ -73,7 +72,7 @@ def _edges(row: Config, prefix: str = "") -> np.ndarray:
 def _doubts(review: BoxReview) -> Iterator[tuple[str, Doubt]]:
     """Each change that the model would make."""
     two_grades = grading.has_two_grades(review.annotations)
-    classes_of = functools.cache(functools.partial(allowed_classes, review.annotations))
+    classes_of = allowed_classes(review.annotations)
     for at, (row, (frame, place)) in enumerate(zip(review.rows, review.places, strict=True)):
         listed, own = review.annotations.listed[frame], (frame, at, _edges(row))
         if row["class_doubt"] and row["predicted"] in classes_of(listed.source):

@@ -143,7 +143,7 @@ def recall_report(
         met = matches(one.overlaps(found.boxes) * np.reshape(allowed, (len(found.boxes), len(labels))))
         false.append(int(np.sum((met < 0) & (one.ignored_share(found.boxes) < 0.5))))
         scores += found.scores[-1:].tolist()
-        sizes = geometry.size(geometry.intersection(one.boxes, np.r_[0, 0, one.size]))
+        sizes = geometry.size(geometry.intersection(one.boxes, one.bounds))
         for row in np.flatnonzero(~one.ignored & (sizes > 0)).tolist():
             box = listed.boxes[row]
             level = box.grade if box.grade in (0, 1, 2) else estimates.get((one.number, row))

@@ -1,6 +1,5 @@
 """Merges several people's decisions into changes to the labels, and names those that conflict or no longer apply."""
 
-import functools
 import itertools
 from collections import defaultdict
 from collections.abc import Hashable, Sequence
@@ -63,7 +62,7 @@ class Tally:
         frames = [*annotations.listed, *unlisted_frames(annotations.listed, annotations.format)]
         self.find, self.classes = (
             BoxFinder(annotations.layout, frames),
-            functools.cache(functools.partial(allowed_classes, annotations)),
+            allowed_classes(annotations),
         )
         self.clips = dict(zip(map(id, frames), clips(frames), strict=True))
         self.tracks: dict[tuple, list[Found]] = defaultdict(list)

@@ -133,7 +133,7 @@ def test_an_object_behind_another_is_doubted_less_than_a_copy():
 def test_a_detectors_class_and_box_join_the_evidence():
     box, labels = np.array([[10.0, 10, 50, 50]]), np.arange(40) % 2
     frames = [
-        Located(at, np.array([99, 99]), box, np.zeros(1, bool), Detections.of(box, ["xy"[at % 2]], [0.9]))
+        Located(at, np.array([0, 0, 99, 99]), box, np.zeros(1, bool), Detections.of(box, ["xy"[at % 2]], [0.9]))
         for at in range(40)
     ]
     labels[0], frames[1] = 1, frames[1]._replace(boxes=box + (16, 0, 16, 0))

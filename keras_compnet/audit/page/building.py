@@ -107,7 +107,7 @@ def review_page(review: BoxReview, queues: Queues, folder: Path) -> str:
 
     limit = pictures.MAX_BYTES / max(len(by_frame) + sum(map(len, by_frame.values())), 1)
     frames, cards = list[Config](), {kind: [Config()] * len(queue) for kind, queue in queues.shown.items()}
-    classes_of, class_lists = functools.cache(functools.partial(allowed_classes, annotations)), dict[tuple, int]()
+    classes_of, class_lists = allowed_classes(annotations), dict[tuple, int]()
     doubts = ([doubt for _, _, doubt in own] for own in by_frame.values())
     with ThreadPoolExecutor(min(8, os.cpu_count() or 1)) as pool:
         made = pool.map(functools.partial(_frame, review, folder, limit), by_frame, doubts)
