@@ -117,8 +117,13 @@ class Tally:
     def _count_change(self, where: Config, vote: _Vote, origin: str) -> bool:
         """Returns whether the decision found its box, or has been carried out already."""
         if not (found := self.find(where)):
-            is_gone = "deleted" in where["new"] and bool(self.find.frame(where))
-            return is_gone or ("box" in where["new"] and bool(self.find(where | where["new"])))
+            if "deleted" in where["new"] and (home := self.find.frame(where)):
+                is_near = any(_iou(one.box, where["box"]) >= _SAME_OBJECT_IOU for one in home.boxes)
+                if is_near and vote.accepted and vote.given.is_new:
+                    about = f"the deletion of {_described(where)}"
+                    self.notes[about] = f"Not applied: {about}. The box may have been moved, since one lies near there."
+                return True
+            return "box" in where["new"] and bool(self.find(where | where["new"]))
         (frame, box), new = found, _checked(where["new"], found[1].derived, origin)
         self._check_class(new, frame, vote, origin)
         if "deleted" in new and where.get("twin") and sum(other.box == box.box for other in frame.boxes) < 2:

@@ -267,6 +267,15 @@ def test_a_decision_on_a_deleted_box_does_not_pass_to_another_with_its_edges(tmp
     assert apply(tmp_path, decisions) == 0 and boxes(tmp_path)[0, 0].box == BOXES[0].edges
 
 
+def test_the_deletion_of_a_box_that_was_moved_since_is_named(tmp_path, capsys):
+    write("kitti", tmp_path / "set", {"a": BOXES})
+    decisions = decide(tmp_path, "a.json", {(0, 0): Change(deleted=True), (0, 2): Change(deleted=True)})
+    edit(tmp_path, "set", (0, 0), Change(box=MOVED))
+    edit(tmp_path, "set", (0, 2), Change(deleted=True))
+    assert apply(tmp_path, decisions) == 0 and boxes(tmp_path)[0, 0].box == MOVED
+    assert "".join(capsys.readouterr()).count("The box may have been moved") == 1
+
+
 def test_a_mot_copy_keeps_its_classes_when_the_one_that_showed_their_numbering_goes(tmp_path):
     write("mot", tmp_path / "set", {"a": BOXES, "b": BOXES})
     (tmp_path / "set/gt/labels.txt").rename(tmp_path / "set/classes.txt")
