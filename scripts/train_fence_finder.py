@@ -10,14 +10,14 @@ from drawn_scenes import Scenes, photographed
 
 from keras_compnet.fences.segmenter import WEIGHTS_FILE, FenceSegmenter
 from keras_compnet.occlusion.pictures import OwnPictures
-from keras_compnet.occlusion.recipes import FENCE, PAINTED, SOLID, WIRE
+from keras_compnet.occlusion.recipes import FENCE, FOLIAGE, PAINTED, SOLID, WIRE, Recipe
 from keras_compnet.occlusion.sampler import OccluderSampler
 
 BATCH_SIZE, CROP_SIDE, LEARNING_RATE = 8, 128, 0.008
 # The finder runs at the model's own size, so it must know fences at each of these.
 SIDES = 128, 160, 224, 224
 STEPS_PER_SCENE, STEPS_PER_FENCE = 6, 4
-FENCES, FENCE_ODDS = (WIRE, FENCE, PAINTED), (0.62, 0.33, 0.05)
+FENCES, FENCE_ODDS = (WIRE, FENCE, PAINTED, FOLIAGE), (0.42, 0.23, 0.03, 0.32)
 FENCED_SHARE, PHOTOGRAPHED_SHARE, OCCLUDED_SHARE = 0.82, 0.35, 0.1
 
 
@@ -28,12 +28,17 @@ def random_crop(picture: np.ndarray, rng: np.random.Generator) -> np.ndarray:
     return crop.swapaxes(0, int(rng.random() < 0.3)).astype("float32")
 
 
-def sample(scene: np.ndarray, fence: np.ndarray, rng: np.random.Generator) -> tuple[np.ndarray, np.ndarray]:
+def sample(
+    scene: np.ndarray, fence: np.ndarray, recipe: Recipe, rng: np.random.Generator
+) -> tuple[np.ndarray, np.ndarray]:
     """A crop of `scene`, mostly behind a recoloured crop of the RGBA `fence`, and each pixel's covered share."""
     image, front = random_crop(scene, rng)[..., rng.permutation(3)], random_crop(fence, rng)
-    paint = rng.uniform(0.6, 1.3) * np.exp(rng.normal(0, 0.6 * (rng.random() < 0.3), 3), dtype="float32")
+    paint = rng.uniform(0.6, 1.3) * front[..., :3]
+    # A fence may be of any colour, and plants may not.
+    if recipe is not FOLIAGE:
+        paint = paint[..., rng.permutation(3)] * np.exp(rng.normal(0, 0.6 * (rng.random() < 0.3), 3), dtype="float32")
     cover = front[..., 3] * ((rng.random() < FENCED_SHARE) / 255)
-    image += cover[..., None] * (np.minimum(front[..., rng.permutation(3)] * paint, 255) - image)
+    image += cover[..., None] * (np.minimum(paint, 255) - image)
     # Otherwise the finder would learn that a fence is whatever is sharper than the rest.
     if rng.random() < PHOTOGRAPHED_SHARE:
         image = photographed(image, rng.uniform(1, 2), rng).astype("float32")
@@ -47,10 +52,10 @@ def batches(steps: int, rng: np.random.Generator) -> Iterator[tuple]:
     scenes = [sampler.occlude(one, SOLID)[0] if rng.random() < OCCLUDED_SHARE else one for one in scenes]
     for kind in rng.choice(len(FENCES), 1 + steps // STEPS_PER_FENCE, p=FENCE_ODDS):
         mask, paint = sampler.draw(FENCES[kind], (int(rng.choice(SIDES)),) * 2)
-        fences.append(np.dstack([paint(), np.rint(255.0 * mask).astype("uint8")]))
+        fences.append((np.dstack([paint(), np.rint(255.0 * mask).astype("uint8")]), FENCES[kind]))
     while True:
         chosen = rng.integers([len(scenes), len(fences)], size=(BATCH_SIZE, 2))
-        images, covers = map(np.stack, zip(*(sample(scenes[i], fences[j], rng) for i, j in chosen), strict=True))
+        images, covers = map(np.stack, zip(*(sample(scenes[i], *fences[j], rng) for i, j in chosen), strict=True))
         yield images, (covers, covers)
 
 

@@ -1,4 +1,4 @@
-"""Finds railings, bars and meshes from the pixels alone, so that they can be inpainted before the backbone runs."""
+"""Finds railings, bars, meshes and foliage from the pixels alone, so that they can be inpainted before the backbone."""
 
 import functools
 from typing import Any

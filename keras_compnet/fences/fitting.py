@@ -11,13 +11,13 @@ from keras_compnet._backend.compiling import program_of
 from keras_compnet.fences.finder import SEGMENTER, FenceFinder
 from keras_compnet.fences.segmenter import WEIGHTS_FILE
 from keras_compnet.occlusion.pictures import OwnPictures
-from keras_compnet.occlusion.recipes import BUSH, FENCE, PAINTED, SOLID, WIRE
+from keras_compnet.occlusion.recipes import FENCE, FOLIAGE, PAINTED, SOLID, WIRE
 from keras_compnet.occlusion.sampler import OccluderSampler, occluded_copies
 from keras_compnet.structures import letterbox
 from keras_compnet.structures.batches import in_groups
 
 # The gates learn from the photos, and from this many rounds of these copies. None stands for no occluder.
-_GATE_MIX, _GATE_ROUNDS = [WIRE, None, WIRE, SOLID, FENCE, None, WIRE, BUSH, PAINTED] * 2, 28
+_GATE_MIX, _GATE_ROUNDS = [WIRE, None, FOLIAGE, SOLID, FENCE, None, WIRE, FOLIAGE, PAINTED] * 2, 28
 # The first gate lets pass at most this share of the photos, and asks for these log odds even if none would pass.
 _FALSE_ALARM_RATE, _MIN_LOG_ODDS = 0.01, 0.5
 # Where something hides the object anyway, a missed fence costs more than pixels that are painted over in vain.
@@ -30,7 +30,7 @@ def _gates(finder: FenceFinder, sampler: OccluderSampler) -> tuple[np.ndarray, n
     found = [summarize(np.stack(group)) for group in in_groups(sampler.photos, len(_GATE_MIX))]
     found += [summarize(occluded_copies(_GATE_MIX, sampler)[0]) for _ in range(_GATE_ROUNDS)]
     features, kinds = np.concatenate(list(map(devices.to_numpy, found))), [None] * count + _GATE_MIX * _GATE_ROUNDS
-    fenced, clean = np.array([(kind in (WIRE, FENCE, PAINTED), kind is None) for kind in kinds]).T
+    fenced, clean = np.array([(kind in (WIRE, FENCE, PAINTED, FOLIAGE), kind is None) for kind in kinds]).T
     centre, scales = features.mean(axis=0, dtype="float64"), features.std(axis=0) + 0.05
     features, rows = (features - centre) / scales, fenced | clean
     regression = LogisticRegression(C=0.05, class_weight="balanced", solver="newton-cholesky")

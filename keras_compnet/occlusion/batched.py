@@ -14,11 +14,12 @@ from keras_compnet.occlusion.sampler import OccluderSampler, listed
 from keras_compnet.structures import letterbox
 
 _OUTLINES, _FILLS = listed(recipes.BANK.outlines), listed(recipes.BANK.fills)
-_OWN_ENTRIES = 64
+# Foliage and the user's own pictures follow those entries, and keep their colours.
+_FOLIAGE_ENTRIES, _OWN_ENTRIES = 48, 64
 # The number of plans is a prime, so that stepping through them visits them all.
 _PLANS, _STRIDE = 32749, 7919
 _COVER = 0.1, 0.85
-_SOURCES = {"drawn": 0.5, "neighbour": 0.38, "flat": 0.08, "white": 0.04}
+_SOURCES = {"drawn": 0.37, "neighbour": 0.29, "flat": 0.06, "white": 0.03, "foliage": 0.25}
 
 
 class _Plans(NamedTuple):
@@ -48,11 +49,16 @@ def _draw_plans(share: float, own_fills: int, own_outlines: int, rng: np.random.
     mixing = swaps * rng.uniform(0.6, 1.2, (_PLANS, 1, 1)) * rng.uniform(0.85, 1.15, (_PLANS, 1, 3))
     mixing[np.isin(source, ["flat", "white"])] = 0
     tint = np.select([source[:, None] == "flat", source[:, None] == "white"], [rng.uniform(0, 255, (_PLANS, 3)), 255])
+    leafy = source == "foliage"
+    outline[leafy], fill[leafy] = (
+        len(x) + rng.integers(_FOLIAGE_ENTRIES, size=leafy.sum()) for x in (_OUTLINES, _FILLS)
+    )
+    mixing[leafy] = np.eye(3)
     if own_fills:
-        own, entry = rng.random(_PLANS) < 0.5, rng.integers(own_fills, size=_PLANS)
+        own, entry = rng.random(_PLANS) < 0.5, _FOLIAGE_ENTRIES + rng.integers(own_fills, size=_PLANS)
         source[own], mixing[own], tint[own], fill[own] = "drawn", np.eye(3), 0, len(_FILLS) + entry[own]
         # Cut-outs come first, and each keeps its own outline.
-        outline = np.where(own & (entry < own_outlines), len(_OUTLINES) + entry, outline)
+        outline = np.where(own & (entry < _FOLIAGE_ENTRIES + own_outlines), len(_OUTLINES) + entry, outline)
     cover = np.where(rng.random(_PLANS) < share, rng.uniform(*_COVER, _PLANS), -1)
     # Spans above one are cut to it, which keeps fine grain sharp in some of the fills.
     windows = _windows(0.8, 1.05, rng, flips=False), _windows(0.7, 1.3, rng), _windows(0.3, 0.9, rng)
@@ -81,15 +87,17 @@ class BatchOccluder:
         rng, self.size = np.random.default_rng(seed), (size[0], size[1])
         sampler = OccluderSampler(rng, own)
         # Outlines are stored as ranks, so that the pixels below any value cover that share of the image.
-        ranks = (stats.rankdata(sampler.outline(name, self.size)) for name in _OUTLINES)
+        leaves = [np.resize(listed(names), _FOLIAGE_ENTRIES).tolist() for names in recipes.FOLIAGE.rows[0][:2]]
+        ranks = (stats.rankdata(sampler.outline(name, self.size)) for name in _OUTLINES + leaves[0])
         outlines = [one.reshape(self.size) / one.size for one in ranks]
-        fills = [sampler.fill(name, self.size) for name in _FILLS]
+        fills = [sampler.fill(name, self.size) for name in _FILLS + leaves[1]]
+        drawn_fills, drawn_outlines = len(fills), len(outlines)
         for _ in range(_OWN_ENTRIES if own.cutouts else 0):
             mask, paint = sampler.draw(recipes.BY_KIND["object"], self.size)
             fills.append(paint())
             outlines.append(1.0 - mask)
         fills += [sampler.fill("textures", self.size) for _ in range(_OWN_ENTRIES if own.textures else 0)]
-        plans = _draw_plans(share, len(fills) - len(_FILLS), len(outlines) - len(_OUTLINES), rng)
+        plans = _draw_plans(share, len(fills) - drawn_fills, len(outlines) - drawn_outlines, rng)
         self.outlines, self.fills = (_constant(np.stack(bank), "float16") for bank in (outlines, fills))
         self.plans = _Plans(*(_constant(column, "float32") for column in plans))
         self.variables = [self.outlines, self.fills, *self.plans]

@@ -45,12 +45,12 @@ SOLID_OR_DIFFUSE = Recipe([*SOLID.rows, Row({"bars": 1, "speckle": 1}, _PLAIN | 
 # Real occluders are mostly other objects, and often of a known class.
 UPRIGHT = Recipe([Row({}, {"neighbour": 1})], (0.15, 0.75), own=())
 
-# The fence finder and the refiner learn from these, beside `SOLID`.
+# The fence finder and the refiner learn from these, beside `SOLID`. Fine-tuning draws `FOLIAGE` too.
 FENCE = Recipe([Row({"bars": 1}, {"material": 1, "faded": 1})], (0.15, 0.8), own=["textures"])
 # Only the fence finder's gates use this, since a segmenter that learns from it is worse on textured bars.
 PAINTED = Recipe([Row({"bars": 1}, {"paint": 1})], (0.15, 0.45), own=())
 WIRE = Recipe([Row({}, {"wires": 1})], own=())
-BUSH = Recipe([Row({"bush": 1}, {"dappled": 1})], (0.15, 0.8), own=())
+FOLIAGE = Recipe([Row({"bush": 2, "foliage": 1}, {"vegetation": 3, "dappled": 1})], (0.15, 0.8), own=())
 
 # Copy-paste puts these in front of an object, beside other objects.
 CLUTTER = Recipe(

@@ -68,6 +68,8 @@ class OccluderSampler:
             fill = self.fill(self._pick({"material": 1, "dead_leaves": 1, "scrambled": 1}), size)
             light = shapes.speckle(size, rng) + textures.smooth_field(size, (70, 70), rng)
             return letterbox.as_uint8(fill * (1 + rng.uniform(0, 0.5) * light / light.std())[..., None])
+        if name == "vegetation":
+            return textures.as_vegetation(self.fill(self._pick({"dappled": 2, "dead_leaves": 1}), size), rng)
         return getattr(textures, name)(size, rng)
 
     def surface(self, recipe: Recipe, size: Size) -> np.ndarray:

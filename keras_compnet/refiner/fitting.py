@@ -11,13 +11,13 @@ from sklearn.preprocessing import StandardScaler
 
 from keras_compnet._backend.devices import to_numpy
 from keras_compnet._core.types import Tensor
-from keras_compnet.occlusion.recipes import BUSH, FENCE, SOLID
+from keras_compnet.occlusion.recipes import FENCE, FOLIAGE, SOLID
 from keras_compnet.occlusion.sampler import OccluderSampler, occluded_copies
 from keras_compnet.refiner.map_refiner import INPUTS, UNITS, MapRefiner, palette_of
 
 _SAMPLES, _PIXELS_EACH, _CHUNK, _ITERATIONS = 256, 64, 16, 100
 # None stands for a clean image.
-_RECIPES = [SOLID, None, SOLID, FENCE, SOLID, BUSH, SOLID, BUSH]
+_RECIPES = [SOLID, None, SOLID, FENCE, SOLID, FOLIAGE, SOLID, FOLIAGE]
 
 
 def fit_refiner(sampler: OccluderSampler, maps_of: Callable[..., Tensor]) -> list[np.ndarray]:

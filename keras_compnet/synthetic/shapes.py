@@ -68,9 +68,9 @@ def speckle(size: Size, rng: np.random.Generator) -> np.ndarray:
 
 
 def bush(size: Size, rng: np.random.Generator) -> np.ndarray:
-    """Clumps with many gaps."""
-    gaps, clumps = speckle(size, rng), blobs(size, rng)
-    return gaps / gaps.std() + rng.uniform(0, 1.5) * clumps / clumps.std()
+    """Clumps with many gaps, and sometimes with the fine edges of small leaves."""
+    gaps, clumps, edges = speckle(size, rng), blobs(size, rng), smooth_field(size, (72, 72), rng)
+    return gaps / gaps.std() + rng.uniform(0, 1.5) * clumps / clumps.std() + max(rng.uniform(-0.5, 0.8), 0) * edges
 
 
 def cut(field: np.ndarray, cover: float, region: np.ndarray | None = None) -> np.ndarray:

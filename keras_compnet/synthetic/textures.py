@@ -74,6 +74,14 @@ def leaves(size: Size, rng: np.random.Generator) -> np.ndarray:
     return (brightness * rng.uniform([0.3, 0.65, 0.15], [0.6, 0.9, 0.35])).astype(np.uint8)
 
 
+def as_vegetation(fill: np.ndarray, rng: np.random.Generator) -> np.ndarray:
+    """`fill` in the colours of plants, from deep green to straw and bark, with some of its own variety left."""
+    brightness = fill.mean(axis=-1, keepdims=True)
+    tint = rng.uniform([0.35, 1, 0.15], [1.15, 1, 0.85]) * rng.uniform(0.35, 1.1)
+    variety = (fill - brightness) * max(rng.uniform(-0.3, 0.6), 0)
+    return np.clip(brightness * tint + variety, 0, 255).astype(np.uint8)
+
+
 def scrambled(photo: np.ndarray, size: Size, rng: np.random.Generator) -> np.ndarray:
     """Part of a photo, turned and recoloured so that it looks real but no longer like its class."""
     height, width = (max(1, int(side * rng.uniform(0.3, 0.8))) for side in photo.shape[:2])

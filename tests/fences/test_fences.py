@@ -9,9 +9,10 @@ from scipy import special
 from sklearn.metrics import roc_auc_score
 
 from keras_compnet import build_compnet
+from keras_compnet.fences.finder import FenceFinder
 from keras_compnet.fences.fitting import fit_finder
 from keras_compnet.fences.segmenter import WEIGHTS_FILE
-from keras_compnet.occlusion import batched
+from keras_compnet.occlusion import OcclusionGenerator, batched
 from keras_compnet.occlusion.pictures import OwnPictures
 from keras_compnet.refiner.colour_features import FEATURES, Palette
 from keras_compnet.structures import letterbox
@@ -129,6 +130,19 @@ def test_fit_finds_fences_and_sees_through_them(adapted, fitted):
     doubt_before, doubt_after = (1 - np.median(one.probabilities[np.arange(30), LABELS]) for one in (before, after))
     assert doubt_after < 0.3 * doubt_before
     np.testing.assert_allclose(fitted.predict(FENCED, verbose=0), after.probabilities, atol=1e-3)
+
+
+def test_foliage_is_mapped_and_painted_over():
+    # The finder is trained on images from this size up. At 64 pixels a leaf is two to four pixels wide.
+    size, generator = (128, 128), OcclusionGenerator(seed=1)
+    photos, clean = (np.stack([letterbox.resize(one, size) for one in images]) for images in (TRAIN[0], CLEAN))
+    images, masks = map(np.stack, zip(*(generator.occlude(one, "foliage", (0.3, 0.5)) for one in clean), strict=True))
+    finder = FenceFinder((*size, 3))
+    with in_graph_mode():
+        finder.set_weights(fit_finder(list(photos), OwnPictures(), 0))
+    cleared, found = map(values, finder.clear(images, None, True, False))
+    assert median_overlap(found, masks) > 0.75
+    assert np.abs(cleared - clean).mean() < 0.35 * np.abs(images - clean.astype(float)).mean()
 
 
 def test_the_default_pipeline_classifies_and_maps_a_solid_occluder_after_saving(fitted, tmp_path):

@@ -36,7 +36,7 @@ def test_three_in_four_are_occluded_by_solid_and_by_diffuse_shapes(occluder):
     assert np.mean(covers > 0) == pytest.approx(0.75, abs=0.06)
     assert np.quantile(covers[covers > 0], [0.1, 0.5, 0.9]) == pytest.approx([0.18, 0.48, 0.8], abs=0.08)
     pieces = np.array([ndimage.label(mask)[1] + ndimage.label(1 - mask)[1] for mask in masks[covers > 0]])
-    assert 0.3 < np.mean(pieces > 6) < 0.6
+    assert 0.5 < np.mean(pieces > 6) < 0.7  # A quarter is foliage, and half of the rest is bars or speckle.
 
 
 def test_a_draw_depends_on_the_step_and_the_seed_and_not_on_how_a_batch_is_split(occluder):
