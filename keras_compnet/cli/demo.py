@@ -37,7 +37,7 @@ def _demo(arguments: Namespace, output: Output, frame_path: Path, frame_output: 
     test_images, test_labels = draw_objects(arguments.test_images, size=size, seed=seed + 1)
 
     print("[2/5] Training a small backbone on clean drawings")
-    backbone = _classifier(size)
+    backbone = small_classifier(size)
     backbone.fit(images, labels, epochs=arguments.epochs, verbose=verbose)
 
     print("[3/5] Fitting a CompNet and a pooled head on that backbone")
@@ -85,7 +85,7 @@ def _has_two_pairs(frame: DrawnFrame) -> bool:
     return overlaps == 2 and ((frame.cover > 0.2) & (frame.cover < 0.55)).sum() == 2
 
 
-def _classifier(size: int) -> keras.Model:
+def small_classifier(size: int) -> keras.Model:
     pixels = keras.Input((size, size, 3))
     grid = keras.layers.Rescaling(1 / 127.5, -1)(pixels)
     for stage, width in enumerate([24, 48, 96], 1):

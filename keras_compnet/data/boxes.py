@@ -126,7 +126,7 @@ def from_boxes(
         class_names: The classes to keep, in the order of their numbers. By default all that have a box to train on.
         grades: The occlusion grades that give crops, as do boxes without one. The box head learns from all grades.
         min_size: A box needs this many pixels of the frame, both down and across.
-        visible_only: Whether the boxes hold only what can be seen. By default they do, unless they are KITTI's.
+        visible_only: Whether the boxes hold only what can be seen. By default they do, but for KITTI and MOT.
         image_size, keep_aspect, batch_size, validation_split, seed, skip_broken: As for `from_folder`.
 
     Returns:

@@ -210,10 +210,14 @@ class CompNetHead(Float32Layer):
         features = self.occlusion_map.features(levels, norms, vectors[0], result)
         return self.occlusion_map(features, vectors[0], result["occlusion"]), features
 
-    def pooled(self, vectors: Sequence[Tensor], norms: Sequence[Tensor], colours: Tensor, hidden: Tensor) -> Pooled:
-        """The discriminant's input. A cell that may be hidden counts for little."""
-        importance = math.resize(norms[-1], self.grid) if self.settings.weight_by_norm else ops.ones_like(hidden)
-        visible = ops.square(1 - ops.stop_gradient(hidden))
+    def pooled(
+        self, vectors: Sequence[Tensor], norms: Sequence[Tensor], colours: Tensor, maps: Tensor, hidden: Tensor = None
+    ) -> Pooled:
+        """The discriminant's input. A cell that the `maps` mark counts for little, and a `hidden` one not at all."""
+        importance = math.resize(norms[-1], self.grid) if self.settings.weight_by_norm else ops.ones_like(maps)
+        visible = ops.square(1 - ops.stop_gradient(maps))
+        visible = visible + (1 - visible) * self.discriminant.min_visibility
+        visible = visible if hidden is None else visible * ops.square(1 - hidden)
         return pool(vectors, colours, importance, visible, self.discriminant.region, self.discriminant.constancy)
 
     def details(
@@ -234,8 +238,8 @@ class CompNetHead(Float32Layer):
         result = self.reason(groups, hidden, None, revive)
         scores, pooled = result["scores"], None
         if self.discriminant:
-            covered = math.either(self.surfaces(levels, norms, vectors, result)[0], hidden)
-            pooled = self.pooled(vectors, norms, inputs[-1] if self.settings.colour else None, covered)
+            surfaces = self.surfaces(levels, norms, vectors, result)[0]
+            pooled = self.pooled(vectors, norms, inputs[-1] if self.settings.colour else None, surfaces, hidden)
             scores = self.discriminant.scores(pooled, scores, self.temperature)
         logits = self.temperature * scores + self.class_prior.log_weights
         outputs = {"logits": logits, "visible_likelihood": result["visible_likelihood"], "levels": levels}

@@ -21,6 +21,11 @@ _CENTRING = 2.0
 _SCALE = 0.7
 # Scores shrink with this power of the visible share.
 _EXPONENT = 0.25
+# Every term of a class score shrinks with the visible share, and faster than accuracy does. So a calibrated score is
+# divided by this power of that share, to which the floor is added.
+SHARE_EXPONENT, _SHARE_FLOOR = 0.25, 0.02
+# A cell that the map calls hidden keeps this weight. Behind a fence or foliage, it may call every cell hidden.
+MIN_VISIBILITY = 0.03
 # Each tile's descriptor is scaled by its small share of the crop, so the correction gets it enlarged by this gain.
 _REGION_GAINS = np.array([1] + [4] * _TILES**2, "float32")[:, None]
 # The correction is stored in units of this many logits, where a step of Adam's usual size is a useful change.
@@ -120,7 +125,13 @@ class Discriminant(Float32Layer):
         self.decay = self.add_state("decay", (), DEFAULT_DECAY)  # the precision of the correction's Gaussian prior
         # This is a weight, so that loaded means are always read as they were learnt: 1 with colour constancy, else 0.
         self.constancy = self.add_state("constancy", (), "zeros")
+        self.share_exponent = self.add_state("share_exponent", (), "zeros")
+        self.min_visibility = self.add_state("min_visibility", (), "zeros")
         self.built = True
+
+    def gain(self, pooled: Pooled) -> Tensor:
+        """The `(B, 1, 1)` factor on an image's scores, which keeps the confidence right when little is visible."""
+        return ops.exp(-self.share_exponent * ops.log(pooled.masses[:, :1] + _SHARE_FLOOR))
 
     def _projected(self, pooled: Pooled) -> Tensor:
         centred = ops.reshape(pooled.descriptors - self.centre, (-1, self.centre.shape[1]))
@@ -128,7 +139,7 @@ class Discriminant(Float32Layer):
 
     def terms(self, pooled: Pooled) -> tuple[Tensor, Tensor]:
         """The `(B, 2, C)` scores of the whole and of the tiles, and the flat inputs of the correction."""
-        directions = math.unit(self._projected(pooled)) * _strengths(pooled.masses)
+        directions = math.unit(self._projected(pooled)) * _strengths(pooled.masses) * self.gain(pooled)
         scores = _by_region(directions, self.means) / math.lengths(self.means, 1)[:, 0]
         inputs = ops.reshape(ops.multiply(directions, _REGION_GAINS), (-1, REGIONS * self.means.shape[1]))
         return ops.concatenate([scores[:, :1], ops.sum(scores[:, 1:], axis=1, keepdims=True)], axis=1), inputs
@@ -139,7 +150,7 @@ class Discriminant(Float32Layer):
 
     def scores(self, pooled: Pooled, of_mixtures: Tensor, temperature: Tensor) -> Tensor:
         terms, inputs = self.terms(pooled)
-        learnt = self.learnt(inputs) / temperature
+        learnt, of_mixtures = self.learnt(inputs) / temperature, of_mixtures * self.gain(pooled)[:, 0]
         return (1 - self.blend[0]) * of_mixtures + math.dot(ops.swapaxes(terms, 1, 2), self.blend[1:]) + learnt
 
     def penalty(self) -> Tensor:
@@ -166,4 +177,5 @@ class Discriminant(Float32Layer):
             part = ops.matmul(slopes[own] * scale, ops.swapaxes(cells, 1, 2))
             is_coarser = 0 < at < len(self.shapes)
             by_cell = by_cell + (ops.matmul(part, _membership(grid, self.shapes[at][1:3]).T) if is_coarser else part)
-        return (1 - self.blend[0]) * of_mixtures + ops.reshape(ops.sum(pooled.shares * by_cell, axis=1), (-1, *grid))
+        own_part = ops.reshape(ops.sum(pooled.shares * by_cell, axis=1), (-1, *grid))
+        return self.gain(pooled) * ((1 - self.blend[0]) * of_mixtures + own_part)

@@ -10,6 +10,7 @@ from scipy import special
 
 from keras_compnet._backend.devices import to_numpy
 from keras_compnet._core.types import Tensor
+from keras_compnet.head.discriminant import MIN_VISIBILITY, SHARE_EXPONENT
 from keras_compnet.head.occlusion_map import ROUNDS
 from keras_compnet.head.presence import Presence
 from keras_compnet.head.settings import HeadSettings
@@ -131,8 +132,11 @@ def _with_objects(scales: Calibration, held: HeldOut, terms: Tensor, surfaces: T
 def _terms(spec: HeadSpec, analysis: Analysis, images: HeldOut, scores: Tensor, maps: Tensor) -> list[np.ndarray]:
     """The `(N, 3, C)` scores of the mixtures, the whole object and the tiles, and the inputs of the correction."""
     colours = [images.levels[0].colours[images.rows]] if spec.head.settings.colour else []
-    terms, inputs = images.through(functools.partial(trial.discriminant_terms, spec, analysis), maps, *colours)
-    return [np.concatenate([to_numpy(scores)[:, None], to_numpy(terms)], axis=1), to_numpy(inputs)]
+    of_chunk = functools.partial(
+        trial.discriminant_terms, spec, analysis, *map(np.array, (SHARE_EXPONENT, MIN_VISIBILITY))
+    )
+    terms, inputs, gain = map(to_numpy, images.through(of_chunk, maps, *colours))
+    return [np.concatenate([gain * to_numpy(scores)[:, None], terms], axis=1), inputs]
 
 
 def _blended(held: HeldOut, terms: np.ndarray, temperature: float) -> tuple[np.ndarray, np.ndarray]:
@@ -171,7 +175,9 @@ def _with_explanations(
         factors, weights = _blended(held, of_held, scales.temperature)
         # The blend is relative to the temperature, so that a given one still holds.
         scores, blend = factors @ of_held, factors / scales.temperature
-        scales = scales._replace(blend=np.array([1 - blend[0], *blend[1:]]))
+        scales = scales._replace(
+            blend=np.array([1 - blend[0], *blend[1:]]), share_exponent=SHARE_EXPONENT, min_visibility=MIN_VISIBILITY
+        )
         if seen:
             finest, of_mixtures = seen.levels[0], seen.through(explanations, np.zeros((len(seen.rows), classes)))[0]
             of_seen, own = _terms(spec, analysis, seen, of_mixtures, finest.hidden[seen.rows])
@@ -225,7 +231,7 @@ def calibrate_added(
         # Most of the classes are new, so the confidence is set again too. One class had nothing to set it by.
         fixed: tuple = [scales.log_concentrations], [float(kept.smoothing)], [float(kept.prior_log_odds)]
         choice = _choose(spec, lambda _: both.parts, held.without_upright(), *fixed)[0]
-        scales = scales._replace(temperature=choice.temperature, blend=np.zeros(3))
+        scales = scales._replace(temperature=choice.temperature, blend=np.zeros(3), share_exponent=0.0)
         if old.analysis and known > 1 and len(rows.held):
             rest = np.setdiff1d(np.arange(len(rows.labels)), rows.held)
             new = Moments(len(counts.classes), old.analysis, settings, levels, rest, rows.labels[rest]).analysis()

@@ -52,7 +52,7 @@ class Moments:
         labels: np.ndarray,
     ) -> None:
         region = source.region if isinstance(source, Analysis) else object_region(source.probabilities)
-        self.region = (region if settings.learn_presence else np.ones_like(region)).astype("float32")
+        self.region = region.astype("float32")
         wanted = np.array(settings.colour_constancy, "float32")
         self.constancy = source.constancy if isinstance(source, Analysis) else wanted
         self.settings, self.sums, self.masses = settings, np.zeros((classes, 1, 1)), np.zeros((classes, REGIONS, 1))

@@ -34,6 +34,8 @@ from keras_compnet.saving.migrations import UNKNOWN
 from keras_compnet.structures.batches import Batch, in_groups
 
 _UPRIGHT_SHARE = 0.3
+# With fewer images than this, the discriminant's correction can only memorize their occluded copies.
+FEW_IMAGES = 1024
 
 
 class _FitImages:
@@ -209,7 +211,7 @@ def update_head(data: TrainingData, head: CompNetHead) -> HeadFit:
 @occlusion_suspended()
 def recalibrate_head(data: TrainingData, head: CompNetHead) -> HeadFit:
     """What `head` holds, with its occluders, discriminant and calibration fitted to moved features."""
-    rng, given = np.random.default_rng(data.seed), HeadFit.of(head)
+    rng, given, analysis = np.random.default_rng(data.seed), HeadFit.of(head), None
     inputs = _FitImages(data, head.settings, rng, calibrates=True, recipe=recipes.SOLID_OR_DIFFUSE)
     total = (inputs.drawn.totals.sum() if head.discriminant else len(inputs.sample)) + inputs.extra
     with tqdm(total=total, desc="recalibrate", unit=" images", disable=not data.verbose) as bar:
@@ -223,9 +225,12 @@ def recalibrate_head(data: TrainingData, head: CompNetHead) -> HeadFit:
         del levels
         for group in inputs.remaining(given.whitenings, bar) if moments else []:
             _add(*group, None, moments)
+    if moments and given.analysis:
+        has_memorized = given.calibration.stale and inputs.drawn.totals.sum() < FEW_IMAGES
+        analysis = moments.analysis() if has_memorized else moments.with_correction_of(given.analysis)
     parts = [one._replace(occluders=beta) for one, beta in zip(given.parts, betas, strict=True)]
     return given._replace(
         parts=parts,
         calibration=found._replace(log_concentrations=given.calibration.log_concentrations),
-        analysis=moments.with_correction_of(given.analysis) if moments and given.analysis else None,
+        analysis=analysis,
     )

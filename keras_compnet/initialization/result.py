@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
+import keras
 import numpy as np
 
 from keras_compnet._backend.devices import to_numpy
@@ -14,6 +15,7 @@ from keras_compnet.layers.own_layers import Stock
 from keras_compnet.saving.migrations import UNKNOWN
 
 NOT_MEASURED = np.full(2, UNKNOWN)
+_MEASURED = "held_out_accuracy", "held_out_images"
 
 
 class Parts(NamedTuple):
@@ -81,24 +83,30 @@ class Calibration(NamedTuple):
     held_out_images: np.ndarray = NOT_MEASURED
     blend: np.ndarray = np.zeros(3)
     decay: float = DEFAULT_DECAY
+    share_exponent: float = 0.0
+    min_visibility: float = 0.0
 
     def assign(self, head: CompNetHead) -> None:
         for part, known in zip(head.parts, map(np.atleast_1d, self.log_concentrations), strict=True):
             if (weight := part.stock.weights().get("scale")) is not None:
                 weight.assign(np.pad(known, (0, weight.shape[0] - len(known)), "mean"))
-        for weight, value in zip(_calibrated_weights(head), self[1:-2], strict=True):
-            weight.assign(np.full(weight.shape, value, "float32"))
-        if head.discriminant:
-            head.discriminant.blend.assign(self.blend.astype("float32"))
-            head.discriminant.decay.assign(np.float32(self.decay))
+        for name, weight in _calibrated_weights(head).items():
+            weight.assign(np.full(weight.shape, getattr(self, name), "float32"))
 
 
-def _calibrated_weights(head: CompNetHead) -> list:
-    """The head's weights in the order of `Calibration`'s fields, but for the first field and the last two."""
-    scales, regression = (head.smoothing, head.reasoning.prior_log_odds, head.temperature), head.occlusion_map
-    measured = head.held_out_accuracy, head.held_out_images
-    objects = head.presence.kernel, head.presence.bias, head.presence.gate_kernel, head.presence.gate_bias
-    return [*scales, regression.kernel, regression.bias, *objects, head.novelty.allowance, head.stale, *measured]
+def _calibrated_weights(head: CompNetHead) -> dict[str, keras.Variable]:
+    """The head's weight for each field of a `Calibration` but the concentrations."""
+    owners = [
+        (head, ["smoothing", "temperature", "stale", *_MEASURED]),
+        (head.reasoning, ["prior_log_odds"]),
+        (head.presence, ["gate_kernel", "gate_bias"]),
+        (head.novelty, ["allowance"]),
+        (head.discriminant, ["blend", "decay", "share_exponent", "min_visibility"]),
+    ]
+    weights = {name: getattr(layer, name) for layer, names in owners if layer for name in names}
+    for prefix, layer in {"map": head.occlusion_map, "objects": head.presence}.items():
+        weights |= {f"{prefix}_kernel": layer.kernel, f"{prefix}_bias": layer.bias}
+    return weights
 
 
 class Expectation(NamedTuple):
@@ -109,7 +117,7 @@ class Expectation(NamedTuple):
 
 
 class Analysis(NamedTuple):
-    """The weights of a `Discriminant`, but for its `blend` and its `decay`."""
+    """The weights of a `Discriminant`, but for those in a `Calibration`."""
 
     region: np.ndarray
     centre: np.ndarray
@@ -145,14 +153,13 @@ class HeadFit(NamedTuple):
         """What `head` holds now, for a head with other classes or images: the accuracy would not be that one's."""
         parts = [Parts.of(part.stock) for part in head.parts]
         concentrations = [to_numpy(part.stock.weights().get("scale", np.zeros(1))) for part in head.parts]
-        calibration = Calibration(concentrations, *map(to_numpy, _calibrated_weights(head)[:-2]))
+        held = {name: to_numpy(weight) for name, weight in _calibrated_weights(head).items()}
+        calibration = Calibration(concentrations, **held | dict.fromkeys(_MEASURED, NOT_MEASURED))
         whitenings = [(to_numpy(layer.centre), to_numpy(layer.projection)) for layer in head.whitenings]
         expectation = Expectation(to_numpy(head.presence.probabilities), to_numpy(head.presence.expected_evidence))
         analysis = None
         if head.discriminant:
             analysis = Analysis(*(to_numpy(getattr(head.discriminant, name)) for name in Analysis._fields))
-            blend, decay = to_numpy(head.discriminant.blend), float(to_numpy(head.discriminant.decay))
-            calibration = calibration._replace(blend=blend, decay=decay)
         images = to_numpy(head.images_per_class), to_numpy(head.class_prior.log_weights)
         return cls(whitenings, calibration, parts, *images, expectation, analysis)
 

@@ -131,13 +131,19 @@ def explanations(
 def discriminant_terms(
     spec: HeadSpec,
     analysis: Analysis,
+    share_exponent: Tensor,
+    min_visibility: Tensor,
     vectors: Sequence[Tensor],
     norms: Sequence[Tensor],
     maps: Tensor,
     colours: Tensor = None,
 ) -> list[Tensor]:
-    with keras.StatelessScope(analysis.weights_in(spec.head)):
-        return list(spec.head.discriminant.terms(spec.head.pooled(vectors, norms, colours, maps)))
+    """The discriminant's `terms` and its `gain`."""
+    layer = spec.head.discriminant
+    scales = (layer.share_exponent, share_exponent), (layer.min_visibility, min_visibility)
+    with keras.StatelessScope([*analysis.weights_in(spec.head), *scales]):
+        pooled = spec.head.pooled(vectors, norms, colours, maps)
+        return [*layer.terms(pooled), layer.gain(pooled)]
 
 
 @compiled()

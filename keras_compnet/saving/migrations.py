@@ -75,6 +75,7 @@ MIGRATIONS = {
         dropped=["head/image_hashes"],
     ),
     14: Migration(),  # a model may have a detector, and its config says with how many dense heads
+    15: Migration(weights={"discriminant/share_exponent": 0.0, "discriminant/min_visibility": 0.0}),
 }
 
 

@@ -16,6 +16,7 @@ from keras_compnet._inputs.labels import class_indices
 from keras_compnet.backbones.caching import feature_function
 from keras_compnet.head.compnet_head import CompNetHead
 from keras_compnet.inference.network import Network
+from keras_compnet.initialization.driver import FEW_IMAGES
 from keras_compnet.occlusion.layer import occlusion_suspended
 from keras_compnet.occlusion.recipes import SOLID
 from keras_compnet.occlusion.sampler import OccluderSampler
@@ -24,8 +25,6 @@ from keras_compnet.training.census import Census, pixel_hash
 from keras_compnet.training.source import Source
 
 TERM = "occluded_loss"
-# With fewer images the closed form knows each so well that it classifies its copy too, and nothing is left to learn.
-_MIN_IMAGES = 1024
 _MAX_COPIES, _COPIES_PER_STEP, _WEIGHT = 2048, 32, 0.5
 
 
@@ -75,7 +74,7 @@ def describe_copies(
     """The arrays of `OccludedCopies` for a `share` of the images, or none if the model would not learn from them."""
     head, images = network.head, census.counts.sum()
     learns = head.discriminant and head.discriminant.trainable_weights and head.num_classes > 1
-    if not (learns and share and census.photos and images >= _MIN_IMAGES) or network.extractor.trainable_weights:
+    if not (learns and share and census.photos and images >= FEW_IMAGES) or network.extractor.trainable_weights:
         return []
     share, found = min(share, _MAX_COPIES / images), []
     copies = tqdm(_copies(source, census.photos, share), "occluded copies", disable=not source.verbose)

@@ -11,6 +11,7 @@ from scipy import special
 
 from keras_compnet import CompNetHead
 from keras_compnet.head import colour_histogram, discriminant
+from keras_compnet.initialization import calibration
 
 TINTS = np.array([[30, -15, -15], [-15, 30, -15], [-15, -15, 30], [15, 15, -30]])
 
@@ -75,13 +76,14 @@ def test_the_scores_match_their_equations():
             filters = factor * reference.unit(means[at].T) + (64 if at else 16) * correction[at].T / 2
             scores = filters @ reference.unit((descriptor - centre[at]) @ projection)
             expected = expected + scores * own.sum() * weights.sum() ** -0.75
+    gain = (np.average(visible, weights=importance * region) + 0.02) ** -values(layer.share_exponent)
 
     tensors = [keras.ops.array(one[None], "float32") for one in (fine, coarse, pixels, importance, visible)]
     pooled = discriminant.pool(tensors[:2], *tensors[2:], layer.region, False)
-    np.testing.assert_allclose(values(layer.scores(pooled, 24.0, 2.0))[0], expected, atol=1e-3)
+    np.testing.assert_allclose(values(layer.scores(pooled, 24.0, 2.0))[0], gain * expected, atol=1e-3)
     for label in range(3):
         evidence = layer.evidence(pooled, keras.ops.array(np.eye(3)[[label]], "float32"), 1.0, 2.0)
-        assert values(evidence).sum() == pytest.approx(expected[label], abs=1e-3)
+        assert values(evidence).sum() == pytest.approx(gain * expected[label], abs=1e-3)
 
 
 def test_each_cell_has_its_own_colours():
@@ -123,16 +125,45 @@ def test_colour_tells_apart_what_the_backbone_cannot_even_behind_an_occluder(mod
 
 
 @pytest.mark.slow
-def test_presence_keeps_the_ground_out_of_the_whole_objects_score():
+def test_presence_and_centring_keep_the_ground_out_of_the_whole_objects_score(monkeypatch):
     images, sways = look_alikes(12, 1)[0], []
     elsewhere = np.where(
         np.hypot(*np.mgrid[-15.5:16, -15.5:16])[..., None] < 14, images, images[::-1, ::-1, ::-1, ::-1]
     )
     for learns in (True, False):
+        monkeypatch.setattr(discriminant, "_CENTRING", discriminant._CENTRING * learns)
         model = colour_blind(learn_presence=learns, temperature=1)
         model.head.discriminant.blend.assign([1, 1, 0])
         sways.append(np.abs(model.predict(images, verbose=0) - model.predict(elsewhere, verbose=0)).mean())
     assert sways[0] < 0.6 * sways[1]
+
+
+@pytest.mark.slow
+def test_without_presence_the_centre_of_the_crop_still_counts_most():
+    region = values(colour_blind(learn_presence=False).head.discriminant.region)
+    np.testing.assert_allclose(region, discriminant.object_region(np.ones((1, *region.shape))), rtol=1e-5)
+
+
+@pytest.mark.slow
+def test_the_gain_brings_confidence_nearer_to_accuracy_under_heavy_cover(model, monkeypatch):
+    (images, labels), gaps = look_alikes(60, 1), []
+    images[:, :19] = 255
+    monkeypatch.setattr(calibration, "SHARE_EXPONENT", 0.0)
+    for one in (model, colour_blind()):
+        gaps.append(abs(accuracy(one, images, labels) - one.predict(images, verbose=0).max(axis=1).mean()))
+    assert gaps[0] < gaps[1] - 0.05
+
+
+def test_a_cell_that_the_map_hides_keeps_a_little_weight_and_a_known_one_none(model):
+    head, colours = model.head, keras.ops.ones((1, *(2 * side for side in model.head.grid), 3))
+    prepared, everywhere = (
+        head.prepare([keras.ops.ones((1, *x[1:])) for x in head.shapes]),
+        np.ones((1, *head.grid), "f"),
+    )
+    masses = [
+        values(head.pooled(*prepared, colours, everywhere, known).masses)[0, 0, 0] for known in (None, everywhere)
+    ]
+    assert masses == pytest.approx([0.03, 0])
 
 
 def test_the_evidence_accounts_for_the_decision(model):

@@ -186,7 +186,7 @@ def test_a_second_fit_learns_from_new_augmented_images():
 @pytest.mark.slow
 @pytest.mark.every_backend
 def test_occluded_copies_make_a_large_set_more_robust(adapted, trained, monkeypatch):
-    monkeypatch.setattr(occluded_copies, "_MIN_IMAGES", len(TRAIN[1]))
+    monkeypatch.setattr(occluded_copies, "FEW_IMAGES", len(TRAIN[1]))
     (model := copy_of(adapted)).compile()
     with in_graph_mode():
         logs = model.fit(*TRAIN, epochs=10, cache=True, validation_data=TEST, verbose=0).history

@@ -77,11 +77,13 @@ def test_recalibration_changes_the_confidence_and_the_map_but_not_the_classes(ad
     noisy = np.where(np.random.default_rng(0).random((48, 32, 32, 1)) < 0.7, 255, drawn[0])
     with pytest.warns(UserWarning, match="Call `recalibrate`"):
         stale = model.explain(noisy)
-    learnt = [values(weight) for weight in model.trainable_weights[:-1]]  # The last, the correction, is whitened anew.
+    learnt = [values(weight) for weight in model.trainable_weights[:-1]]
+    assert values(model.head.discriminant.correction).any()
     model.recalibrate(*drawn, verbose=0)
     fresh = model.explain(noisy)
     for weight, before in zip(model.trainable_weights[:-1], learnt, strict=True):
         np.testing.assert_allclose(values(weight), before, rtol=1e-6)
+    assert not values(model.head.discriminant.correction).any()  # On so few images it had only memorized them.
     # Training leaves β exactly as it was, so any change is the recalibration's.
     moved = values(model.heads[1].occluders.coefficients - adapted_model.heads[1].occluders.coefficients)
     assert np.abs(moved).max() > 1e-3

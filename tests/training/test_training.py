@@ -48,6 +48,7 @@ def test_paper_recipe_matches_the_equations(drawn, jit):
 def test_default_recipe_without_its_discriminant_matches_the_equations(fresh_model, drawn):
     head, images = fresh_model.head, drawn[0][:8]
     head.discriminant.blend.assign(np.zeros(3))
+    head.discriminant.share_exponent.assign(0.0)
     features = fresh_model.extractor.predict_on_batch(images.astype("float32"))
     objects = occluders = 0
     for grid, whitening, part, zoom in zip(features, head.whitenings, fresh_model.heads, (1, 2), strict=True):
