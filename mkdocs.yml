@@ -54,7 +54,7 @@ nav:
       - tuning.md
       - deployment.md
       - faq.md
-  - Background: [method.md, results.md, speed.md, glossary.md]
+  - Background: [method.md, method-training.md, method-frames.md, results.md, speed.md, glossary.md]
   - Reference:
       - reference/model.md
       - reference/layers.md
