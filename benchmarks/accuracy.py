@@ -4,10 +4,14 @@ A folder of crops holds train/CLASS/*, test/CLASS/* and any really occluded imag
 A folder of frames holds train/ and test/, each with labels that `read_boxes` reads, and with occlusion grades.
 A folder of masks holds train/ and test/, each with images/ and a COCO file instances.json of whole boxes. Its
 entries may have `segmentation`, `visible_bbox`, `truncated`, and `amodal_segmentation` with `hidden_share`.
+It also serves as a folder of crops.
+
+@FILE stands for the options in that file. Those of all tables are in benchmarks/results.txt.
 """
 
 import argparse
 import dataclasses
+import shlex
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -55,7 +59,7 @@ def rows(given: argparse.Namespace) -> Iterator[Row]:
     steps, protocol = Steps(given.out), Protocol(**{name: getattr(given, name) for name in SETTINGS})
     classes = {folder(home): names for home, *names in given.classes}
     for home in dict.fromkeys(given.crops + given.fine_tune):
-        yield from crops.rows(steps, protocol, home, home in given.fine_tune)
+        yield from crops.rows(steps, protocol, home, given.seeds, given.tuned_seeds, home in given.fine_tune)
     for home in given.backbones:
         yield from backbones.rows(steps, protocol, home, given.compare)
     for table in (
@@ -63,12 +67,13 @@ def rows(given: argparse.Namespace) -> Iterator[Row]:
         ablations.ablations,
         options.options,
         training.training,
-        epochs.gains,
         epochs.light,
         epochs.int8,
     ):
         for home in getattr(given, table.__name__):
             yield from steps(table, protocol, home)
+    for home in given.gains:
+        yield from steps(epochs.gains, dataclasses.replace(protocol, size=given.gains_size or given.size), home)
     for home in given.frames:
         yield from steps(frames.frames, protocol, home, classes.get(home))
     for homes, ways in (given.masks, [masks.WHOLE_BOXES]), (given.visible_masks, masks.VISIBLE):
@@ -83,11 +88,15 @@ def rows(given: argparse.Namespace) -> Iterator[Row]:
 
 
 def main(argv: list[str] | None = None) -> None:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    style = argparse.RawDescriptionHelpFormatter
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=style, fromfile_prefix_chars="@")
+    parser.convert_arg_line_to_args = lambda line: shlex.split(line, comments=True)
     for name, text in TABLES.items():
         parser.add_argument(f"--{name}", type=folder, nargs="+", default=[], metavar="FOLDER", help=text)
     add = parser.add_argument_group("settings").add_argument
     add("--out", type=Path, default=Path("measured"), help="where finished steps are kept (default: %(default)s)")
+    add("--seeds", type=int, default=1, help="for --crops, the number of frozen CompNets (default: %(default)s)")
+    add("--tuned-seeds", type=int, default=1, help="and of each fine-tuned model, or 0 (default: %(default)s)")
     add("--stock", type=Path, nargs="+", default=[], metavar="FILE", help="for --detection, from stock_detector.py")
     add(
         "--predictions",
@@ -95,6 +104,7 @@ def main(argv: list[str] | None = None) -> None:
         metavar="PATH",
         help="for --audit, a detector's boxes on its frames; ours by default",
     )
+    add("--gains-size", type=int, help="for --gains, in place of --size, since it takes thousands of images")
     add("--compare", nargs="+", default=backbones.BACKBONES, metavar="BACKBONE", help="for --backbones")
     only = "a folder of frames or masks, and the classes to learn there; may be repeated"
     add("--classes", nargs="+", action="append", default=[], metavar=("FOLDER", "CLASS"), help=only)

@@ -1,10 +1,13 @@
 """The two commands of `benchmarks/`, at small size and in this process."""
 
+import dataclasses
 import functools
 import json
 import re
 from pathlib import Path
+from types import SimpleNamespace
 
+import accelerator
 import accuracy
 import numpy as np
 import pytest
@@ -13,12 +16,13 @@ import steps
 from conftest import draw_stripes, make_backbone
 from PIL import Image
 from pycocotools import mask as rle
-from quality import masks, paper
-from timing import growth, head, measuring, training
+from quality import crops, masks, paper, real
+from timing import agreement, growth, head, measuring, training
 
 from keras_compnet import data
 from keras_compnet.structures import geometry
 from keras_compnet.synthetic.frames import draw_frame, save_frames
+from keras_compnet.synthetic.objects import CLASS_NAMES
 
 pytestmark = pytest.mark.tensorflow
 SMALL = "--backbone backbone.keras --size 32"
@@ -107,14 +111,53 @@ def test_training_sees_no_truth_and_the_true_masks_score_fully(frames):
 @pytest.mark.slow
 def test_the_tables_of_crops(photos, tables):
     words = "--fine-tune photos --backbones photos --compare backbone.keras --copies 2 --epochs 1"
-    found = tables(accuracy, words := f"{words} --baseline-steps 2 --tuning-steps 1")
-    assert [len(rows) for rows in found.values()] == [4, 2, 2, 1]
-    _, baseline, ours, _ = (float(row["Solid"]) for row in found["Accuracy"])
-    lead = found["Lead over the fine-tuned pooled network"][0]["Solid"]
+    found = tables(accuracy, words := f"{words} --baseline-steps 2 --tuning-steps 1 --seeds 2")
+    assert [len(rows) for rows in found.values()] == [4, 4, 2, 2, 2, 1]
+    assert ["±" in row["Solid"] for row in found["Accuracy"]] == [False, False, True, False]
+    baseline, ours = (float(row["Solid"]) for row in found["Accuracy"][1::2])
+    lead = found["Lead over the fine-tuned pooled network"][1]["Solid"]
     assert float(lead.split()[0]) == pytest.approx(ours - baseline, abs=0.11)
     with pytest.MonkeyPatch.context() as patch:
         patch.delattr(steps, "in_new_process")
         assert tables(accuracy, words) == found
+
+
+def test_seeds_give_a_mean_and_a_sample_deviation():
+    assert crops.over_seeds([{"a": 0.7}, {"a": 0.8}, {"a": 0.9}], 1, 100) == {"a": "80.0 ± 10.0"}
+    assert crops.over_seeds([{"a": 0.7}], 2) == {"a": "0.70"}
+
+
+def test_crops_from_masks_have_the_true_hidden_share_and_a_true_map_scores_fully(frames):
+    names, found = real.read(Path("frames/test"), 32)
+    shares = found.hidden.sum(axis=(1, 2)) / found.whole.sum(axis=(1, 2))
+    np.testing.assert_allclose(shares, found.shares, atol=0.05)
+    assert found.shares.max() > 0.2 and {names[label] for label in found.labels} == set(CLASS_NAMES[:2])
+    true = SimpleNamespace(occlusion=found.hidden, occluded_fraction=found.shares)
+    assert list(real.map_scores(true, found).values()) == [1, 1, 0]
+
+
+def test_the_file_of_options_asks_for_every_published_table(monkeypatch):
+    file, asked = Path(accuracy.__file__).with_name("results.txt"), []
+    for word in re.findall(r"data/\S+", file.read_text()):
+        Path(word).mkdir(parents=True, exist_ok=True)
+    monkeypatch.setattr(accuracy, "rows", lambda given: asked.append(given) or [])
+    accuracy.main([f"@{file}"])
+    published = set(re.findall(r"`--([\w-]+)`", (file.parents[1] / "docs/results.md").read_text())) & {*accuracy.TABLES}
+    assert len(published) > 10 and all(getattr(asked[0], name.replace("-", "_")) for name in published)
+
+
+@pytest.mark.slow
+@pytest.mark.traced
+def test_a_device_agrees_with_the_cpu_unless_its_answers_differ(monkeypatch, capsys):
+    found = []
+    monkeypatch.setattr(accelerator, "in_new_process", lambda *call: found.append(steps._finished(*call)) or found[-1])
+    accelerator.main(["--allow-cpu", "--only", "answers", "--training-frames", "24"])
+    assert capsys.readouterr().out.count("| yes |") == 7
+    cpu, device = found
+    explained = dataclasses.replace(device.explained, probabilities=device.explained.probabilities[:, ::-1])
+    detected = [dataclasses.replace(one, labels=one.labels + 1) for one in device.detected]
+    rows = agreement.compared(cpu, device._replace(loss=device.loss + 1, explained=explained, detected=detected))
+    assert [cells["Call"] for _, cells in rows if cells["Agrees"] == "NO"] == ["`fit`", "`explain`", "`detect`"]
 
 
 @pytest.mark.slow
@@ -131,7 +174,7 @@ def test_the_papers_table(photos, tables, monkeypatch):
 @pytest.mark.slow
 def test_the_tables_of_settings_and_options(photos, tables):
     found = tables(accuracy, "--ablations photos --options photos --training photos --copies 1")
-    assert [len(rows) for rows in found.values()] == [12, 7, 2, 6]
+    assert [len(rows) for rows in found.values()] == [15, 7, 2, 6]
     assert float(found["A random start"][-1]["Clean"]) == 100
 
 

@@ -12,10 +12,10 @@ from keras_compnet import CompNet, data
 from keras_compnet.evaluation import detector_baseline, evaluate_detection
 from keras_compnet.evaluation.detection import Detect
 from keras_compnet.labels.annotations import Annotations
-from quality.masks import OCCLUDED_FROM, Given, as_given
+from quality.masks import Given, as_given
 from quality.protocol import Protocol, percent
+from quality.real import LARGELY_FROM, OCCLUDED_FROM
 
-LARGELY_FROM = 0.5
 COLUMNS = "AP", "AP50", "AP75", "Recall, clear", "Partly", "Largely"
 
 

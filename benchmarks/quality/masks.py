@@ -16,8 +16,7 @@ from keras_compnet.labels.annotations import Annotations
 from keras_compnet.structures.frames import Frame
 from quality.frames import large_enough
 from quality.protocol import Protocol
-
-OCCLUDED_FROM = 0.2
+from quality.real import OCCLUDED_FROM
 
 
 class Given(NamedTuple):

@@ -13,6 +13,7 @@ from steps import RESNET_18, build
 from keras_compnet import CompNet, FeatureCache, data
 from keras_compnet.evaluation import Report, compare
 from keras_compnet.occlusion import KINDS, LEVELS
+from quality import real
 
 Labelled = tuple[np.ndarray, np.ndarray]
 SOLID = KINDS[:4]
@@ -41,12 +42,22 @@ class Protocol:
 
 
 class Crops:
-    """The images of `folder/train`, `folder/test` and each `folder/occluded*`, in memory."""
+    """The images of `folder/train`, `folder/test` and each `folder/occluded*`, in memory.
+
+    A folder of masks gives the crops of its boxes. Its test objects count as clean unless they are really occluded.
+    """
 
     def __init__(self, protocol: Protocol, folder: Path) -> None:
-        self.protocol, self.names = protocol, None
-        self.train, self.test = self._load(folder / "train"), self._load(folder / "test")
-        self.real = {home.name: self._load(home) for home in sorted(folder.glob("occluded*/"))}
+        self.protocol, self.names, self.masked = protocol, None, None
+        if (folder / "train" / "instances.json").exists():
+            (self.names, train), (_, self.masked) = (real.read(folder / x, protocol.size) for x in ("train", "test"))
+            self.train, self.test = (one.between(0, real.OCCLUDED_FROM) for one in (train, self.masked))
+            grades = {"occluded1": (real.OCCLUDED_FROM, real.LARGELY_FROM), "occluded2": (real.LARGELY_FROM, 1)}
+            graded = {name: self.masked.between(*shares) for name, shares in grades.items()}
+            self.real = {name: one for name, one in graded.items() if len(one[1])}
+        else:
+            self.train, self.test = self._load(folder / "train"), self._load(folder / "test")
+            self.real = {home.name: self._load(home) for home in sorted(folder.glob("occluded*/"))}
 
     def _load(self, folder: Path) -> Labelled:
         splits = data.from_folder(folder, image_size=(self.protocol.size,) * 2, class_names=self.names)
