@@ -153,8 +153,8 @@ class HeadFit(NamedTuple):
         """What `head` holds now, for a head with other classes or images: the accuracy would not be that one's."""
         parts = [Parts.of(part.stock) for part in head.parts]
         concentrations = [to_numpy(part.stock.weights().get("scale", np.zeros(1))) for part in head.parts]
-        held = {name: to_numpy(weight) for name, weight in _calibrated_weights(head).items()}
-        calibration = Calibration(concentrations, **held | dict.fromkeys(_MEASURED, NOT_MEASURED))
+        held = {name: to_numpy(weight) for name, weight in _calibrated_weights(head).items() if name not in _MEASURED}
+        calibration = Calibration(concentrations, **held)
         whitenings = [(to_numpy(layer.centre), to_numpy(layer.projection)) for layer in head.whitenings]
         expectation = Expectation(to_numpy(head.presence.probabilities), to_numpy(head.presence.expected_evidence))
         analysis = None
