@@ -84,6 +84,7 @@ def test_the_model_gives_the_scores_of_their_equations(model):
     head.temperature.assign(1.0)
     if head.discriminant:
         head.discriminant.blend.assign(np.zeros(3))
+        head.discriminant.share_exponent.assign(0.0)
     features = model.extractor.predict_on_batch(IMAGES)
     vectors, norms = head.prepare(features)
     levels = [
