@@ -16,7 +16,7 @@ from keras_compnet.labels.annotations import Annotations
 from keras_compnet.structures.frames import Frame
 from quality.frames import large_enough
 from quality.protocol import Protocol
-from quality.real import OCCLUDED_FROM
+from quality.real import OCCLUDED_FROM, mask_iou
 
 
 class Given(NamedTuple):
@@ -56,18 +56,14 @@ def ellipses(frame: Frame) -> tuple[np.ndarray, np.ndarray]:
     return visible | hidden, visible
 
 
-def _iou(first: np.ndarray, second: np.ndarray) -> float:
-    return (first & second).sum() / max((first | second).sum(), 1)
-
-
 def measures(true: dict, whole: np.ndarray, visible: np.ndarray, share: float) -> dict[str, float]:
     """Of one object, as far as its truth is known."""
     seen, amodal = (rle.decode(true[x]) > 0 if x in true else None for x in ("segmentation", "amodal_segmentation"))
-    found = {} if seen is None else {"IoU, visible": _iou(visible, seen)}
+    found = {} if seen is None else {"IoU, visible": mask_iou(visible, seen)}
     if amodal is not None:
-        found["IoU, whole"] = _iou(whole, amodal)
+        found["IoU, whole"] = mask_iou(whole, amodal)
         if seen is not None and true["hidden_share"] >= OCCLUDED_FROM:
-            found["IoU, hidden"] = _iou(whole & ~visible, amodal & ~seen)
+            found["IoU, hidden"] = mask_iou(whole & ~visible, amodal & ~seen)
         found["Error of the hidden share"] = abs(share - true["hidden_share"])
     return found
 

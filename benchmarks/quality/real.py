@@ -52,6 +52,10 @@ def read(home: Path, size: int) -> tuple[list[str], MaskedCrops]:
     return sorted(names.values()), MaskedCrops(*map(np.array, zip(*found, strict=True)))
 
 
+def mask_iou(first: np.ndarray, second: np.ndarray) -> float:
+    return (first & second).sum() / max((first | second).sum(), 1)
+
+
 def _on_object(maps: np.ndarray, crops: MaskedCrops) -> np.ndarray:
     return maps[_EVERY_NTH_PIXEL][crops.whole[_EVERY_NTH_PIXEL]]
 
@@ -61,7 +65,7 @@ def map_scores(found: Explanation, crops: MaskedCrops) -> dict[str, float]:
     true, marked = _on_object(crops.hidden, crops), _on_object(found.occlusion, crops)
     return {
         "AUROC": roc_auc_score(true, marked),
-        "IoU": (true & (marked > 0.5)).sum() / (true | (marked > 0.5)).sum(),
+        "IoU": mask_iou(true, marked > 0.5),
         "Error of the hidden share": np.abs(found.occluded_fraction - crops.shares).mean(),
     }
 
