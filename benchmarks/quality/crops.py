@@ -86,15 +86,13 @@ def _accuracies(report: Report) -> dict[str, float]:
 
 
 def _confidences(reports: Sequence[Report]) -> dict[str, str]:
-    """The accuracy, and in brackets the mean confidence, over all seeds."""
+    """The mean confidence minus the accuracy, in points, over all seeds."""
     groups = {"Clean": [("clean", "clean")], "Drawn, 60-80%": [("L3", kind) for kind in KINDS]}
     groups |= {f"Real, {level}": [(level, "real")] for level in reports[0].real_levels}
     cells = {}
     for heading, group in groups.items():
         seen = np.concatenate([report.outcomes[cell] for report in reports for cell in group])
-        cells[heading] = (
-            f"{percent(np.mean(seen['predicted'] == seen['label']))} ({percent(seen['confidence'].mean())})"
-        )
+        cells[heading] = percent(np.mean(seen["confidence"] - (seen["predicted"] == seen["label"])), "+")
     return cells
 
 

@@ -1,5 +1,6 @@
 """Crops behind real occluders whose masks are known, and the scores of a map against those masks."""
 
+import functools
 import json
 from pathlib import Path
 from typing import NamedTuple
@@ -34,10 +35,11 @@ def read(home: Path, size: int) -> tuple[list[str], MaskedCrops]:
     document = json.loads((home / "instances.json").read_text("utf-8"))
     files = {one["id"]: home / "images" / one["file_name"] for one in document["images"]}
     names, found = {one["id"]: one["name"] for one in document["categories"]}, []
+    read_frame = functools.lru_cache(1)(data.read_image)
     for one in document["annotations"]:
         if one.get("truncated") or one.get("iscrowd"):
             continue
-        frame, corner = data.read_image(files[one["image_id"]]), np.array(one["bbox"][:2])
+        frame, corner = read_frame(files[one["image_id"]]), np.array(one["bbox"][:2])
         box = np.clip(np.r_[corner, corner + one["bbox"][2:]], 0, frame.shape[1::-1] * 2)
         is_known = {"amodal_segmentation", "segmentation"} <= set(one)
         masks = [

@@ -209,7 +209,7 @@ def update_head(data: TrainingData, head: CompNetHead) -> HeadFit:
 
 
 @occlusion_suspended()
-def recalibrate_head(data: TrainingData, head: CompNetHead) -> HeadFit:
+def recalibrate_head(data: TrainingData, head: CompNetHead, fine_tuned: bool) -> HeadFit:
     """What `head` holds, with its occluders, discriminant and calibration fitted to moved features."""
     rng, given, analysis = np.random.default_rng(data.seed), HeadFit.of(head), None
     inputs = _FitImages(data, head.settings, rng, calibrates=True, recipe=recipes.SOLID_OR_DIFFUSE)
@@ -226,7 +226,7 @@ def recalibrate_head(data: TrainingData, head: CompNetHead) -> HeadFit:
         for group in inputs.remaining(given.whitenings, bar) if moments else []:
             _add(*group, None, moments)
     if moments and given.analysis:
-        has_memorized = given.calibration.stale and inputs.drawn.totals.sum() < FEW_IMAGES
+        has_memorized = fine_tuned and inputs.drawn.totals.sum() < FEW_IMAGES
         analysis = moments.analysis() if has_memorized else moments.with_correction_of(given.analysis)
     parts = [one._replace(occluders=beta) for one, beta in zip(given.parts, betas, strict=True)]
     return given._replace(

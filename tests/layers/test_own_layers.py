@@ -114,6 +114,8 @@ def test_each_of_their_weights_trains_and_is_saved(model, drawn, tmp_path):
     for part in model.heads:
         assert all(values(getattr(part, name).bias).any() for name in PLACES.values())
     assert not np.array_equal(*(values(part.kernels.bias) for part in model.heads))
+    if model.recipe == "default":
+        assert values(model.head.discriminant.correction).any()  # Only fine-tuning the backbone resets it.
     model.save(tmp_path / "model.keras")
     loaded = keras.saving.load_model(tmp_path / "model.keras")
     np.testing.assert_equal(vars(loaded.explain(IMAGES)), vars(model.explain(IMAGES)))
