@@ -47,10 +47,12 @@ def threshold_keeper(network: Network, sample: Sequence[Batch], source: Source) 
         return lambda _: None
     if not sample:
         return lambda changed: changed.head.novelty.threshold.assign(threshold)
-    before = _quantile(network, sample, source)
+    before, is_stale = _quantile(network, sample, source), bool(to_numpy(network.head.stale))
 
     def keep(changed: Network) -> None:
         after = _quantile(changed, sample, source)
-        changed.head.novelty.threshold.assign(max(threshold + after - before, min(after, threshold)))
+        # Steps such as `train_on_batch` moved the scores unseen. The threshold must at least accept their own images.
+        lowest = after if is_stale else min(after, threshold)
+        changed.head.novelty.threshold.assign(max(threshold + after - before, lowest))
 
     return keep
