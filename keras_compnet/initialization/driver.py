@@ -34,8 +34,9 @@ from keras_compnet.saving.migrations import UNKNOWN
 from keras_compnet.structures.batches import Batch, in_groups
 
 _UPRIGHT_SHARE = 0.3
-# With fewer images than this, the discriminant's correction can only memorize their occluded copies.
+# With fewer images than this, training on their occluded copies memorizes them.
 FEW_IMAGES = 1024
+_OF_THE_SCORES = "temperature", "blend", "share_exponent", "min_visibility"
 
 
 class _FitImages:
@@ -209,11 +210,15 @@ def update_head(data: TrainingData, head: CompNetHead) -> HeadFit:
 
 
 @occlusion_suspended()
-def recalibrate_head(data: TrainingData, head: CompNetHead, fine_tuned: bool) -> HeadFit:
+def recalibrate_head(data: TrainingData, head: CompNetHead, distilled: bool) -> HeadFit:
     """What `head` holds, with its occluders, discriminant and calibration fitted to moved features."""
     rng, given, analysis = np.random.default_rng(data.seed), HeadFit.of(head), None
     inputs = _FitImages(data, head.settings, rng, calibrates=True, recipe=recipes.SOLID_OR_DIFFUSE)
-    total = (inputs.drawn.totals.sum() if head.discriminant else len(inputs.sample)) + inputs.extra
+    # On images that the backbone has memorized, any classifier looks perfect. Distillation has kept the features
+    # close to those of the closed-form fit, so that fit's classifier is the better one.
+    memorized = distilled and inputs.drawn.totals.sum() < FEW_IMAGES
+    refits = head.discriminant and not memorized
+    total = (inputs.drawn.totals.sum() if refits else len(inputs.sample)) + inputs.extra
     with tqdm(total=total, desc="recalibrate", unit=" images", disable=not data.verbose) as bar:
         levels, _ = inputs.levels(given.whitenings, 0, rng, bar)
         found = calibrate(HeadSpec(head), levels, inputs.rows, rng, given)
@@ -221,13 +226,15 @@ def recalibrate_head(data: TrainingData, head: CompNetHead, fine_tuned: bool) ->
         betas = fit_occluders(
             levels, inputs.rows.occluders, kernels, head.settings.num_occluders, Assignment.of(head), rng
         )
-        moments = _moments(inputs, levels, head.settings, given.expectation)
+        moments = _moments(inputs, levels, head.settings, given.expectation) if refits else None
         del levels
         for group in inputs.remaining(given.whitenings, bar) if moments else []:
             _add(*group, None, moments)
-    if moments and given.analysis:
-        has_memorized = fine_tuned and inputs.drawn.totals.sum() < FEW_IMAGES
-        analysis = moments.analysis() if has_memorized else moments.with_correction_of(given.analysis)
+    if memorized and given.analysis:
+        analysis = given.analysis._replace(correction=0 * given.analysis.correction)
+        found = found._replace(**{name: getattr(given.calibration, name) for name in _OF_THE_SCORES})
+    elif moments and given.analysis:
+        analysis = moments.with_correction_of(given.analysis)
     parts = [one._replace(occluders=beta) for one, beta in zip(given.parts, betas, strict=True)]
     return given._replace(
         parts=parts,

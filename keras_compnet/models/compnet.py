@@ -280,7 +280,7 @@ class CompNet(keras.Model):
         held_out = Data(validation_data, None, validation_batch_size or size, validation_steps)
         run, replicas = range(initial_epoch, epochs), devices.replicas(self)
         session = FitSession.of(self.adapter, replicas, train, held_out, validation_split, run)
-        source = Source(session.read, self.class_names, own, size, self.seed, verbose, as_cache(cache))
+        source = self._source(train, own, verbose, cache)._replace(read=session.read)
         new_occluders = occluders is not None and not own.restores(self.occluders)
         stages.check_fit(self.network, source, new_occluders)
         weights, callbacks = class_weights(class_weight, self.class_names), stock_callbacks.ready_to_monitor(callbacks)
@@ -327,8 +327,8 @@ class CompNet(keras.Model):
 
     def _source(self, data: Data, occluders: OwnOccluders, verbose: Verbosity, cache: Cache = None) -> Source:
         read = functools.partial(self.adapter.for_backbone, *data, labelled=True)
-        size = checks.count("batch_size", data.batch_size)
-        return Source(read, self.class_names, occluders, size, self.seed, verbose, as_cache(cache))
+        size, distils = checks.count("batch_size", data.batch_size), self._objective.distils(self.extractor)
+        return Source(read, self.class_names, occluders, size, self.seed, verbose, as_cache(cache), distils)
 
     def adapt(
         self,
@@ -386,7 +386,8 @@ class CompNet(keras.Model):
     ) -> None:
         """Fit the occluders, discriminant, prior, temperature, map and unknown score to a trained backbone.
 
-        The mixtures keep what they have learnt.
+        The mixtures keep what they have learnt. So do the discriminant and the temperature, if the backbone has just
+        been fine-tuned on fewer than 1,024 images.
         `fit` does this at its end and for each checkpoint. Call it yourself after `train_on_batch`.
 
         Args:

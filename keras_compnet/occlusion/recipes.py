@@ -58,4 +58,4 @@ CLUTTER = Recipe(
 )
 
 # The steps of fine-tuning draw from a bank with this many entries of each kind.
-BANK = Row({"box": 32, "blobs": 48, "bars": 40, "speckle": 40}, {"noise": 8, "material": 56, "dead_leaves": 32})
+BANK = Row({"box": 88, "blobs": 28, "bars": 22, "speckle": 22}, {"noise": 8, "material": 56, "dead_leaves": 32})

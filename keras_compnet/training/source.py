@@ -20,6 +20,7 @@ class Source(NamedTuple):
     seed: int
     verbose: Verbosity
     cache: FeatureCache | None = None
+    distils: bool = False  # whether the training steps fine-tune the backbone by feature distillation
 
     def for_head(self, network: Network) -> TrainingData:
         return TrainingData(

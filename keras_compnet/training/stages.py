@@ -222,9 +222,9 @@ class Recalibration:
     def _crops(self, network: DetectionNetwork) -> None:
         if not reading.is_rereadable(self.x):
             raise ValueError("This data cannot be read again.")
-        fine_tuned = bool(network.extractor.trainable_weights and to_numpy(network.head.stale))
+        distilled = self.source.distils and bool(to_numpy(network.head.stale))
         with _all_or_nothing(network):
-            learn_head(network, recalibrate_head, self.source, fine_tuned=fine_tuned)
+            learn_head(network, recalibrate_head, self.source, distilled=distilled)
             _learn_finder(network, self.photos, self.source, anew=False)
             _learn_refiner(network, self.photos, self.source)
             self.keep_threshold(network)

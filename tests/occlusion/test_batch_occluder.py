@@ -31,12 +31,12 @@ def test_the_mask_is_the_pixels_that_changed(occluder, crop):
 
 
 def test_three_in_four_are_occluded_by_solid_and_by_diffuse_shapes(occluder):
-    masks = run(occluder)[2]
+    masks = np.concatenate([run(occluder, step=float(step))[2] for step in range(4)])
     covers = masks.mean(axis=(1, 2))
     assert np.mean(covers > 0) == pytest.approx(0.75, abs=0.06)
     assert np.quantile(covers[covers > 0], [0.1, 0.5, 0.9]) == pytest.approx([0.18, 0.48, 0.8], abs=0.08)
     pieces = np.array([ndimage.label(mask)[1] + ndimage.label(1 - mask)[1] for mask in masks[covers > 0]])
-    assert 0.5 < np.mean(pieces > 6) < 0.7  # A quarter is foliage, and half of the rest is bars or speckle.
+    assert 0.35 < np.mean(pieces > 6) < 0.55  # A quarter is foliage, and 44 in 160 of the rest are bars or speckle.
 
 
 def test_a_draw_depends_on_the_step_and_the_seed_and_not_on_how_a_batch_is_split(occluder):

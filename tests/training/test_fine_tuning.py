@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 from conftest import JIT_MODES, draw_stripes, like, make_model, values
 
+from keras_compnet.initialization import driver
 from keras_compnet.occlusion.pictures import OwnPictures
 from keras_compnet.training import distillation
 
@@ -69,7 +70,7 @@ def test_fit_brings_occluded_features_closer_to_clean_ones(adapted_model, drawn)
 
 
 @pytest.mark.slow
-def test_recalibration_changes_the_confidence_and_the_map_but_not_the_classes(adapted_model, drawn):
+def test_recalibration_changes_the_map_but_keeps_the_classifier_of_memorized_images(adapted_model, drawn):
     model = tunable(adapted_model, keras.optimizers.Adam(3e-2))
     model.calibrate_rejection(drawn[0])
     for _ in range(3):
@@ -88,8 +89,23 @@ def test_recalibration_changes_the_confidence_and_the_map_but_not_the_classes(ad
     moved = values(model.heads[1].occluders.coefficients - adapted_model.heads[1].occluders.coefficients)
     assert np.abs(moved).max() > 1e-3
     assert model.explain(drawn[0]).rejected.mean() <= 0.07
-    assert model.adaptation.temperature != adapted_model.adaptation.temperature
     assert np.abs(fresh.occlusion - stale.occlusion).max() > 0.05 and not values(model.head.stale)
+    assert model.adaptation.temperature == adapted_model.adaptation.temperature
+    for name in ("means", "projection", "blend"):
+        np.testing.assert_equal(*(values(getattr(one.head.discriminant, name)) for one in (model, adapted_model)))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("few", "restoration_weight"), [(48, 15), (1024, 0)])
+def test_with_many_images_or_no_distillation_the_classifier_is_fitted_again(
+    adapted_model, drawn, monkeypatch, few, restoration_weight
+):
+    monkeypatch.setattr(driver, "FEW_IMAGES", few)
+    model = tunable(adapted_model, keras.optimizers.Adam(3e-2), restoration_weight=restoration_weight)
+    model.fit(*drawn, batch_size=16, verbose=0)
+    assert model.adaptation.temperature != adapted_model.adaptation.temperature
+    assert np.abs(values(model.head.discriminant.means - adapted_model.head.discriminant.means)).max() > 1e-3
+    assert values(model.head.discriminant.correction).any()
 
 
 @pytest.mark.slow
