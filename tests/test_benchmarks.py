@@ -182,7 +182,7 @@ def test_the_tables_of_settings_and_options(photos, tables):
 def test_the_tables_of_epochs_light_and_int8(photos, tables):
     pytest.importorskip("ai_edge_litert")
     found = tables(accuracy, "--gains photos --light photos --int8 photos --copies 1 --epochs 1")
-    assert [len(rows) for rows in found.values()] == [3, 2, 2]
+    assert {title: len(rows) for title, rows in found.items()} == {"The epochs": 3, "Light": 2, "LiteRT": 2}
     assert all(float(row["Clean"]) == 100 for row in found["The epochs"][1:] + found["LiteRT"])
 
 

@@ -184,6 +184,7 @@ def test_their_weights_outlast_more_images_and_other_classes(drawn):
         adapted(drawn, recipe="paper", **strangers()).remove_classes("a")
 
 
+@pytest.mark.slow
 def test_a_regularizer_reaches_a_subclass_and_counts_once_in_fine_tuning(drawn):
     options = {"kernel_layer": BiasedKernel(32), "similarity_regularizer": VMFRegularizer(3.0), "restoration_weight": 1}
     model = adapted(drawn, recipe="paper", trainable_backbone=True, **options)

@@ -43,6 +43,7 @@ def test_added_classes_are_recognised_and_old_mixtures_untouched(options, tmp_pa
         np.testing.assert_array_equal(old, new)
 
 
+@pytest.mark.slow
 def test_new_classes_can_be_named_in_three_ways(base):
     images, labels = IMAGES[NEW], LABELS[NEW]
     models = [

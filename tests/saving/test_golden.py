@@ -56,8 +56,8 @@ def assert_answers(model, name):
 
 def on_its_backends(name):
     everywhere = name.stem in ("trainable", "head", "pixel_maps", "scenes", "multi", "detector", "default.weights")
-    # JAX takes up to half a minute to compile the finder or the mask head, so `.ci/run` gives it only one of them.
-    slow = keras.backend.backend() == "jax" and name.stem in ("pixel_maps", "scenes", "detector")
+    # The finder and the mask head are slow on JAX and PyTorch, so `.ci/run` gives those backends only one such file.
+    slow = keras.backend.backend() != "tensorflow" and name.stem in ("pixel_maps", "scenes", "detector")
     slow &= str(name) != "format_10/scenes.keras"
     return pytest.param(name, id=str(name), marks=[pytest.mark.every_backend] * everywhere + [pytest.mark.slow] * slow)
 
@@ -140,6 +140,7 @@ def test_a_later_release_can_add_a_weight_and_rename_its_private_layers(name, mo
     assert_answers(model, name)
 
 
+@pytest.mark.slow
 def test_a_setting_that_a_file_lacks_comes_from_its_migration_and_never_from_the_default(adapted_model, monkeypatch):
     config = adapted_model.get_config()
     del config["settings"]["whitened_channels"]

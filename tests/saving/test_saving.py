@@ -33,6 +33,7 @@ def hand_stacked(drawn):
 
 @pytest.mark.slow
 @pytest.mark.every_backend
+@pytest.mark.traced  # As the new process is, since other rounding can change the clusters of the recalibration.
 def test_models_load_in_a_new_process_and_go_on_training(drawn, tmp_path):
     images, labels = drawn[0].astype("float32"), drawn[1]
     names = ["vélo", "<b>", "=1"]
