@@ -105,6 +105,17 @@ def without_autotuning():
 
 
 @pytest.fixture(scope="session", autouse=True)
+def with_plain_kernels():
+    """TensorFlow wraps each eager operation in a function, anew after every seed, which took a third of a test."""
+    if keras.backend.backend() == "tensorflow":
+        from tensorflow.python import pywrap_tfe
+        from tensorflow.python.eager import context
+
+        context.ensure_initialized()
+        pywrap_tfe.TFE_ContextSetRunEagerOpAsFunction(context.context()._handle, False)
+
+
+@pytest.fixture(scope="session", autouse=True)
 def as_on_a_gpu():
     """On a CPU alone, PyTorch lets NumPy read a tensor, as in `tensor * array`. The library must not count on it."""
     if keras.backend.backend() == "torch":
