@@ -12,6 +12,7 @@ from steps import Row, Steps
 
 from keras_compnet import CompNet, FeatureCache
 from keras_compnet.evaluation import Report, fine_tuned_baseline, pooled_baseline
+from keras_compnet.evaluation.baselines import cached_predictor
 from keras_compnet.occlusion import KINDS
 from quality import real
 from quality.protocol import SOLID, Crops, Protocol, balanced, percent
@@ -49,7 +50,7 @@ def frozen(protocol: Protocol, folder: Path, seeds: Sequence[int]) -> dict[str, 
     pooled, plain_map = pooled_baseline(model, *crops.train, cache=cache), {}
     reports = crops.score({POOLED: pooled, **models}, cache)
     if crops.masked:
-        labels = pooled.predict(crops.masked.images, verbose=0).argmax(axis=1)
+        labels = cached_predictor(pooled, cache)(crops.masked.images).argmax(axis=1)
         plain_map = real.nearest_cell_scores(model, crops.train, crops.masked, labels, cache)
     ours = [Scored(reports[name], _real_map(model, crops, cache)) for name, model in models.items()]
     return {POOLED: [Scored(reports[POOLED], plain_map)], FROZEN: ours}

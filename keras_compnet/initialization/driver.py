@@ -25,7 +25,7 @@ from keras_compnet.initialization.features import (
     joined,
 )
 from keras_compnet.initialization.parts import Assignment, fit_occluders
-from keras_compnet.initialization.result import Analysis, Expectation, HeadFit
+from keras_compnet.initialization.result import NOT_MEASURED, Analysis, Expectation, HeadFit
 from keras_compnet.initialization.sampling import TrainingData
 from keras_compnet.initialization.trial import HeadSpec
 from keras_compnet.occlusion import recipes
@@ -230,6 +230,9 @@ def recalibrate_head(data: TrainingData, head: CompNetHead, distilled: bool) -> 
         del levels
         for group in inputs.remaining(given.whitenings, bar) if moments else []:
             _add(*group, None, moments)
+    if given.calibration.stale:
+        # The features may have been trained on the images that the trial fit left out.
+        found = found._replace(held_out_accuracy=NOT_MEASURED, held_out_images=NOT_MEASURED)
     if memorized and given.analysis:
         analysis = given.analysis._replace(correction=0 * given.analysis.correction)
         found = found._replace(**{name: getattr(given.calibration, name) for name in _OF_THE_SCORES})

@@ -91,6 +91,7 @@ def test_recalibration_changes_the_map_but_keeps_the_classifier_of_memorized_ima
     assert model.explain(drawn[0]).rejected.mean() <= 0.07
     assert np.abs(fresh.occlusion - stale.occlusion).max() > 0.05 and not values(model.head.stale)
     assert model.adaptation.temperature == adapted_model.adaptation.temperature
+    assert model.adaptation.held_out_accuracy is None and adapted_model.adaptation.held_out_accuracy == 1
     for name in ("means", "projection", "blend"):
         np.testing.assert_equal(*(values(getattr(one.head.discriminant, name)) for one in (model, adapted_model)))
 
@@ -104,6 +105,7 @@ def test_with_many_images_or_no_distillation_the_classifier_is_fitted_again(
     model = tunable(adapted_model, keras.optimizers.Adam(3e-2), restoration_weight=restoration_weight)
     model.fit(*drawn, batch_size=16, verbose=0)
     assert model.adaptation.temperature != adapted_model.adaptation.temperature
+    assert model.adaptation.held_out_accuracy is None  # The backbone has trained on all the images.
     assert np.abs(values(model.head.discriminant.means - adapted_model.head.discriminant.means)).max() > 1e-3
     assert values(model.head.discriminant.correction).any()
 
