@@ -84,7 +84,8 @@ def rows(given: argparse.Namespace) -> Iterator[Row]:
         yield from steps(detection.detection, protocol, home, classes.get(home), given.stock)
     for home in given.audit:
         yield from steps(audit.mistakes, protocol, home) + steps(audit.agreement, protocol, home, given.predictions)
-        yield from steps(audit.missing, protocol, home, given.predictions)
+        for predictions in dict.fromkeys([given.predictions, None]):
+            yield from steps(audit.missing, protocol, home, predictions)
 
 
 def main(argv: list[str] | None = None) -> None:
@@ -98,12 +99,7 @@ def main(argv: list[str] | None = None) -> None:
     add("--seeds", type=int, default=1, help="for --crops, the number of frozen CompNets (default: %(default)s)")
     add("--tuned-seeds", type=int, default=1, help="and of each fine-tuned model, or 0 (default: %(default)s)")
     add("--stock", type=Path, nargs="+", default=[], metavar="FILE", help="for --detection, from stock_detector.py")
-    add(
-        "--predictions",
-        type=Path,
-        metavar="PATH",
-        help="for --audit, a detector's boxes on its frames; ours by default",
-    )
+    add("--predictions", type=Path, metavar="PATH", help="for --audit, another detector's boxes on its frames")
     add("--gains-size", type=int, help="for --gains, in place of --size, since it takes thousands of images")
     add("--compare", nargs="+", default=backbones.BACKBONES, metavar="BACKBONE", help="for --backbones")
     only = "a folder of frames or masks, and the classes to learn there; may be repeated"
