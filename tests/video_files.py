@@ -10,8 +10,8 @@ def write_video(path, images, times=None, rotation=0, codec="libx264", sound_sec
     """`times` are in milliseconds, 40 apart by default. `rotation` is what a player must apply, counterclockwise."""
     with av.open(str(path), "w", options=options) as container:
         stream = container.add_stream(codec, 25, {"crf": "4"} if codec == "libx264" else {})
-        stream.height, stream.width = images[0].shape[:2]
-        stream.pix_fmt = "yuv444p" if stream.height % 2 or stream.width % 2 else "yuv420p"
+        stream.codec_context.height, stream.codec_context.width = images[0].shape[:2]
+        stream.codec_context.pix_fmt = "yuv444p" if any(side % 2 for side in images[0].shape[:2]) else "yuv420p"
         if times:
             stream.codec_context.time_base = Fraction(1, 1000)
         if rotation:

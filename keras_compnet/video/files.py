@@ -37,7 +37,7 @@ class Video:
     def _opened(self) -> Iterator["av.container.InputContainer"]:
         try:
             # FFmpeg would take a relative name with a colon for an address.
-            with av.open(str(self.path.absolute()), metadata_errors="replace") as container:
+            with av.open(str(self.path.absolute())) as container:
                 if not container.streams.video:
                     raise ValueError(f"{self.path} has no frames.")
                 yield container
@@ -94,7 +94,7 @@ def writing(path: Path, rate: float) -> Iterator[Callable[[float, np.ndarray], N
             # H.264 stores colour at half the size, so it needs even sides.
             image = np.pad(image, [(0, image.shape[0] % 2), (0, image.shape[1] % 2), (0, 0)], "edge")
             if not stream.codec_context.is_open:
-                stream.height, stream.width = image.shape[:2]
+                stream.codec_context.height, stream.codec_context.width = image.shape[:2]
             frame = av.VideoFrame.from_ndarray(image, "rgb24").reformat(format="yuv420p", dst_colorspace="itu709")
             frame.pts, frame.time_base = round(time * _TICKS_A_SECOND), stream.codec_context.time_base
             container.mux(stream.encode(frame))

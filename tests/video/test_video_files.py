@@ -56,3 +56,10 @@ def test_damage_in_the_middle_is_reported(tmp_path):
     path.write_bytes(content)
     with pytest.raises(ValueError, match=r"a.mp4 is damaged at \d"):
         list(Video(path))
+
+
+def test_a_tag_that_is_not_utf8_does_not_stop_the_reading(tmp_path):
+    path = write_video(tmp_path / "clip.mp4", noise(3))
+    assert b"VideoHandler" in path.read_bytes()
+    path.write_bytes(path.read_bytes().replace(b"VideoHandler", "VidéoHandler".encode("latin-1")))
+    assert len(list(Video(path))) == 3
