@@ -59,7 +59,8 @@ def rows(given: argparse.Namespace) -> Iterator[Row]:
     steps, protocol = Steps(given.out), Protocol(**{name: getattr(given, name) for name in SETTINGS})
     classes = {folder(home): names for home, *names in given.classes}
     for home in dict.fromkeys(given.crops + given.fine_tune):
-        yield from crops.rows(steps, protocol, home, given.seeds, given.tuned_seeds, home in given.fine_tune)
+        tuned_seeds = given.tuned_seeds if home in given.fine_tune else 0
+        yield from crops.rows(steps, protocol, home, given.seeds, given.baseline_seeds, tuned_seeds)
     for home in given.backbones:
         yield from backbones.rows(steps, protocol, home, given.compare)
     for table in (
@@ -97,7 +98,8 @@ def main(argv: list[str] | None = None) -> None:
     add = parser.add_argument_group("settings").add_argument
     add("--out", type=Path, default=Path("measured"), help="where finished steps are kept (default: %(default)s)")
     add("--seeds", type=int, default=1, help="for --crops, the number of frozen CompNets (default: %(default)s)")
-    add("--tuned-seeds", type=int, default=1, help="and of each fine-tuned model, or 0 (default: %(default)s)")
+    add("--baseline-seeds", type=int, default=1, help="that of fine-tuned pooled networks, or 0 (default: %(default)s)")
+    add("--tuned-seeds", type=int, default=1, help="for --fine-tune, that of tuned CompNets (default: %(default)s)")
     add("--stock", type=Path, nargs="+", default=[], metavar="FILE", help="for --detection, from stock_detector.py")
     add("--predictions", type=Path, metavar="PATH", help="for --audit, another detector's boxes on its frames")
     add("--gains-size", type=int, help="for --gains, in place of --size, since it takes thousands of images")

@@ -103,12 +103,12 @@ def _drawn_map(report: Report) -> dict[str, float]:
 
 
 def rows(
-    steps: Steps, protocol: Protocol, folder: Path, seeds: int, tuned_seeds: int, fine_tune: bool
+    steps: Steps, protocol: Protocol, folder: Path, seeds: int, baseline_seeds: int, tuned_seeds: int
 ) -> Iterator[Row]:
     """The test's occluders are the same for every seed."""
-    found, fewer = steps(frozen, protocol, folder, range(protocol.seed, protocol.seed + seeds)), range(tuned_seeds)
-    for name, step in [(BASELINE, baseline), (TUNED, tuned)][: 1 + fine_tune]:
-        found[name] = [steps(step, protocol, folder, protocol.seed + turn) for turn in fewer]
+    found = steps(frozen, protocol, folder, range(protocol.seed, protocol.seed + seeds))
+    for name, step, count in (BASELINE, baseline, baseline_seeds), (TUNED, tuned, tuned_seeds):
+        found[name] = [steps(step, protocol, folder, protocol.seed + turn) for turn in range(count)]
     for name in filter(found.get, (POOLED, BASELINE, FROZEN, TUNED)):
         (reports, real_maps), who = zip(*found[name], strict=True), {"Data": folder.name, "Model": name}
         yield "Accuracy", who | over_seeds(list(map(_accuracies, reports)), 1, 100)

@@ -27,7 +27,7 @@ class Protocol:
     epochs: int = 3
     copies: int = 100  # for each kind and level, or a few more so that all images have as many
     baseline_steps: int = 300
-    tuning_steps: int = 90
+    tuning_steps: int = 300
     occluders: Path | None = None
     baseline_occluders: Path | None = None
 
