@@ -187,12 +187,13 @@ def test_the_tables_of_epochs_light_and_int8(photos, tables):
 
 
 @pytest.mark.slow
-def test_the_tables_of_frames(frames, tables):
+def test_the_tables_of_frames(frames, tables, few_samples):
     Path("found.json").write_text(json.dumps(json.loads(Path("frames/test/instances.json").read_text())["annotations"]))
     audit = "--audit frames/test --predictions found.json"
     found = tables(accuracy, f"--frames frames --masks frames --visible-masks frames {audit} --epochs 1")
-    assert [len(rows) for rows in found.values()] == [6, 3, 3, 1, 2, 1]
-    [missing] = found["The audit: missing boxes"]
+    assert [len(rows) for rows in found.values()] == [6, 3, 3, 1, 2, 2]
+    missing, with_our_detector = found["The audit: missing boxes"]
+    assert with_our_detector["Removed"] == missing["Removed"]
     # One removed box has an IoU of 0.6 with a box that stays, and so counts as covered.
     assert (missing["Removed"], missing["In the queue"]) == ("5", "4")
     assert [row["IoU, visible"] == "given" for row in found["Masks"]] == [False, False, True]
