@@ -149,9 +149,12 @@ def test_the_default_pipeline_classifies_and_maps_a_solid_occluder_after_saving(
     fitted.save(tmp_path / "model.keras")
     model = keras.saving.load_model(tmp_path / "model.keras")
     assert model.fence_finder.ready and model.map_refiner.ready
-    images, masks = behind(lambda rng: shapes.blobs(SIZE, rng), CLEAN, 0.4)
+    # About 90% are right, by the seed and the CPU's rounding, so a small sample would fail by chance.
+    # A pooled head gets 45%.
+    discs, labels = draw_discs(210, 5)
+    images, masks = behind(lambda rng: shapes.blobs(SIZE, rng), discs, 0.4)
     clean, hidden = model.explain(CLEAN), model.explain(images)
-    assert (clean.labels == LABELS).all() and np.mean(hidden.labels == LABELS) > 0.9
+    assert (clean.labels == LABELS).all() and np.mean(hidden.labels == labels) > 0.8
     assert (clean.occlusion > 0.5).mean() < 0.01 and clean.occluded_fraction.mean() < 0.1
     assert median_overlap(hidden.occlusion, masks) > 0.7
     np.testing.assert_allclose(model.predict(FENCED, verbose=0), fitted.explain(FENCED).probabilities, atol=1e-3)
