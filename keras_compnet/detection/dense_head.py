@@ -8,7 +8,7 @@ import numpy as np
 from keras import ops
 
 from keras_compnet._backend.devices import to_numpy
-from keras_compnet._core.math import product
+from keras_compnet._core.math import class_probabilities, product
 from keras_compnet._core.types import Shape, Tensor
 from keras_compnet.backbones.stages import EARLY_CHANNELS
 from keras_compnet.frames.projection import Projection
@@ -135,6 +135,6 @@ class DenseHead(UNet):
         deltas = _unfolded(self._linear("boxes", grid)) / 2
         logits = _unfolded(self._linear("classes", grid)) + np.float32(_PRIOR_LOGIT)
         # Each class has its usual shape. It gets few updates, so this factor makes each of them larger.
-        anchors = 4 * product(ops.softmax(2 * ops.stop_gradient(logits)), self.anchors)
+        anchors = 4 * product(class_probabilities(2 * ops.stop_gradient(logits)), self.anchors)
         spreads = _MIN_SPREAD + 0.1 * ops.exp(ops.clip(2 * deltas[..., 8:], -4, 3))
         return [logits, _boxes(anchors + deltas[..., :4]), _boxes(anchors + deltas[..., 4:8]), spreads]

@@ -4,6 +4,7 @@ import keras
 import numpy as np
 from keras import ops
 
+from keras_compnet._core.math import class_probabilities
 from keras_compnet._core.types import Tensor
 from keras_compnet.detection.dense_head import MAX_SIZE, STRIDES
 from keras_compnet.detection.detector import DetectionNetwork
@@ -87,7 +88,7 @@ def _evidence(
     known = ops.concatenate([head.known[None] for head in heads_of(network, plan)])
     # A dense head has never seen the classes of another, so only the compositional head can tell those apart.
     kin = ops.matmul(ops.matmul(judged, ops.transpose(known)), known)
-    probability, of_its_head = (ops.sum(ops.softmax(logits) * classes, axis=1) for classes in (judged, kin))
+    probability, of_its_head = (ops.sum(class_probabilities(logits) * classes, axis=1) for classes in (judged, kin))
     explained = ops.clip(1 - ops.mean(hidden, axis=(1, 2)), 0, 1)
     checked = _CLASS_WEIGHT * ops.log(probability + 1e-2) + _EXPLAINED_WEIGHT * ops.log(explained + 1e-2)
     return ops.log(scores * of_its_head + 1e-9) + ops.minimum(checked, 0.0)

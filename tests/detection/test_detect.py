@@ -96,6 +96,19 @@ def test_removing_a_class_keeps_the_others_and_survives_saving(detecting, tmp_pa
             assert geometry.iou(box, new.boxes[new.labels == label - 1]).max() > 0.9
 
 
+@pytest.mark.slow
+@pytest.mark.filterwarnings("error::UserWarning")
+def test_a_detector_of_one_class_finds_it_without_a_warning(detecting):
+    single, drawn = detecting.remove_classes(["boat", "bus"]), frames(4)
+    cars = 0
+    for frame in drawn:
+        old, new = detecting.detect(frame.image), single.detect(frame.image, 0.3)
+        for box in old.boxes[old.labels == 2]:
+            assert geometry.iou(box, new.boxes).max() > 0.9
+            cars += 1
+    assert cars
+
+
 def test_wrong_calls_get_clear_errors(detecting, adapted_model, tmp_path):
     image = np.zeros((40, 40, 3), "uint8")
     for call, message in (
