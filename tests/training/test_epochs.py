@@ -55,7 +55,8 @@ def trained(adapted):
 @pytest.mark.every_backend
 def test_the_epochs_gain_accuracy_through_the_discriminant(adapted, trained):
     assert accuracy(trained, *TEST) > accuracy(adapted, *TEST) + 0.03
-    (undone := copy_of(trained)).head.discriminant.correction.assign(adapted.head.discriminant.correction)
+    # Through NumPy, or else on JAX both models would share an array, which the first prediction frees.
+    (undone := copy_of(trained)).head.discriminant.correction.assign(values(adapted.head.discriminant.correction))
     assert accuracy(undone, *TEST) < accuracy(trained, *TEST) - 0.02
 
 
