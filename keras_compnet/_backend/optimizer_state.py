@@ -43,6 +43,11 @@ def _is_schedule_free(optimizer: keras.Optimizer) -> bool:
     return isinstance(optimizer, keras.optimizers.ScheduleFreeAdamW)
 
 
+def _assign_copy(variable: keras.Variable, weight: keras.Variable) -> None:
+    """On JAX, a plain `assign` would leave both with one array, which a step frees when it reads either."""
+    variable.assign(ops.copy(weight))
+
+
 def reset_optimizer(model: keras.Model) -> None:
     """Restores the optimizer's initial state. The momentum and averages of old weights would pull new ones back."""
     if not getattr(getattr(model, "optimizer", None), "built", False):
@@ -56,7 +61,7 @@ def reset_optimizer(model: keras.Model) -> None:
                 weights = model.trainable_variables
                 for copy, weight in zip(slots(optimizer, weights, "momentum"), weights, strict=True):
                     if copy is not None:
-                        copy.assign(weight)
+                        _assign_copy(copy, weight)
 
 
 def _numbered(names: Sequence[str]) -> list[str]:
@@ -118,7 +123,7 @@ def restore_by_name(model: keras.Model, names: Mapping[str, np.ndarray], untrain
             if name in places:
                 variable.assign(store[places[name]])
             elif name.endswith(" average") or (is_free and name.endswith(" momentum")):
-                variable.assign(weight)
+                _assign_copy(variable, weight)
             elif weight is not None:
                 variable.assign(ops.full(variable.shape, _start_value(optimizer, variable), variable.dtype))
 

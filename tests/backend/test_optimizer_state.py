@@ -57,6 +57,16 @@ def test_training_goes_on_after_a_second_adapt(adapted_model, drawn, tmp_path, l
 
 
 @pytest.mark.slow
+@pytest.mark.every_backend
+def test_a_schedule_free_optimizer_trains_after_its_reset(adapted_model, drawn):
+    (model := like(adapted_model)).compile(OPTIMIZERS["ScheduleFreeAdamW"]())
+    model.optimizer.build(model.trainable_variables)
+    model.adapt(*drawn, verbose=0)
+    losses = model.fit(*drawn, epochs=3, verbose=0).history["loss"]
+    assert losses[-1] < losses[0] - 1e-4
+
+
+@pytest.mark.slow
 def test_training_goes_on_after_a_second_adapt_in_mixed_precision(drawn):
     keras.config.set_dtype_policy("mixed_float16")
     try:
@@ -109,6 +119,7 @@ def test_a_later_release_may_train_another_weight(adapted_model, drawn, name, fi
     copies = [one for one in added if one.name.endswith("_average" if name == "averaged" else "_momentum")]
     if name in ("averaged", "ScheduleFreeAdamW"):
         np.testing.assert_array_equal(values(copies[0]), values(model.head.discriminant.means))
+        assert copies[0].value is not loaded.head.discriminant.means.value
 
 
 @pytest.mark.filterwarnings("error:Skipping")
