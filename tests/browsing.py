@@ -13,6 +13,14 @@ MILLISECONDS_TO_LOOK = 450
 class Tab:
     def __init__(self, page):
         self.page = page
+        self.wait_for_the_script()
+
+    def wait_for_the_script(self):
+        self.page.wait_for_selector("#queues button")
+
+    def reload(self):
+        self.page.reload()
+        self.wait_for_the_script()
 
     def press(self, *keys):
         for key in keys:

@@ -138,10 +138,20 @@ def test_a_reload_keeps_the_place_and_two_tabs_keep_each_others_work(new_person,
     second.decide("a")
     first.decide("a")
     for tab, position in ((first, "Class: 3 of 3"), (second, "Nothing or duplicate: 1 of 1")):
-        tab.page.reload()
+        tab.reload()
         assert tab.text("position") == position and "Class: 2 of 3 decided" in tab.text("queues")
     found = corrected(tmp_path, second.save(tmp_path / "decisions.json"))
     assert [[one.label for one in frame] for frame in found] == [["bus", "car"], ["bus", "car"], ["car"]]
+
+
+@pytest.mark.slow
+def test_no_reload_loses_the_decisions(new_person, tmp_path):
+    """Chromium hides the storage from a script that uses it at once, but only on a few reloads in a hundred."""
+    tab = new_person().open(page_of(tmp_path))
+    tab.decide("a")
+    for _ in range(200):
+        tab.reload()
+        assert "Class: 1 of 3 decided" in tab.text("queues")
 
 
 @pytest.mark.slow

@@ -1,5 +1,9 @@
 // Keeps the decisions in the browser. Each has a key of its own, so two tabs never write over each other's.
-"use strict";
+
+// A page that uses the storage before Chromium has finished opening it may get an empty one, which drops all that is written.
+// So the page first waits for an answer from the browser. Any question will do, and this one shows no prompt.
+await navigator.permissions?.query({ name: "persistent-storage" }).catch(() => {});
+
 const byId = (id) => document.getElementById(id);
 const data = JSON.parse(byId("data").textContent);
 const prefix = `${data.key} `;
